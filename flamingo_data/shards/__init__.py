@@ -1,0 +1,1 @@
+"""Shard lists, stores and the tar reader. Imports no torch."""

@@ -1,0 +1,55 @@
+"""What a shard's location says: its kind, its bare name, and a form that is safe to log."""
+
+from __future__ import annotations
+
+import re
+from urllib.parse import unquote
+
+PIPE = "pipe:"
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
+_TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tar\.gz|tgz|tar))(?![\w.])")
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"\?[^\s'\"]+")
+
+
+def scheme_of(location: str) -> str:
+    """`pipe`, a URL's scheme, or `file`."""
+    if location.startswith(PIPE):
+        return "pipe"
+    match = _SCHEME.match(location)
+    return match[1].lower() if match else "file"
+
+
+def name_of(location: str) -> str:
+    """The file name alone, so that data may move between folders and stores without breaking resume."""
+    if location.startswith(PIPE):
+        match = _TAR_NAME.search(location)
+        return match[1] if match else location
+    if location.startswith(("http://", "https://")):
+        return unquote(location.partition("?")[0].rpartition("/")[2])
+    return location.rpartition("/")[2]
+
+
+def beside(location: str, name: str) -> str:
+    """The location of a file in the same folder."""
+    if scheme_of(location) in ("http", "https"):
+        path, mark, query = location.partition("?")
+        return f"{path.rpartition('/')[0]}/{name}{mark}{query}"
+    return f"{location.rpartition('/')[0]}/{name}"
+
+
+def redact(text: str) -> str:
+    """Remove passwords and signed queries from the URLs in `text`."""
+    return _QUERY.sub("", _USER_INFO.sub("", text))
+
+
+def label_of(location: str) -> str:
+    """The location as messages and statistics show it."""
+    scheme = scheme_of(location)
+    if scheme == "pipe":
+        # Any word of a command may be a token, so only the shard's name is shown.
+        name = name_of(location)
+        return f"{PIPE}... {name}" if name != location else f"{PIPE}..."
+    return location if scheme == "file" else redact(location)

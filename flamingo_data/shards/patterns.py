@@ -1,0 +1,139 @@
+"""Turns what users write for their shards into a list of locations."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Union
+from urllib.parse import unquote
+
+import braceexpand
+
+from flamingo_data.errors import ConfigError
+from flamingo_data.limits import Limits
+from flamingo_data.shards import object_stores
+from flamingo_data.shards.locations import PIPE, TAR_SUFFIXES, label_of, scheme_of
+
+ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
+
+_JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_WILDCARD = re.compile(r"[*?\[]")
+_BRACE_TOKEN = re.compile(r"\\.|\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{([A-Za-z])\.\.([A-Za-z])[^{}]*\}|[{},]")
+
+
+def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str, Any] | None = None) -> list[str]:
+    """Expand brace patterns, globs and folders, given singly, in a list or joined with `::`.
+
+    Local names come back absolute, so no name found in a folder can pass for a `pipe:` command.
+    """
+    locations: list[str] = []
+    for pattern in _patterns(spec):
+        if "{" in pattern and not os.path.exists(pattern):
+            names = _expand_braces(pattern, limits, already=len(locations))
+        else:
+            names = [pattern]
+        if pattern.startswith(PIPE):
+            locations += names
+        elif pattern.startswith("/") and pattern.endswith(TAR_SUFFIXES) and not _WILDCARD.search(pattern):
+            locations += names  # The common case needs no look at each of its many names.
+        else:
+            for name in names:
+                locations += _resolve(name, storage_options)
+        _check_count(len(locations), limits)
+    if not locations:
+        raise ConfigError("No shards were given. Pass a pattern such as '/data/{00000..00099}.tar', or a folder.")
+    return locations
+
+
+def _patterns(spec: ShardSpec) -> Iterable[str]:
+    items = spec if isinstance(spec, Iterable) and not isinstance(spec, (str, bytes, Mapping)) else [spec]
+    for item in items:
+        if isinstance(item, os.PathLike):
+            yield os.path.abspath(os.path.expanduser(item))
+        elif isinstance(item, str):
+            for part in filter(None, map(str.strip, _JOIN.split(item))):
+                yield _anchored(_substitute(part))
+        else:
+            raise ConfigError(f"Shards must be a pattern, a path or a list of them, not a {type(item).__name__}.")
+
+
+def _substitute(pattern: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        name = match[1]
+        if f"WDS_{name}" in os.environ:  # webdataset's convention
+            return os.environ[f"WDS_{name}"]
+        if pattern.startswith(PIPE):
+            return match[0]
+        if name not in os.environ:
+            raise ConfigError(f"The shard pattern uses ${{{name}}}, but neither {name} nor WDS_{name} is set.")
+        return os.environ[name]
+
+    return _VARIABLE.sub(value, pattern)
+
+
+def _anchored(pattern: str) -> str:
+    if pattern.startswith("file:"):
+        return "/" + unquote(pattern[len("file:") :]).lstrip("/")
+    return os.path.expanduser(pattern)
+
+
+def _expand_braces(pattern: str, limits: Limits, already: int) -> list[str]:
+    _check_count(already + _count_expansions(pattern), limits)
+    try:
+        return list(braceexpand.braceexpand(pattern))
+    except (braceexpand.UnbalancedBracesError, RecursionError):
+        raise ConfigError(
+            f"The braces in {label_of(pattern)} do not pair up. Write a range as {{00000..00099}}."
+        ) from None
+
+
+def _count_expansions(pattern: str) -> int:
+    """Count without expanding, because braceexpand holds a whole range in memory."""
+    groups = [[0, 1]]  # For each open brace: names in its finished alternatives, names in the current one.
+    for token in _BRACE_TOKEN.finditer(pattern):
+        if token[1]:
+            groups[-1][1] *= abs(int(token[2][:30]) - int(token[1][:30])) // max(1, int(token[3] or 1)) + 1
+        elif token[4]:
+            groups[-1][1] *= abs(ord(token[5]) - ord(token[4])) + 1
+        elif token[0] == "{":
+            groups.append([0, 1])
+        elif token[0] == "," and len(groups) > 1:
+            groups[-1] = [sum(groups[-1]), 1]
+        elif token[0] == "}" and len(groups) > 1:
+            inner = sum(groups.pop())
+            groups[-1][1] *= inner
+    return groups[0][1]
+
+
+def _check_count(count: int, limits: Limits) -> None:
+    if count > limits.shards:
+        raise ConfigError(limits.exceeded("shards", f"The pattern names {count:,} shards") + ".")
+
+
+def _resolve(name: str, storage_options: Mapping[str, Any] | None) -> list[str]:
+    scheme = scheme_of(name)
+    is_one_tar = name.endswith(TAR_SUFFIXES) and not _WILDCARD.search(name)
+    if scheme in ("pipe", "http", "https"):
+        return [name]
+    if scheme != "file":
+        found = [name] if is_one_tar else object_stores.list_shards(name, storage_options)
+    elif not is_one_tar and os.path.isdir(name):
+        found = _local_glob(os.path.join(glob.escape(name), "*"), only_tars=True)
+    elif is_one_tar or os.path.exists(name) or not _WILDCARD.search(name):
+        found = [os.path.abspath(name)]
+    else:
+        found = _local_glob(name, only_tars=name.endswith("*"))
+    if not found:
+        raise ConfigError(
+            f"{label_of(name)} holds no .tar, .tar.gz or .tgz file. Check the path; "
+            "for shards in subfolders write 'folder/**/*.tar'."
+        )
+    return found
+
+
+def _local_glob(pattern: str, only_tars: bool) -> list[str]:
+    paths = glob.glob(pattern, recursive=True)
+    return sorted(os.path.abspath(path) for path in paths if not only_tars or path.lower().endswith(TAR_SUFFIXES))

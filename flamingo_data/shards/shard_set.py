@@ -1,0 +1,69 @@
+"""The numbered shards of one data source."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from hashlib import blake2b
+from typing import Any
+
+from flamingo_data.errors import ShardError
+from flamingo_data.shards.locations import label_of, name_of
+from flamingo_data.shards.opening import GZIP_MAGIC, GzipStream, open_bytes
+from flamingo_data.shards.records import Record, group_members
+from flamingo_data.shards.sizes import total_samples
+from flamingo_data.shards.streams import Reading
+from flamingo_data.shards.tar import BLOCK, read_members
+
+
+class ShardSet(ABC):
+    """Anything that can be read as numbered runs of records. It is pickled to reach the worker process."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def label(self, shard: int) -> str:
+        """The shard as messages show it, without credentials."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A short text that changes when the order of records does, but not when the data moves."""
+
+    @abstractmethod
+    def read(self, shard: int, offset: int, reading: Reading) -> Generator[Record, None, None]:
+        """Yield records from `offset`, which is 0 or a record's own. A fault raises `ShardError` after the rest."""
+
+    def count_samples(self, reading: Reading) -> int | None:
+        """The number of records, if it is known without reading them."""
+        return None
+
+
+class TarShards(ShardSet):
+    def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
+        self.locations, self.storage_options = locations, storage_options
+
+    def __len__(self) -> int:
+        return len(self.locations)
+
+    def label(self, shard: int) -> str:
+        return label_of(self.locations[shard])
+
+    def fingerprint(self) -> str:
+        names = "\n".join(map(name_of, self.locations)).encode(errors="surrogatepass")
+        return f"{len(self)}:{blake2b(names, digest_size=8).hexdigest()}"
+
+    def read(self, shard: int, offset: int, reading: Reading) -> Generator[Record, None, None]:
+        try:
+            with closing(open_bytes(self.locations[shard], reading, self.storage_options)) as source:
+                head = source.read(0, BLOCK)
+                if head.startswith(GZIP_MAGIC):
+                    source = GzipStream(source, head)
+                    head = source.read(0, BLOCK)
+                yield from group_members(read_members(source, head, offset, reading.limits))
+        except ShardError as error:
+            raise ShardError(error.reason, error.detail, self.label(shard)) from None
+
+    def count_samples(self, reading: Reading) -> int | None:
+        return total_samples(self.locations, reading, self.storage_options)
