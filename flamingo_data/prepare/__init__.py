@@ -1,0 +1,1 @@
+"""Writes shards: converters and feature extraction."""
