@@ -53,6 +53,10 @@ def show_result(args: argparse.Namespace, result: Mapping[str, Any], text: str) 
     print(json.dumps(result, indent=2) if args.json else printable(text))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(text: str) -> str:
     """Names come from data files, so they must neither steer the terminal nor fail to encode."""
     encoding = sys.stdout.encoding or "utf-8"

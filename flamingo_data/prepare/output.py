@@ -21,7 +21,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,8 @@ class Receipt:
     skipped: dict[str, int]
     #: The writer's fingerprint of this shard's own inputs, if it gave one.
     inputs: str = ""
+    #: One case of each reason in `skipped`, if the writer gave any.
+    examples: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Totals:
     bytes: int
     skipped: dict[str, int]
     unfinished: list[str]
+    examples: dict[str, str] = field(default_factory=dict)
 
 
 class OutputFolder:
@@ -106,12 +109,17 @@ class OutputFolder:
         return {name: receipt for name in names if (receipt := self.receipt(name))}
 
     def write(
-        self, name: str, samples: Iterable[RawSample], skipped: Mapping[str, int] | None = None, inputs: str = ""
+        self,
+        name: str,
+        samples: Iterable[RawSample],
+        skipped: Mapping[str, int] | None = None,
+        inputs: str = "",
+        examples: Mapping[str, str] | None = None,
     ) -> Receipt:
-        """Write the shard `name`, such as `00007.tar`. `skipped` is read last, so `samples` may fill it as it runs."""
+        """Write the shard `name`, such as `00007.tar`. `samples` may fill `skipped` and `examples` as it runs."""
 
         def save_receipt(count: int, size: int) -> Receipt:
-            receipt = Receipt(count, size, dict(sorted((skipped or {}).items())), inputs)
+            receipt = Receipt(count, size, dict(sorted((skipped or {}).items())), inputs, dict(examples or {}))
             _save(self._records / f"{name}.json", asdict(receipt))
             return receipt
 
@@ -129,6 +137,11 @@ class OutputFolder:
             if receipt := self.receipt(name):
                 return receipt
             raise
+
+    def remove(self, name: str) -> None:
+        """Delete a shard. `sizes.json` would now be wrong, so it goes too, until `finish` writes it again."""
+        for path in (self.path / SIZES_FILE, self.path / name, self._records / f"{name}.json"):
+            path.unlink(missing_ok=True)
 
     def remove_partial_files(self, names: Collection[str]) -> None:
         """Delete what killed writers of these shards left behind."""
@@ -155,6 +168,7 @@ class OutputFolder:
             bytes=sum(receipt.bytes for receipt in done),
             skipped=dict(skipped.most_common()),
             unfinished=[name for name in names if name not in receipts],
+            examples={reason: case for receipt in reversed(done) for reason, case in receipt.examples.items()},
         )
 
     def _data_files(self) -> list[str]:

@@ -32,7 +32,7 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
     locations: list[str] = []
     for pattern in _patterns(spec):
         if "{" in pattern and not os.path.exists(pattern):
-            names = _expand_braces(pattern, limits, already=len(locations))
+            names = expand_braces(pattern, limits, already=len(locations))
         else:
             names = [pattern]
         if pattern.startswith(PIPE):
@@ -80,7 +80,7 @@ def _anchored(pattern: str) -> str:
     return os.path.expanduser(pattern)
 
 
-def _expand_braces(pattern: str, limits: Limits, already: int) -> list[str]:
+def expand_braces(pattern: str, limits: Limits, already: int = 0) -> list[str]:
     _check_count(already + _count_expansions(pattern), limits)
     try:
         return list(braceexpand.braceexpand(pattern))

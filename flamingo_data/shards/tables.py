@@ -41,6 +41,10 @@ class Row(dict[str, Any]):
         #: Where messages should point, such as `captions.csv, line 12`.
         self.place = place
 
+    def take(self, names: Sequence[str]) -> Any:
+        """Remove and return the cell of the first of these columns that the row has; None if it has none."""
+        return next((self.pop(name) for name in names if name in self), None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Row, (list(self.items()), self.place)
 
