@@ -66,6 +66,7 @@ def conversion_of(
     shuffle: bool,
 ) -> Conversion:
     """A skipped entry leaves its shard shorter, so no shard depends on what another one found."""
+    _check_image_folder(entries(), images)
 
     def jobs() -> Iterator[Job]:
         rest = iter(sorted(entries(), key=_place_in_shuffle) if shuffle else entries())
@@ -73,6 +74,20 @@ def conversion_of(
             yield _Run(f"{number:05d}.tar", run, images, build)
 
     return Conversion({"format": name, "samples_per_shard": samples_per_shard, "shuffle": shuffle}, jobs)
+
+
+def _check_image_folder(entries: Iterable[Entry], images: ImageFolder) -> None:
+    """Refuse a wrong folder before any shard is written or replaced."""
+    first_fault = ""
+    for entry in entries:
+        for names in filter(None, entry.files):
+            try:
+                images.find(*names)
+                return
+            except Skip as skip:
+                first_fault = first_fault or f"{entry.place}: {skip.detail}"
+    if first_fault:
+        raise ConfigError(f"None of the images is in {images.path} ({first_fault:.400}). Check --image-dir.")
 
 
 def find_tables(patterns: Sequence[str]) -> list[str]:

@@ -30,7 +30,7 @@ class ImageFolder:
         self._last_folder = self._last_real_folder = self.path
 
     def read(self, *names: str) -> bytes:
-        path, status = self._find(names)
+        path, status = self.find(*names)
         if not status.st_size:
             raise Skip("empty_file", names[0])
         if status.st_size > Limits.member_bytes:
@@ -51,7 +51,7 @@ class ImageFolder:
     def stamp(self, *names: str) -> tuple[int, int] | None:
         """Changes when the file does; None if `read` would not find it."""
         try:
-            _, status = self._find(names)
+            _, status = self.find(*names)
         except Skip:
             return None
         return status.st_size, int(status.st_mtime)
@@ -75,7 +75,7 @@ class ImageFolder:
             if not (self.allow_outside or self._holds(real)):
                 folders.clear()  # Its own files are enough to tell the user that the link was not followed.
 
-    def _find(self, names: tuple[str, ...]) -> tuple[str, os.stat_result]:
+    def find(self, *names: str) -> tuple[str, os.stat_result]:
         for name in names:
             for spelling in _spellings(name):
                 try:

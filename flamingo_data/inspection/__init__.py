@@ -1,0 +1,1 @@
+"""Answers questions about data before it is trained on."""
