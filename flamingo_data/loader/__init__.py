@@ -1,0 +1,1 @@
+"""The engine: plan, lanes, mixing, pool, state, ranks and statistics. It knows no task."""

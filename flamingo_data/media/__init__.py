@@ -1,0 +1,1 @@
+"""Images and video, from bytes to batches of pixels."""

@@ -1,0 +1,1 @@
+"""OpenFlamingo's data interface: a thin adapter from `args` to the engine."""

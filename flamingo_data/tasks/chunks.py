@@ -1,0 +1,77 @@
+"""OpenFlamingo's text format: `<image>` opens a chunk of text about that image, and `<|endofchunk|>` closes it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Callable
+
+import numpy as np
+
+from flamingo_data.errors import BadSample
+from flamingo_data.media.transform import Processed
+from flamingo_data.tasks.tokens import Example
+from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE, TextEncoder
+from flamingo_data.text.labels import IGNORED, inside_chunks
+
+#: Goes in front of the text that an image belongs to.
+OPENING = END_OF_CHUNK + IMAGE
+
+
+class ChunkFormat:
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._encoder = encoder
+        self.image_id, self.end_id = encoder.token_id(IMAGE), encoder.token_id(END_OF_CHUNK)
+        self._eos_ids = [encoder.tokenizer.eos_token_id] if encoder.eos else []
+        #: Room for `<image>` and one token of text.
+        self.fewest_tokens = len(encoder.prefix + encoder.encode_bare(IMAGE) + encoder.suffix) + 1
+
+    def caption(self, caption: str) -> str:
+        return f"{IMAGE}{caption}{END_OF_CHUNK}{self._encoder.eos}"
+
+    def document(self, text: str) -> str:
+        """Finish cleaned text that has `OPENING` at each image."""
+        text = text.replace(END_OF_CHUNK, "", 1).replace(f" {END_OF_CHUNK}", END_OF_CHUNK)
+        text = text.replace(f"{IMAGE} ", IMAGE).replace(f" {IMAGE}", IMAGE)
+        return f"{text}{END_OF_CHUNK}{self._encoder.eos}"
+
+    def count_images(self, ids: list[int], most: int) -> int:
+        count = ids.count(self.image_id)
+        if count > most:
+            raise BadSample("forged_marker", f"the tokenizer turns part of the text into {IMAGE}")
+        return count
+
+    def example(self, key: str, ids: list[int], images: list[Processed]) -> Example:
+        array = np.array(ids)
+        labels = np.where(inside_chunks(array, self.image_id, self.end_id), array, IGNORED)
+        return Example(key, ids, labels.tolist(), images)
+
+    def split(self, text: str, max_tokens: int, max_images: int, note: Callable[[str], None]) -> list[list[int]]:
+        """Tokenise a whole `document` into pieces that fit, each of whole chunks. No image is lost.
+
+        A chunk too long for a piece of its own loses the text before its image first, and then its end.
+        """
+        encoder = self._encoder
+        ids = encoder.encode_bare(text)
+        ids = ids[: len(ids) - len(self._eos_ids)]
+        room = max_tokens - len(encoder.prefix) - len(encoder.suffix)
+        starts = [place for place, token in enumerate(ids) if token == self.image_id]
+        chunks = [ids[start:end] for start, end in zip([0, *starts[1:]], [*starts[1:], len(ids)])]
+        for index, chunk in enumerate(chunks):
+            if len(chunk) > room:
+                note("chunk_cut")
+                start = min(len(chunk) - room, starts[0] if starts and not index else 0)
+                chunks[index] = chunk[start : start + room]
+        pieces = _group(chunks, room - len(self._eos_ids), max_images)
+        return [encoder.prefix + (piece + self._eos_ids)[:room] + encoder.suffix for piece in pieces]
+
+
+def _group(chunks: Sequence[list[int]], max_tokens: int, max_images: int) -> list[list[int]]:
+    pieces: list[list[int]] = []
+    images = 0
+    for chunk in chunks:
+        if not pieces or images == max_images or len(pieces[-1]) + len(chunk) > max_tokens:
+            pieces.append([])
+            images = 0
+        pieces[-1] += chunk
+        images += 1
+    return pieces

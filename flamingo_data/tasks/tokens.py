@@ -1,0 +1,120 @@
+"""The example and the batch that all tasks of text with images share, which is what lets them mix and pack."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flamingo_data.loader.task import PackableTask, Task
+from flamingo_data.media.buffers import Deferred
+from flamingo_data.media.transform import Processed
+from flamingo_data.tasks.context import TaskContext
+from flamingo_data.text.labels import IGNORED
+
+
+@dataclass
+class Example:
+    key: str
+    ids: list[int]
+    #: Unshifted: the id itself, or `IGNORED`.
+    labels: list[int]
+    #: In the order of their placeholders.
+    images: list[Processed]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A batch has its longest row's tokens and its fullest row's images, or the maximum where that is `fixed`."""
+
+    max_tokens: int
+    max_images: int
+    fixed_tokens: bool = False
+    fixed_images: bool = False
+    #: Images are (B, N, 1, C, H, W), not (B, N, C, H, W).
+    frame_axis: bool = False
+
+
+class TokenTask(PackableTask):
+    def __init__(self, context: TaskContext, shape: Shape) -> None:
+        self.encoder, self.transform, self.shape = context.encoder, context.transform, shape
+
+    def image_token_ids(self) -> list[int]:
+        """The ids that stand for one image, in order."""
+        raise NotImplementedError
+
+    def mixed_with(self, others: Sequence[Task]) -> Task:
+        super().mixed_with(others)
+        shapes = [vars(task.shape).values() for task in (self, *others) if isinstance(task, TokenTask)]
+        widest = copy.copy(self)
+        widest.shape = Shape(*map(max, zip(*shapes)))
+        return widest
+
+    def budget(self) -> tuple[int, ...]:
+        return self.shape.max_tokens, self.shape.max_images
+
+    def cost(self, example: Example) -> tuple[int, ...]:
+        return len(example.ids), len(example.images)
+
+    def collate(self, examples: list[Example]) -> dict[str, Any]:
+        return self._batch(examples, self.shape.fixed_tokens)
+
+    def collate_packed(self, rows: list[list[Example]]) -> dict[str, Any]:
+        batch = self._batch([_joined(row) for row in rows], fixed_tokens=True)
+        slots = self._image_slots(batch["num_images"])
+        position_ids, segment_ids = np.zeros((2, len(rows), self.shape.max_tokens), np.int64)
+        image_segment_ids = np.zeros((len(rows), slots), np.int64)
+        for index, row in enumerate(rows):
+            tokens = images = 0
+            for segment, example in enumerate(row, 1):
+                position_ids[index, tokens : tokens + len(example.ids)] = np.arange(len(example.ids))
+                segment_ids[index, tokens : tokens + len(example.ids)] = segment
+                image_segment_ids[index, images : images + len(example.images)] = segment
+                tokens, images = tokens + len(example.ids), images + len(example.images)
+        keys = [[example.key for example in row] for row in rows]
+        segments = {"position_ids": position_ids, "segment_ids": segment_ids, "image_segment_ids": image_segment_ids}
+        return {**batch, **segments, "keys": keys}
+
+    def _batch(self, examples: list[Example], fixed_tokens: bool) -> dict[str, Any]:
+        length = self.shape.max_tokens if fixed_tokens else None
+        # Padding is masked by position, so any id will do if the tokenizer has none for it.
+        input_ids, attention_mask = pad([example.ids for example in examples], self.encoder.pad_id or 0, length)
+        num_images = np.array([len(example.images) for example in examples], np.int64)
+        return {
+            "images": self.image_batch(examples, self._image_slots(num_images)),
+            "num_images": num_images,
+            "input_ids": input_ids,
+            "attention_mask": attention_mask,
+            "labels": pad([example.labels for example in examples], IGNORED, length)[0],
+            "keys": [example.key for example in examples],
+        }
+
+    def _image_slots(self, num_images: Sequence[int] | Any) -> int:
+        return self.shape.max_images if self.shape.fixed_images else int(max(1, *num_images))
+
+    def image_batch(self, examples: list[Example], slots: int) -> Deferred:
+        padded = [image for example in examples for image in (*example.images, *[None] * (slots - len(example.images)))]
+        return self.transform.batch(padded, [len(examples), slots, *[1] * self.shape.frame_axis])
+
+
+def pad(rows: Sequence[Sequence[int]], filler: int, length: int | None = None) -> tuple[Any, Any]:
+    """Rows padded on the right to `length`, or to the longest, and their mask. Both are int64 (B, L)."""
+    lengths = np.array([len(row) for row in rows], np.int64)
+    mask = np.arange(lengths.max(initial=0) if length is None else length) < lengths[:, None]
+    padded = np.full(mask.shape, filler, np.int64)
+    for index, row in enumerate(rows):
+        padded[index, : len(row)] = row
+    return padded, mask.astype(np.int64)
+
+
+def _joined(row: list[Example]) -> Example:
+    joined = Example("", [], [], [])
+    for example in row:
+        joined.ids += example.ids
+        # A model predicts each label from the token before it, which here belongs to another example.
+        joined.labels += [IGNORED, *example.labels[1:]]
+        joined.images += example.images
+    return joined

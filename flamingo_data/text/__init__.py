@@ -1,0 +1,1 @@
+"""Text: parsing, markers, tokenising, labels and cleaning."""

@@ -1,0 +1,61 @@
+"""A member's bytes as text or JSON, however it was saved. Anything unreadable is a `BadSample`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import orjson
+
+from flamingo_data.errors import BadSample
+from flamingo_data.files import BYTE_ORDER_MARKS, decode_text
+from flamingo_data.limits import Limits
+
+
+def parse_text(data: bytes, limits: Limits) -> str:
+    _check_size(data, limits)
+    return _decoded(data)
+
+
+def as_utf8(data: bytes) -> bytes:
+    """The same text without a byte-order mark."""
+    return _decoded(data).encode() if data.startswith(BYTE_ORDER_MARKS) else data
+
+
+def parse_json(data: bytes, limits: Limits) -> Any:
+    _check_size(data, limits)
+    too_deep = limits.exceeded("json_depth", "the JSON is nested deeply")
+    try:
+        value = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        try:  # The standard library is slower, but also reads the NaN that it writes.
+            value = json.loads(_decoded(data))
+        except RecursionError:
+            raise BadSample("json_too_deep", too_deep) from None
+        except ValueError as error:
+            raise BadSample("malformed_json", str(error)) from None
+    if data.count(b"[") + data.count(b"{") > limits.json_depth and _is_deeper(value, limits.json_depth):
+        raise BadSample("json_too_deep", too_deep)
+    return value
+
+
+def _check_size(data: bytes, limits: Limits) -> None:
+    if len(data) > limits.text_bytes:
+        raise BadSample("text_too_large", limits.exceeded("text_bytes", f"it has {len(data):,} bytes of text"))
+
+
+def _decoded(data: bytes) -> str:
+    try:
+        return decode_text(data)
+    except UnicodeDecodeError as error:
+        raise BadSample("text_not_utf8", f"{error.reason}; save it as UTF-8") from None
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth + 1):
+        containers = [item for item in level if isinstance(item, (dict, list))]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
