@@ -44,7 +44,7 @@ def size_problems(shards: TarShards, survey: Survey, reading: Reading, patterns:
 def check_writable(shards: TarShards) -> None:
     if remote := next((location for location in shards.locations if scheme_of(location) != "file"), None):
         raise ConfigError(
-            f"Cannot write {SIZES_FILE} beside {label_of(remote)}. Pass --sizes-file {SIZES_FILE}, and upload that file."
+            f"Cannot write {SIZES_FILE} beside {label_of(remote)}. Pass --sizes-file {SIZES_FILE}, and upload it."
         )
 
 

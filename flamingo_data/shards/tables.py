@@ -275,6 +275,11 @@ def _split(name: str, lines: Iterator[tuple[int, str]], delimiter: str) -> Itera
                     raise csv.Error("the quotes span rows")
                 cells = quoted
             except csv.Error as error:
+                if "field limit" in str(error) and (delimiter != "\t" or len(taken) == 1):
+                    raise ConfigError(
+                        f"{name}, line {number} has an unclosed quote, or a cell of over {csv.field_size_limit():,} "
+                        "characters. Close the quote, or save the table as JSON lines."
+                    ) from None
                 if delimiter != "\t":
                     raise ConfigError(
                         f"{name}, line {number} has a stray or unclosed quote ({error}). Quote the whole cell, and "
