@@ -56,6 +56,10 @@ class ImageFolder:
             return None
         return status.st_size, int(status.st_mtime)
 
+    def has_folder(self, name: str) -> bool:
+        path = os.path.realpath(os.path.join(self.path, name))
+        return os.path.isdir(path) and (self.allow_outside or self._holds(path))
+
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         """Each folder's relative path with a closing slash, and its visible files, all in sorted order."""
 

@@ -39,13 +39,13 @@ def mmc4(zip_files: Sequence[str], image_dir: str, *, allow_outside: bool = Fals
         number = int(digits)
         if number in jobs:
             raise ConfigError(f"{jobs[number].path} and {path} are both shard {number}. Pass only one of them.")
-        folder = digits if os.path.isdir(os.path.join(images.path, digits)) else str(number)
+        folder = digits if images.has_folder(digits) else str(number)
         jobs[number] = _Zip(f"{number:05d}.tar", path, images, folder)
-    if not any(os.path.isdir(os.path.join(images.path, job.folder)) for job in jobs.values()):
+    if not any(images.has_folder(job.folder) for job in jobs.values()):
         first = next(iter(jobs.values()))
         raise ConfigError(
             f"{image_dir} has no folder for any of the zips. The images of {first.path} belong in "
-            f"{os.path.join(image_dir, first.folder)}. Check --image-dir."
+            f"{os.path.join(image_dir, first.folder)}. Check --image-dir, or pass --allow-outside if that is a link."
         )
     return Conversion({"format": "mmc4"}, jobs.values, adds_to_folder=True, missing_inputs=missing)
 
