@@ -20,6 +20,8 @@ class Limits:
     matrix_cells: int = 2_000_000
     pixels: int = 150_000_000
     aspect_ratio: float = 500
+    frame_pixels: int = 36_000_000
+    clip_frames: int = 1_000_000
 
     stall_seconds: float = 60
     retries: int = 8

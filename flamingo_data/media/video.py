@@ -1,0 +1,205 @@
+"""Exact, upright frames of a clip by number, decoding no more of it than they need."""
+
+from __future__ import annotations
+
+import io
+import struct
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from fractions import Fraction
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from flamingo_data import checks
+from flamingo_data.errors import BadSample, StoreError
+from flamingo_data.limits import Limits
+from flamingo_data.media.decoding import Pixels, check_size
+
+# FFmpeg picks a demuxer by content, and some (HLS, DASH, concat) open whatever the content names.
+_SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none", "enable_drefs": "0"}
+# Decoders count the padding of their buffers against `max_pixels`.
+_PIXEL_HEADROOM = 2
+
+
+class _Orientation(NamedTuple):
+    """What makes stored pixels upright: swap the axes or not, then step through each forward or backward."""
+
+    transposed: bool = False
+    row_step: int = 1
+    column_step: int = 1
+
+
+class Clip:
+    """An MP4, MOV, MKV, WebM or AVI file. Anything wrong with its content raises `BadSample`.
+
+    Making one lists the packets and decodes one frame. It keeps nothing open, so it may wait and change threads.
+    """
+
+    def __init__(self, source: bytes | Path, limits: Limits) -> None:
+        self._source, self._limits = source, limits
+        with self._opened() as (container, stream):
+            self._check_frame_size(stream.codec_context.height, stream.codec_context.width)
+            self._list_frames(container, stream)
+            #: Whether frames are evenly spaced in time. If not, `fps` is their average rate.
+            self.constant_rate, self.fps = self._rate(stream)
+            with closing(self._decode(container, stream, [0])) as frames:
+                first = next(frames)
+            self._orientation = _orientation_of(first)
+            square_width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
+        self._stored_size = first.height, square_width
+        self._check_frame_size(*self._stored_size)
+        check_size(*self._stored_size, limits)
+        #: As a player shows it: upright, with square pixels.
+        self.height, self.width = self._stored_size[:: -1 if self._orientation.transposed else 1]
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def seconds(self, index: int) -> Fraction:
+        """When a frame appears, counted from the first."""
+        return (self._times[index] - self._times[0]) * self._time_base
+
+    def frames(self, indices: Iterable[int]) -> Iterator[tuple[int, Pixels]]:
+        """Yield each distinct index with its (H, W, 3) RGB pixels, in rising order, one frame in memory at a time."""
+        wanted = sorted(set(indices))
+        if wanted and not 0 <= wanted[0] <= wanted[-1] < len(self):
+            raise IndexError(f"Frames {wanted[0]} to {wanted[-1]} were asked of a clip of {len(self)}.")
+        height, width = self._stored_size
+        transposed, row_step, column_step = self._orientation
+        with self._opened() as (container, stream), closing(self._decode(container, stream, wanted)) as frames:
+            converter = load_av().video.reformatter.VideoReformatter()
+            for index, frame in zip(wanted, frames):
+                pixels = converter.reformat(frame, width, height, "rgb24").to_ndarray()
+                yield index, (pixels.swapaxes(0, 1) if transposed else pixels)[::row_step, ::column_step]
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Any]]:
+        av = load_av()
+        bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
+        try:
+            with (
+                _open_file(self._source) as file,
+                av.open(file, "r", options=bounded, container_options=_SELF_CONTAINED, metadata_errors="ignore") as box,
+            ):
+                cover_art = av.stream.Disposition.attached_pic
+                stream = next((each for each in box.streams.video if not each.disposition & cover_art), None)
+                if stream is None or stream.codec_context is None:
+                    raise BadSample("corrupt_video", "it has no video stream that FFmpeg can decode")
+                # The loader's pool is already as wide as the user wants. Damage must be an error, not a grey smear.
+                stream.codec_context.thread_count = 1
+                stream.codec_context.options = {**bounded, "err_detect": "explode"}
+                yield box, stream
+        except av.FFmpegError as error:
+            raise BadSample("corrupt_video", f"it is no whole MP4, MOV, MKV, WebM or AVI: {error.strerror}") from None
+
+    def _check_frame_size(self, height: int, width: int) -> None:
+        if height * width > self._limits.frame_pixels:
+            raise BadSample("frame_too_large", self._limits.exceeded("frame_pixels", f"it has {width}x{height} pixels"))
+
+    def _list_frames(self, container: Any, stream: Any) -> None:
+        """Headers misstate the number of frames and say nothing of a variable rate, so the packets are asked."""
+        times: list[int] = []
+        #: For each keyframe: when it is shown, and a time to seek to that is not past it.
+        self._keyframes: list[tuple[int, int]] = []
+        # AVI stores no times, so FFmpeg makes them up in decoding order. Reordered frames can then only be counted.
+        self._counted = container.format.name == "avi" and bool(stream.codec_context.has_b_frames)
+        for number, packet in enumerate(_packets(container, stream), 1):
+            if max(number, stream.frames) > self._limits.clip_frames:
+                raise BadSample("clip_too_long", self._limits.exceeded("clip_frames", "it has too many frames"))
+            if packet.is_corrupt:
+                raise BadSample("corrupt_video", f"it is damaged or cut short at frame {number}")
+            time = packet.dts if self._counted or packet.pts is None else packet.pts
+            if time is None:
+                raise BadSample("corrupt_video", f"frame {number} has no time")
+            if packet.is_keyframe:
+                self._keyframes.append((time, time if packet.dts is None else min(time, packet.dts)))
+            # A cut made without re-encoding leaves frames that are hidden, or that lack their keyframe.
+            if self._keyframes and time >= self._keyframes[0][0] and not packet.is_discard:
+                times.append(time)
+        if not times:
+            raise BadSample("corrupt_video", "it has no frames")
+        self._keyframes.sort()
+        self._times, self._time_base = sorted(set(times)), Fraction(stream.time_base)
+
+    def _rate(self, stream: Any) -> tuple[bool, float]:
+        ticks = np.array(self._times, np.float64) - self._times[0]
+        for stated in (stream.guessed_rate, stream.average_rate):
+            ticks_per_frame = float(1 / (stated * self._time_base)) if stated else 0
+            # Containers round times to their own clock, such as whole milliseconds.
+            slack = min(1, ticks_per_frame / 4)
+            if stated and np.abs(ticks - np.arange(len(self)) * ticks_per_frame).max() <= slack:
+                return True, float(stated)
+        if len(self) == 1:
+            return True, float("nan")
+        return len(set(np.diff(ticks))) == 1, float((len(self) - 1) / self.seconds(-1))
+
+    def _decode(self, container: Any, stream: Any, indices: list[int]) -> Generator[Any, None, None]:
+        """Yield one frame for each of these rising indices."""
+        runs: dict[int, list[int]] = {}
+        for index in indices:
+            keyframe = bisect_right(self._keyframes, (self._times[index], float("inf"))) - 1
+            runs.setdefault(0 if self._counted else keyframe, []).append(index)
+        for keyframe, run in runs.items():
+            wanted = {self._times[index] for index in run}
+            frames = self._frames_from(container, stream, keyframe, wanted)
+            timed = zip(self._times, frames) if self._counted else ((frame.pts, frame) for frame in frames)
+            for index in run:
+                time, frame = next((pair for pair in timed if pair[0] >= self._times[index]), (None, None))
+                if frame is None or time != self._times[index] or frame.is_corrupt:
+                    raise BadSample("corrupt_video", f"frame {index} cannot be decoded")
+                yield frame
+
+    def _frames_from(self, container: Any, stream: Any, keyframe: int, wanted: set[int]) -> Iterator[Any]:
+        decoder = stream.codec_context
+        # In H.264, a frame that none refers to says so. Other codecs' flags do not promise as much.
+        may_skip = decoder.name == "h264" and not self._counted
+        start, seek_time = self._keyframes[keyframe]
+        container.seek(seek_time, stream=stream)
+        started, unsent = False, set(wanted)
+        for packet in _packets(container, stream):
+            if self._counted or packet.pts is None:
+                packet.pts = packet.dts
+            # A seek may land early, and the frames that an open GOP shows before its keyframe need the one before.
+            started = started or (packet.is_keyframe and packet.pts == start)
+            if started and packet.pts >= start:
+                if may_skip:
+                    decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+                yield from decoder.decode(packet)
+                unsent.discard(packet.pts)
+                if not (unsent or self._counted):
+                    break
+        yield from decoder.decode(None)
+
+
+@cache
+def load_av() -> Any:
+    return checks.import_extra("av", "video", "Reading video")
+
+
+def _open_file(source: bytes | Path) -> BinaryIO:
+    """FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one."""
+    try:
+        return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
+    except FileNotFoundError:
+        raise BadSample("missing_file", f"there is no file {source!s}") from None
+    except OSError as error:
+        raise StoreError(f"Cannot open {source!s}: {error.strerror}. Check its permissions and its mount.") from None
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+def _orientation_of(frame: Any) -> _Orientation:
+    """The display matrix, to the nearest quarter turn. It takes a stored (x, y) to (ax + cy, bx + dy)."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return _Orientation()
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    transposed = abs(b) > abs(a)
+    down, across = (b, c) if transposed else (d, a)
+    return _Orientation(transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
