@@ -18,8 +18,8 @@ from flamingo_data.loader.task import Sample, Task
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.features import nemo, stored
+from flamingo_data.text.embedding import MOST_TOKENS
 
-_MOST_TEXT_ROWS = 16_384
 # Each number of a batch, and the names that it has in our metadata and in NeMo's.
 _NUMBERS = {
     "height": ("height", "image_height"),
@@ -61,8 +61,8 @@ class FeaturesTask(Task):
 
     def prepare(self, sample: Sample) -> Example:
         features = self._unpack(sample)
-        if self.max_length is None and features.max_length > _MOST_TEXT_ROWS:
-            raise BadSample("bad_text_length", f"it pads past {_MOST_TEXT_ROWS:,} rows; set the task's max_length")
+        if self.max_length is None and features.max_length > MOST_TOKENS:
+            raise BadSample("bad_text_length", f"it pads past {MOST_TOKENS:,} rows; set the task's max_length")
         max_length = self.max_length or features.max_length
         if len(features.text_embedding) > max_length:
             sample.note("text_truncated")

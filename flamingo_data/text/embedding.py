@@ -1,0 +1,139 @@
+"""Captions to T5 or umT5 embeddings, as Cosmos and Wan condition on."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from flamingo_data import checks
+from flamingo_data.checkpoints import Checkpoint, dtype_name, find_device, float_dtype
+from flamingo_data.errors import ConfigError
+from flamingo_data.text.cleaning import LEVELS, clean_text
+from flamingo_data.text.encoder import TextEncoder
+
+MOST_TOKENS = 16_384
+
+# transformers changes torch's default dtype while it loads, so only one model may load at a time.
+_loading = threading.Lock()
+
+
+class Embeddings(NamedTuple):
+    #: (B, max_length, D). Every row from a caption's length on is exactly zero.
+    values: torch.Tensor
+    #: (B,) tokens in each caption, with the end token.
+    lengths: torch.Tensor
+
+
+class TextEmbedder:
+    """The encoder half of a T5, mT5 or umT5, by hub name or folder. It loads on first use.
+
+    The model runs in `compute_dtype`, and its output is converted once, to `dtype`.
+    """
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str] = "google/umt5-xxl",
+        *,
+        subfolder: str = "",
+        revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer_subfolder: str | None = None,
+        max_length: int = 512,
+        cleaning: str = "whitespace",
+        keep_chinese: bool = False,
+        dtype: str | torch.dtype = "bfloat16",
+        compute_dtype: str | torch.dtype = "float32",
+        device: str = "auto",
+    ) -> None:
+        self.checkpoint = Checkpoint.of("text_encoder", name, subfolder, revision)
+        if tokenizer is None:
+            # A diffusers pipeline keeps `tokenizer_2` beside `text_encoder_2`.
+            beside = self.checkpoint.subfolder.replace("text_encoder", "tokenizer")
+            self._tokenizer = Checkpoint.of("the tokenizer", name, tokenizer_subfolder or beside, revision)
+        else:
+            self._tokenizer = Checkpoint.of("text_encoder.tokenizer", tokenizer, tokenizer_subfolder)
+        self.max_length = checks.whole_number("text_encoder.max_length", max_length, 2)
+        if self.max_length > MOST_TOKENS:
+            raise ConfigError(f"text_encoder.max_length must be at most {MOST_TOKENS:,}, not {max_length}.")
+        self.cleaning = checks.choice("text_encoder.cleaning", cleaning, LEVELS)
+        self._keep_chinese = checks.flag("text_encoder.keep_chinese", keep_chinese)
+        self.dtype = float_dtype("dtype", dtype)
+        self._compute_dtype = float_dtype("text_encoder.compute_dtype", compute_dtype)
+        self._device = checks.string("device", device)
+        self._loaded: tuple[TextEncoder, Any] | None = None
+
+    def __call__(self, captions: str | Sequence[str]) -> Embeddings:
+        """Clean and embed captions. The result is on the model's device."""
+        captions = [captions] if isinstance(captions, str) else captions
+        return self.embed([self.tokenize(self.clean(caption)) for caption in captions])
+
+    def clean(self, caption: str) -> str:
+        """The text that is embedded. It holds no special token, so a caption cannot pass one to the model."""
+        encoder, _ = self.load()
+        return encoder.clean(clean_text(caption, self.cleaning, keep_chinese=self._keep_chinese))
+
+    def tokenize(self, text: str) -> list[int]:
+        encoder, _ = self.load()
+        return encoder.encode(text, self.max_length)
+
+    def embed(self, rows: Sequence[list[int]]) -> Embeddings:
+        encoder, model = self.load()
+        lengths = torch.tensor([len(row) for row in rows], dtype=torch.long, device=model.device)
+        values = torch.zeros(len(rows), self.max_length, model.config.d_model, dtype=self.dtype, device=model.device)
+        if rows:
+            # Masked positions change nothing, so the model need not see padding past the longest caption.
+            width = max(map(len, rows))
+            ids = [row + [encoder.required_pad_id()] * (width - len(row)) for row in rows]
+            mask = torch.arange(width, device=model.device) < lengths[:, None]
+            with torch.no_grad():
+                hidden = model(input_ids=torch.tensor(ids, device=model.device), attention_mask=mask.long())[0]
+            values[:, :width] = hidden.masked_fill(~mask[..., None], 0)
+        return Embeddings(values, lengths)
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that the embeddings depend on, as plain data."""
+        return {
+            "model": self.checkpoint.identity(),
+            "tokenizer": self._tokenizer.identity(),
+            "max_length": self.max_length,
+            "cleaning": self.cleaning,
+            "keep_chinese": self._keep_chinese,
+            "compute_dtype": dtype_name(self._compute_dtype),
+        }
+
+    def load(self) -> tuple[TextEncoder, Any]:
+        if self._loaded is None:
+            with _loading:
+                self._loaded = self._loaded or self._load()
+        return self._loaded
+
+    def _load(self) -> tuple[TextEncoder, Any]:
+        import transformers
+
+        if self.cleaning != "none":
+            checks.import_extra("ftfy", "features", "Cleaning text")
+        device = find_device(self._device)
+        kind = self.checkpoint.load(transformers.AutoConfig.from_pretrained).model_type
+        if kind not in ("t5", "mt5", "umt5"):
+            raise ConfigError(f"text_encoder {self.checkpoint.label} is a {kind} model. Name a T5, mT5 or umT5.")
+        encoder = TextEncoder(self._load_tokenizer(transformers))
+        version = tuple(map(int, transformers.__version__.split(".")[:2]))
+        precision = {"dtype" if version >= (4, 56) else "torch_dtype": self._compute_dtype}
+        from_pretrained = transformers.AutoModelForTextEncoding.from_pretrained
+        return encoder, self.checkpoint.load_model(from_pretrained, device, **precision)
+
+    def _load_tokenizer(self, transformers: Any) -> Any:
+        try:
+            tokenizer = self._tokenizer.load(transformers.AutoTokenizer.from_pretrained)
+        except ConfigError:
+            for module in ("sentencepiece", "google.protobuf"):  # Without them, `spiece.model` cannot be read.
+                checks.import_extra(module, "features", "This text encoder")
+            raise
+        # Given no tokenizer files, transformers 5 builds one that knows no word.
+        if tokenizer.vocab_size <= len(tokenizer.added_tokens_decoder) + 1:
+            raise ConfigError(f"{self._tokenizer.label} holds no tokenizer. Name one in text_encoder.tokenizer.")
+        return tokenizer
