@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import struct
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from fractions import Fraction
@@ -89,9 +90,8 @@ class Clip:
                 stream = next((each for each in box.streams.video if not each.disposition & cover_art), None)
                 if stream is None or stream.codec_context is None:
                     raise BadSample("corrupt_video", "it has no video stream that FFmpeg can decode")
-                # The loader's pool is already as wide as the user wants. Damage must be an error, not a grey smear.
-                stream.codec_context.thread_count = 1
-                stream.codec_context.options = {**bounded, "err_detect": "explode"}
+                stream.codec_context.thread_count = 1  # The loader's pool is already as wide as the user wants.
+                stream.codec_context.options = dict(bounded)
                 yield box, stream
         except av.FFmpegError as error:
             raise BadSample("corrupt_video", f"it is no whole MP4, MOV, MKV, WebM or AVI: {error.strerror}") from None
@@ -144,35 +144,45 @@ class Clip:
             keyframe = bisect_right(self._keyframes, (self._times[index], float("inf"))) - 1
             runs.setdefault(0 if self._counted else keyframe, []).append(index)
         for keyframe, run in runs.items():
-            wanted = {self._times[index] for index in run}
-            frames = self._frames_from(container, stream, keyframe, wanted)
-            timed = zip(self._times, frames) if self._counted else ((frame.pts, frame) for frame in frames)
-            for index in run:
-                time, frame = next((pair for pair in timed if pair[0] >= self._times[index]), (None, None))
-                if frame is None or time != self._times[index] or frame.is_corrupt:
-                    raise BadSample("corrupt_video", f"frame {index} cannot be decoded")
-                yield frame
+            pending = deque(self._times[index] for index in run)
+            # Some "keyframes" only start a gradual refresh. What they cannot give is decoded from the beginning.
+            for start in dict.fromkeys([keyframe, 0]):
+                frames = self._frames_from(container, stream, start, set(pending))
+                for time, frame in zip(self._times, frames) if self._counted else ((f.pts, f) for f in frames):
+                    if time == pending[0]:
+                        yield frame
+                        pending.popleft()
+                    if not pending:
+                        break
+                if not pending:
+                    break
+            else:
+                raise BadSample("corrupt_video", f"frame {run[-len(pending)]} cannot be decoded")
 
     def _frames_from(self, container: Any, stream: Any, keyframe: int, wanted: set[int]) -> Iterator[Any]:
+        """Yield frames until the wanted times are covered. Damage ends them early: FFmpeg would smear over it."""
         decoder = stream.codec_context
         # In H.264, a frame that none refers to says so. Other codecs' flags do not promise as much.
         may_skip = decoder.name == "h264" and not self._counted
         start, seek_time = self._keyframes[keyframe]
         container.seek(seek_time, stream=stream)
-        started, unsent = False, set(wanted)
+        started, unsent = False, set(self._times[-1:] if self._counted else wanted)
         for packet in _packets(container, stream):
             if self._counted or packet.pts is None:
                 packet.pts = packet.dts
             # A seek may land early, and the frames that an open GOP shows before its keyframe need the one before.
             started = started or (packet.is_keyframe and packet.pts == start)
-            if started and packet.pts >= start:
-                if may_skip:
-                    decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-                yield from decoder.decode(packet)
-                unsent.discard(packet.pts)
-                if not (unsent or self._counted):
-                    break
-        yield from decoder.decode(None)
+            if not started or packet.pts is None or packet.pts < start:
+                continue
+            if may_skip:
+                decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            unsent.discard(packet.pts)
+            frames = decoder.decode(packet) + ([] if unsent else decoder.decode(None))
+            if any(frame.is_corrupt for frame in frames):
+                return
+            yield from frames
+            if not unsent:
+                return
 
 
 @cache

@@ -1,0 +1,58 @@
+"""Video examples into batches. Pixels stay bytes until they reach the trainer's process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from flamingo_data.media.buffers import BufferPool, Deferred
+from flamingo_data.media.decoding import Pixels
+from flamingo_data.media.pixels import Normalization
+from flamingo_data.tasks.video.sampling import evenly_spaced
+
+
+class _ToSignedUnit(Normalization):
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        """uint8 to [-1, 1]. All channels are alike, so any shape will do."""
+        return images.to(torch.float32, copy=True).div_(127.5).sub_(1)
+
+
+NORMALIZATION: Normalization = _ToSignedUnit(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
+
+
+@dataclass
+class Frames:
+    pixels: Pixels  # (3, T, H, W)
+    #: How many frames are not padding.
+    real: int
+
+
+def collate_frames(
+    name: str, clips: list[Frames], length: int, extra_images: int, normalization: Normalization | None
+) -> dict[str, Any]:
+    """(B, 3, length + extra_images, H, W) and its mask. Shorter clips repeat their last frame."""
+    videos, mask = [], np.ones((len(clips), length + extra_images), bool)
+    for row, clip in enumerate(clips):
+        own = clip.pixels.shape[1]
+        order = [*range(own), *[own - 1] * (length - own), *evenly_spaced(own, extra_images)]
+        videos.append(clip.pixels if len(order) == own else clip.pixels.take(order, axis=1))
+        mask[row, clip.real : length] = False
+    return {name: Deferred(_stack, videos, normalization), f"{name}_mask": mask}
+
+
+def collate_first_frames(clips: list[Frames], normalization: Normalization | None) -> Deferred:
+    return Deferred(_stack, [np.ascontiguousarray(clip.pixels[:, 0]) for clip in clips], normalization)
+
+
+def _stack(pool: BufferPool, arrays: list[Pixels], normalization: Normalization | None) -> torch.Tensor:
+    out = pool.empty((len(arrays), *arrays[0].shape), torch.float32 if normalization else torch.uint8)
+    if normalization:
+        # With time folded into height, a video is one tall image.
+        tall = (3, -1, arrays[0].shape[-1])
+        normalization.fill(out.view(len(arrays), *tall), [array.reshape(tall) for array in arrays])
+    else:
+        np.stack(arrays, out=out.numpy())
+    return out

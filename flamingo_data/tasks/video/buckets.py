@@ -1,0 +1,139 @@
+"""Buckets by resolution, length and aspect ratio, as in Open-Sora."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.loader.task import Sample
+from flamingo_data.randomness import hash64
+from flamingo_data.tasks.video.footage import Measures
+
+_PIXEL_BUDGETS = {
+    "256": 65_536,
+    "240p": 102_240,
+    "360p": 230_400,
+    "512": 262_144,
+    "480p": 409_920,
+    "720p": 921_600,
+    "1080p": 2_073_600,
+}
+_LEAST_SHARE_OF_BUDGET = 0.8
+# Height to width. Each is also listed on its side.
+_LANDSCAPES = ((3, 8), (9, 21), (12, 25), (1, 2), (9, 17), (27, 50), (9, 16), (5, 8), (2, 3), (3, 4), (1, 1))
+
+
+class Bucket(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    batch_size: int
+
+
+class _Length(NamedTuple):
+    frames: int
+    probability: float
+    #: The chance that this length is considered at all.
+    gate: float
+    batch_size: int
+
+
+class _Resolution(NamedTuple):
+    budget: int
+    name: str
+    shapes: list[tuple[int, int]]
+    #: Longest first.
+    lengths: list[_Length]
+
+
+class Buckets:
+    """From `{resolution: {frames: [probability, batch_size]}}`. `shapes` replaces or adds resolutions' shapes."""
+
+    def __init__(self, table: Any, shapes: Any = None, multiple: int = 2) -> None:
+        listed = {name: _shapes(budget, multiple) for name, budget in _PIXEL_BUDGETS.items()}
+        for name, pairs in checks.mapping("bucket_shapes", shapes or {}).items():
+            where = f"bucket_shapes.{name}"
+            if not (isinstance(pairs, (list, tuple)) and pairs and all(isinstance(p, (list, tuple)) for p in pairs)):
+                raise ConfigError(f"{where} must be a list of [height, width] pairs, not {pairs!r}.")
+            listed[str(name)] = [frame_size(where, pair) for pair in pairs]
+        self._resolutions = []
+        for name, lengths in checks.mapping("buckets", table).items():
+            name = checks.choice("A resolution in buckets", str(name), listed)
+            budget = _PIXEL_BUDGETS.get(name) or max(map(math.prod, listed[name]))
+            self._resolutions.append(_Resolution(budget, name, listed[name], _lengths(f"buckets.{name}", lengths)))
+        self._resolutions.sort(reverse=True)
+        counts = [length.frames for each in self._resolutions for length in each.lengths if length.probability]
+        if not counts:
+            raise ConfigError("buckets accepts nothing. Give an entry a probability, as in {240p: {16: [1.0, 8]}}.")
+        self.fewest_video_frames = min((frames for frames in counts if frames > 1), default=1)
+
+    def assign(self, measures: Measures, interval: int, sample: Sample) -> Bucket:
+        """Draw the bucket of a clip, or of an image, which has one frame. Raise `Skip` if there is none."""
+        frames, height, width, _ = measures
+        reason = "no_bucket"
+        for budget, name, shapes, lengths in self._resolutions:
+            if height * width < _LEAST_SHARE_OF_BUDGET * budget:
+                continue
+            for length in lengths:
+                if not (length.frames == 1 if frames == 1 else 1 < length.frames <= frames // interval):
+                    continue
+                reason = "bucket_declined"
+                if _passes(length.gate, sample, f"bucket_length/{name}", length.frames):
+                    if _passes(length.probability, sample, f"bucket/{name}", length.frames):
+                        shape = min(shapes, key=lambda shape: abs(shape[0] / shape[1] - height / width))
+                        return Bucket(length.frames, *shape, length.batch_size)
+                    break
+        raise Skip(reason, f"it has {frames} frames of {width}x{height} pixels")
+
+    def options(self) -> dict[str, Any]:
+        """Shapes are hashed, to keep a saved state small."""
+        return {
+            name: {"lengths": [list(length) for length in lengths], "shapes": f"{hash64(shapes):x}"}
+            for _, name, shapes, lengths in self._resolutions
+        }
+
+
+def frame_size(name: str, value: Any) -> tuple[int, int]:
+    """From `[height, width]`, or one number for a square."""
+    sides = value if isinstance(value, (list, tuple)) else [value, value]
+    if len(sides) != 2:
+        raise ConfigError(f"{name} must be [height, width], not {value!r}.")
+    return checks.whole_number(name, sides[0]), checks.whole_number(name, sides[1])
+
+
+def _passes(probability: float, sample: Sample, purpose: str, number: int) -> bool:
+    # Put this way round, an evaluation pass loses nothing to chance.
+    return probability > 0 and not sample.chance(1 - probability, purpose, number)
+
+
+def _shapes(budget: int, multiple: int) -> list[tuple[int, int]]:
+    def side(ratio: float) -> int:
+        return multiple * max(1, round(math.sqrt(budget * ratio) / multiple))
+
+    wide = [(side(height / width), side(width / height)) for height, width in _LANDSCAPES]
+    return sorted({*wide, *((width, height) for height, width in wide)})
+
+
+def _lengths(where: str, entries: Mapping[Any, Any]) -> list[_Length]:
+    lengths = []
+    for count, entry in checks.mapping(where, entries).items():
+        # JSON's keys are always text.
+        frames = checks.whole_number(f"A frame count in {where}", int(count) if str(count).isdecimal() else count)
+        name = f"{where}.{frames}"
+        chances, batch_size = _pair(name, entry, "[probability, batch size]")
+        is_gated = isinstance(chances, (list, tuple))
+        chances = _pair(name, chances, "[[probability, gate], batch size]") if is_gated else (chances, 1)
+        probability, gate = (checks.probability(f"The probability of {name}", chance) for chance in chances)
+        unused = batch_size is None and not (probability and gate)
+        batch_size = 0 if unused else checks.whole_number(f"The batch size of {name}", batch_size)
+        lengths.append(_Length(frames, probability if gate else 0, gate, batch_size))
+    return sorted(lengths, reverse=True)
+
+
+def _pair(name: str, value: Any, form: str) -> Sequence[Any]:
+    if not (isinstance(value, (list, tuple)) and len(value) == 2):
+        raise ConfigError(f"{name} must be {form}, not {value!r}.")
+    return value

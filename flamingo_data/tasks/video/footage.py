@@ -1,0 +1,154 @@
+"""A sample's clip or image, cut and cropped as its fields say."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flamingo_data.errors import BadSample
+from flamingo_data.limits import Limits
+from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample
+from flamingo_data.media.decoding import Pixels, check_size, decode_image
+from flamingo_data.media.pixels import Crop, resize
+from flamingo_data.media.video import Clip
+from flamingo_data.shards.manifest import VIDEO_SUFFIXES, LocalPath
+
+IMAGE_FPS = 120
+
+_STILL_SUFFIXES = (*IMAGE_SUFFIXES, "bmp", "tif", "tiff", "avif")
+
+
+class Measures(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    fps: float
+
+
+class Media(NamedTuple):
+    """A clip or an image that has not been looked into yet."""
+
+    suffix: str
+    content: bytes | Path
+
+    @classmethod
+    def of(cls, sample: Sample, prefix: str = "", reason: str = "no_video") -> Media:
+        """A clip wins over an image, which may be its thumbnail. With neither, the sample is skipped."""
+        on_disk = sample.get(f"{prefix}path")
+        if isinstance(on_disk, LocalPath):
+            return cls(on_disk.path().suffix[1:].lower(), on_disk.path())
+        suffixes = [prefix + suffix for suffix in (*VIDEO_SUFFIXES, *_STILL_SUFFIXES)]
+        content = sample.member(suffixes, reason)
+        return cls(next(suffix for suffix in suffixes if suffix in sample).removeprefix(prefix), content)
+
+    @property
+    def is_image(self) -> bool:
+        return self.suffix in _STILL_SUFFIXES
+
+
+class Footage:
+    """Frames numbered from the start of the cut. An image has one. It holds no pixels, so it is cheap to keep."""
+
+    def __init__(self, media: Media, fields: Mapping[str, Any], limits: Limits) -> None:
+        self._media, self._limits, self._crop = media, limits, _crop_of(fields)
+        self._clip = None if media.is_image else Clip(media.content, limits)
+        self._cut = range(1) if self._clip is None else _cut_of(fields, len(self._clip), self._clip.fps)
+        self.is_image = media.is_image
+        self.constant_rate = self._clip is None or self._clip.constant_rate
+        self.fps = IMAGE_FPS if self._clip is None else self._clip.fps
+
+    def __len__(self) -> int:
+        return len(self._cut)
+
+    def seconds(self, index: int) -> Fraction:
+        """When a frame appears, counted from the first."""
+        clip = self._clip
+        return Fraction(0) if clip is None else clip.seconds(self._cut[index]) - clip.seconds(self._cut[0])
+
+    def measure(self) -> Measures:
+        # A JPEG gives its size at an eighth of the scale.
+        whole = self._clip or decode_image(self._image_bytes(), self._limits, least_side=1)
+        return Measures(len(self), *_cropped_size(whole.height, whole.width, self._crop), self.fps)
+
+    def read(self, indices: Sequence[int], size: tuple[int, int], flip: bool = False) -> Pixels:
+        """These frames as (3, T, H, W), scaled to cover `size` and cropped at the centre."""
+        slots: dict[int, list[int]] = {}
+        for slot, index in enumerate(indices):
+            slots.setdefault(self._cut[index], []).append(slot)
+        frames = self._clip.frames(slots) if self._clip else [(0, decode_image(self._image_bytes(), self._limits)[0])]
+        video = np.empty((3, len(indices), *size), np.uint8)
+        for index, pixels in frames:
+            check_size(*_cropped_size(*pixels.shape[:2], self._crop), self._limits)
+            video[:, slots[index]] = _cover(pixels[self._crop], size, flip)[:, None]
+        return video
+
+    def _image_bytes(self) -> bytes:
+        assert isinstance(self._media.content, bytes)  # Only clips stay on disk.
+        return self._media.content
+
+
+def fields_of(sample: Sample) -> dict[str, Any]:
+    """A manifest's row, or what a shard's `json` member holds."""
+    fields = sample.json() if "json" in sample else {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def stated_measures(media: Media, fields: Mapping[str, Any]) -> Measures | None:
+    """What a manifest's row says, if it says all. A shard's `json` often describes the clip before it was cut."""
+    size = fields["resolution"] if isinstance(fields.get("resolution"), dict) else fields
+    frames, fps = (1, IMAGE_FPS) if media.is_image else (fields.get("num_frames"), fields.get("fps"))
+    stated: list[Any] = [frames, size.get("height"), size.get("width"), fps]
+    if "file" not in fields or not all(is_number(value) and value >= 1 for value in stated):
+        return None
+    frames, height, width = map(int, stated[:3])
+    return Measures(frames, *_cropped_size(height, width, _crop_of(fields)), stated[3])
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < 1e18
+
+
+def _cover(pixels: Pixels, size: tuple[int, int], flip: bool) -> Pixels:
+    scale = max(size[0] / pixels.shape[0], size[1] / pixels.shape[1])
+    height, width = round(pixels.shape[0] * scale), round(pixels.shape[1] * scale)
+    return resize(pixels, (height, width), Crop((height - size[0]) // 2, (width - size[1]) // 2, *size), flip=flip)
+
+
+def _positions(fields: Mapping[str, Any], name: str, lengths: Sequence[int], form: str) -> list[int]:
+    values = fields.get(name)
+    if values is None or values == []:
+        return []
+    if not (isinstance(values, list) and len(values) in lengths and all(is_number(v) and v >= 0 for v in values)):
+        raise BadSample("bad_field", f"{name} must be {form}, not {values!r:.80}")
+    return [int(value) for value in values]
+
+
+def _cut_of(fields: Mapping[str, Any], frames: int, fps: float) -> range:
+    cut = _positions(fields, "cut", (1, 2), "[first frame] or [first frame, end]")
+    if not cut:
+        return range(frames)
+    length, duration = fields.get("num_frames"), fields.get("duration", 0)
+    if not is_number(length):
+        length = duration * fps if is_number(duration) else 0
+    ends = [cut[0] + math.floor(length + 1e-6)] if length and length > 0 else []
+    kept = range(cut[0], min([frames, *cut[1:], *ends]))
+    if not kept:
+        raise BadSample("bad_field", f"cut {cut} leaves none of the clip's {frames} frames")
+    return kept
+
+
+def _crop_of(fields: Mapping[str, Any]) -> tuple[slice, slice]:
+    x0, x1, y0, y1 = _positions(fields, "crop", (4,), "[x0, x1, y0, y1]") or (0, None, 0, None)
+    return slice(y0, y1), slice(x0, x1)
+
+
+def _cropped_size(height: int, width: int, crop: tuple[slice, slice]) -> tuple[int, int]:
+    size = len(range(height)[crop[0]]), len(range(width)[crop[1]])
+    if not all(size):
+        raise BadSample("bad_field", f"crop leaves none of the {width}x{height} pixels; it is [x0, x1, y0, y1]")
+    return size

@@ -1,0 +1,90 @@
+"""A sample's caption: chosen, cleaned, dropped for guidance, and tokenised."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flamingo_data import checks
+from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.loader.task import Sample
+from flamingo_data.shards.manifest_rows import CAPTION_COLUMNS
+from flamingo_data.tasks.tokens import pad
+from flamingo_data.text.cleaning import clean_text
+from flamingo_data.text.encoder import TextEncoder
+
+_MOST_DEFAULT_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Captions:
+    #: A field of the row or the `json` member. Without one: the `txt` member, then the usual fields.
+    caption_field: str | None = None
+    require_caption: bool = True
+    cleaning: str = "none"
+    keep: str = ""
+    keep_chinese: bool = False
+
+    def choose(self, sample: Sample, fields: Mapping[str, Any]) -> str:
+        """One clean caption: a random one, or the first in an evaluation pass. Raise `Skip` if there is none."""
+        listed = self._listed(sample, fields)
+        caption = ""
+        if listed:
+            caption = sample.choose(listed, "caption") if sample.training else listed[0]
+            try:
+                caption.encode()
+            except UnicodeEncodeError:
+                raise BadSample("invalid_text", "its caption holds half of a surrogate pair") from None
+            caption = clean_text(caption, self.cleaning, keep=self.keep, keep_chinese=self.keep_chinese)
+        if self.require_caption and not caption:
+            raise Skip("empty_caption", "cleaning left nothing") if listed else Skip("no_caption")
+        return caption
+
+    def _listed(self, sample: Sample, fields: Mapping[str, Any]) -> list[str]:
+        if self.caption_field is not None:
+            found = fields.get(self.caption_field)
+        else:
+            found = "txt" in sample and sample.text().strip()
+            found = found or next((fields[name] for name in CAPTION_COLUMNS if fields.get(name)), None)
+        captions = [caption for caption in (found if isinstance(found, list) else [found]) if caption is not None]
+        if not all(isinstance(caption, str) for caption in captions):
+            raise BadSample("bad_field", f"a caption must be text or a list of texts, not {found!r:.80}")
+        return [caption.strip() for caption in captions if caption.strip()]
+
+
+class Tokenizers:
+    """None, one, or a list. Each pads to a fixed length, as text encoders for diffusion expect."""
+
+    def __init__(self, tokenizers: Any, max_tokens: int | Sequence[int] | None) -> None:
+        self._is_list = isinstance(tokenizers, (list, tuple))
+        given = tokenizers if self._is_list else [] if tokenizers is None else [tokenizers]
+        self._encoders = [TextEncoder(tokenizer) for tokenizer in given]
+        self._pad_ids = [encoder.required_pad_id() for encoder in self._encoders]
+        lengths = max_tokens if isinstance(max_tokens, (list, tuple)) else [max_tokens] * len(given)
+        if len(lengths) != len(given):
+            raise ConfigError(f"max_tokens lists {len(lengths)} lengths for {len(given)} tokenizers. Give one each.")
+        self._lengths = [_length(encoder, length) for encoder, length in zip(self._encoders, lengths)]
+
+    def encode(self, text: str) -> list[list[int]]:
+        return [encoder.encode(encoder.clean(text), most) for encoder, most in zip(self._encoders, self._lengths)]
+
+    def collate(self, encoded: Sequence[list[list[int]]], extra_copies: int) -> dict[str, Any]:
+        """`prompt_ids` and `prompt_mask`: (B, L), or (B, 1 + extra_copies, L). A list of tokenizers gives lists."""
+        padded = [pad(rows, filler, most) for rows, filler, most in zip(zip(*encoded), self._pad_ids, self._lengths)]
+        batch = {}
+        for name, arrays in zip(("prompt_ids", "prompt_mask"), zip(*padded)):
+            shaped = [np.repeat(array[:, None], 1 + extra_copies, 1) if extra_copies else array for array in arrays]
+            batch[name] = shaped if self._is_list else shaped[0]
+        return batch
+
+    def options(self) -> dict[str, Any]:
+        return {"tokenizers": [encoder.fingerprint() for encoder in self._encoders], "max_tokens": self._lengths}
+
+
+def _length(encoder: TextEncoder, asked: Any) -> int:
+    if asked is None:
+        return min(int(encoder.tokenizer.model_max_length), _MOST_DEFAULT_TOKENS)
+    return checks.whole_number("max_tokens", asked, len(encoder.prefix) + len(encoder.suffix) + 1)

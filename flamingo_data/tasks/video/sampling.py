@@ -1,0 +1,137 @@
+"""Which frames of a clip an example gets."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar, NamedTuple, Union
+
+from flamingo_data.errors import Skip
+from flamingo_data.loader.task import Sample
+from flamingo_data.tasks.video.footage import Footage
+
+_SAME_RATE_WITHIN = 0.1
+# A camera's clock wavers, and a frame that is this late is still the one that was meant.
+_JITTER_SECONDS = Fraction(2, 1000)
+_UNSPOKEN_FPS_CAP = 999
+
+
+class Selection(NamedTuple):
+    indices: list[int]
+    #: The rate that the model is told.
+    fps: float
+    #: How many of the last indices only repeat a frame to fill the length.
+    padding: int = 0
+    caption_suffix: str = ""
+
+
+@dataclass(frozen=True)
+class Window:
+    """Evenly spaced frames of a random window, as in Open-Sora. With `fps_max`, the clip's rate sets the interval."""
+
+    name: ClassVar[str] = "window"
+    num_frames: int
+    frame_interval: int = 1
+    fps_max: float | None = None
+
+    def interval(self, fps: float) -> int:
+        return self.frame_interval if self.fps_max is None else cap_fps(fps, self.fps_max)[0]
+
+    def select(self, footage: Footage, sample: Sample) -> Selection:
+        if len(footage) < self.num_frames:
+            raise Skip("too_short", f"it has {len(footage)} of the {self.num_frames} frames needed")
+        span = min(self.num_frames * self.interval(footage.fps), len(footage))
+        start = _start(len(footage) - span, sample)
+        return self._selection([start + index for index in evenly_spaced(span, self.num_frames)], footage.fps)
+
+    def _selection(self, indices: list[int], fps: float) -> Selection:
+        padding = self.num_frames - len(indices)
+        indices = indices + indices[-1:] * padding
+        if math.isnan(fps):
+            return Selection(indices, 0, padding)
+        if self.fps_max is None:
+            return Selection(indices, fps // self.frame_interval, padding)
+        rate = cap_fps(fps, self.fps_max)[1]
+        return Selection(
+            indices, rate, padding, f" {round(rate, 2):g} FPS." if self.fps_max < _UNSPOKEN_FPS_CAP else ""
+        )
+
+
+class ShortClip(Window):
+    """A window, but a clip that is too short for one is trimmed to 4k + 1 frames and padded, as in CogVideoX."""
+
+    name = "short_clip"
+
+    def select(self, footage: Footage, sample: Sample) -> Selection:
+        if len(footage) >= self.num_frames:
+            return super().select(footage, sample)
+        return self._selection(list(range(trimmed(len(footage)))), footage.fps)
+
+
+@dataclass(frozen=True)
+class Resample:
+    """The frames on screen at each tick of `train_fps`, as in Open-Sora-Plan."""
+
+    name: ClassVar[str] = "resample"
+    num_frames: int
+    train_fps: float = 24
+    drop_short_ratio: float = 1
+    min_num_frames: int = 29
+
+    def select(self, footage: Footage, sample: Sample) -> Selection:
+        ticks = self._count_ticks(footage)
+        length = trimmed(min(ticks, self.num_frames))
+        dropped = self.drop_short_ratio == 1 or sample.chance(self.drop_short_ratio, "drop_short")
+        if (ticks < self.num_frames and dropped) or length < self.min_num_frames:
+            raise Skip("too_short", f"it has {ticks} of {self.num_frames} frames at {self.train_fps:g} fps")
+        start = _start(max(0, ticks - self.num_frames), sample)
+        return Selection(self._frames_at(range(start, start + length), footage), self.train_fps)
+
+    def _count_ticks(self, footage: Footage) -> int:
+        if footage.constant_rate:
+            return math.ceil(len(footage) / self._step(footage.fps))
+        return math.ceil((footage.seconds(-1) + 1 / _exact(footage.fps)) * _exact(self.train_fps))
+
+    def _frames_at(self, ticks: range, footage: Footage) -> list[int]:
+        if footage.constant_rate:
+            step = self._step(footage.fps)
+            return [math.floor(tick * step) for tick in ticks]
+        times = [footage.seconds(index) for index in range(len(footage))]
+        return [bisect_right(times, tick / _exact(self.train_fps) + _JITTER_SECONDS) - 1 for tick in ticks]
+
+    def _step(self, fps: float) -> Fraction:
+        differs = abs(fps - self.train_fps) >= _SAME_RATE_WITHIN
+        return _exact(fps) / _exact(self.train_fps) if differs else Fraction(1)
+
+
+Sampler = Union[Window, Resample]
+
+
+def cap_fps(fps: float, fps_max: float) -> tuple[int, float]:
+    """The interval that brings `fps` under the cap, and the rate that it gives."""
+    if math.isnan(fps) or fps < fps_max:
+        return 1, fps
+    interval = math.ceil(fps / fps_max)
+    return interval, fps // interval
+
+
+def evenly_spaced(length: int, count: int) -> list[int]:
+    """`count` indices below `length`, both ends included, rounded down."""
+    return [index * (length - 1) // max(1, count - 1) for index in range(count)]
+
+
+def trimmed(length: int) -> int:
+    """The largest 4k + 1 that fits, which is what a causal video autoencoder takes."""
+    return length - (length - 1) % 4
+
+
+def _start(last: int, sample: Sample) -> int:
+    """Any start up to and including `last`; in an evaluation pass, the middle one."""
+    return sample.choose(range(last + 1), "frame_start") if sample.training else last // 2
+
+
+def _exact(rate: float) -> Fraction:
+    # In floating point, a product that should be whole may fall just short and round down to the wrong frame.
+    return Fraction(rate).limit_denominator(100_000) or Fraction(rate)

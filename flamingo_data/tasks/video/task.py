@@ -1,0 +1,200 @@
+"""Clips and images with captions, at one size or in buckets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.loader.task import BucketedTask, Sample, Task
+from flamingo_data.shards.manifest import REJECTED
+from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_first_frames, collate_frames
+from flamingo_data.tasks.video.buckets import Bucket, Buckets
+from flamingo_data.tasks.video.footage import IMAGE_FPS, Footage, Measures, Media, fields_of, is_number, stated_measures
+from flamingo_data.tasks.video.prompts import Captions, Tokenizers
+from flamingo_data.tasks.video.sampling import Resample, Sampler, Selection, Window, trimmed
+
+_SCORES = ("score", "score_rejected")
+_ADVICE = {
+    "no_video": "A sample needs a member such as KEY.mp4 or KEY.jpg. A source's 'members' option renames suffixes.",
+    "missing_file": "A manifest's paths are relative to data_folder, or else to the manifest's own folder.",
+    "no_caption": "Name the captions' field with caption_field, or set require_caption: false.",
+    "too_short": "Lower num_frames, or keep short clips with sampler: short_clip.",
+    "no_bucket": "Add a bucket with fewer pixels or frames. Images need one with a frame count of 1.",
+    "bucket_declined": "Raise the buckets' probabilities.",
+    "no_rejected": "With preference: true, a row needs file_rejected, and a shard's sample KEY.rejected.mp4.",
+    "no_score": "With preference: true, each sample needs the numbers score and score_rejected.",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What both kinds of video task take, beside captions and tokenizers."""
+
+    use_img_num: int
+    cfg: float
+    flip_probability: float
+    preference: bool
+
+
+@dataclass
+class _Pending:
+    """A sample whose text is settled and whose pixels are not."""
+
+    sample: Sample
+    fields: dict[str, Any]
+    caption: str
+    media: Media
+    rejected: Media | None
+    footage: Footage | None = None
+
+    def open(self) -> Footage:
+        if self.footage is None:
+            self.footage = Footage(self.media, self.fields, self.sample.limits)
+        return self.footage
+
+
+@dataclass
+class _Example:
+    key: str
+    file: str
+    text: str
+    ids: list[list[int]]
+    fps: float
+    video: Frames
+    rejected: Frames | None
+    scores: dict[str, float]
+
+
+class _VideoTask(Task):
+    samples_per_job = 1
+
+    def __init__(self, settings: Settings, captions: Captions, tokenizers: Tokenizers, uint8: bool) -> None:
+        self.settings, self.captions, self.tokenizers = settings, captions, tokenizers
+        #: Turns a uint8 `video` or `first_frame` into [-1, 1], on whatever device it is on.
+        self.normalization = NORMALIZATION
+        self._applied = None if uint8 else NORMALIZATION
+
+    def _settle_text(self, sample: Sample) -> _Pending:
+        media, fields, rejected = Media.of(sample), fields_of(sample), None
+        if self.settings.preference:
+            rejected = Media.of(sample, REJECTED, "no_rejected")
+            if not all(is_number(fields.get(name)) for name in _SCORES):
+                raise Skip("no_score", "score and score_rejected must both be numbers")
+        elif any(suffix.startswith(REJECTED) for suffix in sample):
+            sample.note("rejected_unused")
+        return _Pending(sample, fields, self.captions.choose(sample, fields), media, rejected)
+
+    def _example(self, pending: _Pending, sampler: Sampler, image_frames: int, size: tuple[int, int]) -> _Example:
+        sample, fields = pending.sample, pending.fields
+        halves = [pending.open()]
+        if pending.rejected:
+            halves.append(Footage(pending.rejected, fields, sample.limits))
+        still = Selection([0] * image_frames, IMAGE_FPS)
+        selections = [still if footage.is_image else sampler.select(footage, sample) for footage in halves]
+        flip = sample.chance(self.settings.flip_probability, "flip")
+        video, *rejected = (
+            Frames(footage.read(selection.indices, size, flip), len(selection.indices) - selection.padding)
+            for footage, selection in zip(halves, selections)
+        )
+        dropped = sample.chance(self.settings.cfg, "caption_dropout")
+        text = "" if dropped or not pending.caption else pending.caption + selections[0].caption_suffix
+        return _Example(
+            key=sample.key,
+            file=fields["file"] if isinstance(fields.get("file"), str) else f"{sample.key}.{pending.media.suffix}",
+            text=text,
+            ids=self.tokenizers.encode(text),
+            fps=selections[0].fps,
+            video=video,
+            rejected=rejected[0] if rejected else None,
+            scores={name: fields[name] for name in _SCORES if rejected},
+        )
+
+    def collate(self, examples: list[_Example]) -> dict[str, Any]:
+        chosen = [example.video for example in examples]
+        rejected = [example.rejected for example in examples if example.rejected]
+        length, extra = max(clip.pixels.shape[1] for clip in chosen + rejected), self.settings.use_img_num
+        height, width = chosen[0].pixels.shape[2:]
+        batch = {
+            **collate_frames("video", chosen, length, extra, self._applied),
+            **self.tokenizers.collate([example.ids for example in examples], extra),
+            "text": [example.text for example in examples],
+            "file": [example.file for example in examples],
+            "keys": [example.key for example in examples],
+            "num_frames": np.array([clip.real for clip in chosen], np.int64),
+            "height": np.full(len(examples), height, np.int64),
+            "width": np.full(len(examples), width, np.int64),
+            "ar": np.full(len(examples), height / width, np.float32),
+            "fps": np.array([example.fps for example in examples], np.float32),
+        }
+        if rejected:
+            batch.update(collate_frames("video_rejected", rejected, length, extra, self._applied))
+            batch.update({name: np.array([each.scores[name] for each in examples], np.float32) for name in _SCORES})
+        return batch
+
+    def options(self) -> dict[str, Any]:
+        return {"type": "video", **asdict(self.settings), **asdict(self.captions), **self.tokenizers.options()}
+
+    def advice(self, skipped: Mapping[str, int]) -> str:
+        return " ".join(advice for reason, advice in _ADVICE.items() if reason in skipped)
+
+    def mixed_with(self, others: Sequence[Task]) -> Task:
+        super().mixed_with(others)
+        own = self.options()
+        for other in (task.options() for task in others):
+            for name in ("size", "use_img_num", "preference", "max_tokens"):
+                if own.get(name) != other.get(name):
+                    raise ConfigError(
+                        f"Video sources share batches, so they need the same {name}, not {own.get(name)} and "
+                        f"{other.get(name)}. Make them equal, or give each a loader of its own."
+                    )
+        return self
+
+
+class VideoTask(_VideoTask):
+    def __init__(self, sampler: Sampler, size: tuple[int, int], repeat_images: bool, *shared: Any) -> None:
+        super().__init__(*shared)
+        self.sampler, self.size = sampler, size
+        longest = trimmed(sampler.num_frames) if isinstance(sampler, Resample) else sampler.num_frames
+        self.image_frames = longest if repeat_images else 1
+
+    def prepare(self, sample: Sample) -> _Example:
+        return self._example(self._settle_text(sample), self.sampler, self.image_frames, self.size)
+
+    def collate(self, examples: list[_Example]) -> dict[str, Any]:
+        first_frames = collate_first_frames([example.video for example in examples], self._applied)
+        return {**super().collate(examples), "first_frame": first_frames}
+
+    def options(self) -> dict[str, Any]:
+        sampling = {"sampler": self.sampler.name, **asdict(self.sampler), "image_frames": self.image_frames}
+        return {**super().options(), **sampling, "size": list(self.size)}
+
+
+class BucketedVideoTask(_VideoTask, BucketedTask):
+    def __init__(self, window: Window, buckets: Buckets, *shared: Any) -> None:
+        super().__init__(*shared)
+        self.window, self.buckets = window, buckets
+
+    def prepare(self, sample: Sample) -> tuple[_Pending, Measures, Bucket]:
+        pending = self._settle_text(sample)
+        measures = stated_measures(pending.media, pending.fields) or pending.open().measure()
+        return pending, measures, self.buckets.assign(measures, self.window.interval(measures.fps), sample)
+
+    def bucket(self, unfinished: tuple[_Pending, Measures, Bucket]) -> tuple[Bucket, int]:
+        *_, bucket = unfinished
+        return bucket, bucket.batch_size
+
+    def finish(self, unfinished: tuple[_Pending, Measures, Bucket]) -> _Example:
+        pending, stated, (frames, height, width, _) = unfinished
+        if not pending.media.is_image:
+            shown = pending.open().measure()
+            if (shown.width, shown.height) == (stated.height, stated.width) and shown.height != shown.width:
+                raise BadSample("bad_field", "its row swaps height and width; give them as shown, after rotation")
+        return self._example(pending, replace(self.window, num_frames=frames), frames, (height, width))
+
+    def options(self) -> dict[str, Any]:
+        sampling = {"frame_interval": self.window.frame_interval, "fps_max": self.window.fps_max}
+        return {**super().options(), **sampling, "buckets": self.buckets.options()}
