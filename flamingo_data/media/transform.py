@@ -45,13 +45,13 @@ class ImageTransform:
                 "centre-crops and normalises, such as open_clip's. Use one of that kind, or turn the option off."
             )
         # Twice the target leaves the antialiasing filter something to work on.
-        self._least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
+        self.least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
         probe = self.apply(_probe(*_PROBE_SIZES[0]))
         self._blank = probe.shape, probe.dtype
 
     def load(self, data: Bytes, limits: Limits, flip: bool = False) -> Processed:
         """Decode and transform an image, or raise `BadSample`."""
-        return self._apply(decode_image(data, limits, self._least_side), flip)
+        return self._apply(decode_image(data, limits, self.least_side), flip)
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""

@@ -36,6 +36,8 @@ class Shape:
     fixed_images: bool = False
     #: Images are (B, N, 1, C, H, W), not (B, N, C, H, W).
     frame_axis: bool = False
+    #: Images differ in size, so the batch gives each one's height and width.
+    image_sizes: bool = False
 
 
 class TokenTask(PackableTask):
@@ -83,8 +85,10 @@ class TokenTask(PackableTask):
         # Padding is masked by position, so any id will do if the tokenizer has none for it.
         input_ids, attention_mask = pad([example.ids for example in examples], self.encoder.pad_id or 0, length)
         num_images = np.array([len(example.images) for example in examples], np.int64)
+        slots = self._image_slots(num_images)
         return {
-            "images": self.image_batch(examples, self._image_slots(num_images)),
+            "images": self.image_batch(examples, slots),
+            **({"image_sizes": _image_sizes(examples, slots)} if self.shape.image_sizes else {}),
             "num_images": num_images,
             "input_ids": input_ids,
             "attention_mask": attention_mask,
@@ -108,6 +112,14 @@ def pad(rows: Sequence[Sequence[int]], filler: int, length: int | None = None) -
     for index, row in enumerate(rows):
         padded[index, : len(row)] = row
     return padded, mask.astype(np.int64)
+
+
+def _image_sizes(examples: list[Example], slots: int) -> Any:
+    sizes = np.zeros((len(examples), slots, 2), np.int64)
+    for row, example in zip(sizes, examples):
+        for slot, image in enumerate(example.images):
+            row[slot] = image.shape[-2:]
+    return sizes
 
 
 def _joined(row: list[Example]) -> Example:
