@@ -1,0 +1,97 @@
+"""What happens to an image that is not square."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError
+from flamingo_data.limits import Limits
+from flamingo_data.media.decoding import Bytes, Pixels, decode_image
+from flamingo_data.media.pixels import resize
+from flamingo_data.media.recipes import CLIP_MEAN
+from flamingo_data.media.transform import ImageTransform, Processed
+
+_MODES = ("square", "pad", "keep")
+# A long strip is shrunk before it is padded, or a small file could become gigabytes.
+_LONGEST_PADDED_SIDE = 4096
+
+
+class Aspect:
+    """`square` is the processor as it is, `pad` squares the image first, and `keep` resizes without a crop."""
+
+    def __init__(
+        self, transform: ImageTransform, processor: Any, *, mode: str, short_side: int = 224, long_side: int = 448
+    ) -> None:
+        self.transform, self.mode = transform, checks.choice("aspect", mode, _MODES)
+        self.short_side = checks.whole_number("aspect.short_side", short_side)
+        self.long_side = checks.whole_number("aspect.long_side", long_side, self.short_side)
+        if mode == "keep" and not transform.recipe:
+            raise ConfigError(
+                "aspect 'keep' needs an image processor that only resizes, centre-crops and normalises, "
+                "such as CLIP's. Use one of that kind, or aspect 'pad'."
+            )
+        mean = transform.recipe.normalization.mean if transform.recipe else _mean_of(processor)
+        self._fill = np.clip([int(255 * channel) for channel in np.broadcast_to(mean, 3)], 0, 255)
+
+    @classmethod
+    def of(cls, setting: Any, transform: ImageTransform, processor: Any) -> Aspect:
+        options = {"mode": setting} if isinstance(setting, str) else setting
+        return checks.call_with_options("aspect", cls, options, transform, processor)
+
+    def options(self) -> Any:
+        return [self.mode, self.short_side, self.long_side] if self.mode == "keep" else self.mode
+
+    def load(self, data: Bytes, limits: Limits, flip: bool = False) -> Processed:
+        """Decode and transform an image, or raise `BadSample`."""
+        if self.mode == "square":
+            return self.transform.load(data, limits, flip)
+        image = decode_image(data, limits, self._least_side())
+        if self.mode == "pad":
+            return self.transform.apply(self._padded(image.pixels), flip)
+        cubic = bool(self.transform.recipe and self.transform.recipe.cubic)
+        return resize(image.pixels, self._kept_size(image.height, image.width), cubic=cubic, flip=flip)
+
+    def fixed_size(self) -> tuple[int, ...] | None:
+        """The height and width of every result, or None if they depend on the image."""
+        if self.mode == "keep":
+            return None
+        probes = [np.zeros((*size, 3), np.uint8) for size in ((240, 320), (500, 250))]
+        sizes = {self.transform.apply(self._padded(x) if self.mode == "pad" else x).shape[-2:] for x in probes}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def measure(self, data: Bytes, limits: Limits) -> tuple[int, int]:
+        """The size that `keep` gives this image."""
+        return self._kept_size(*decode_image(data, limits, 1)[1:])
+
+    def _kept_size(self, height: int, width: int) -> tuple[int, int]:
+        short, long = sorted((height, width))
+        new_short = max(1, min(self.short_side, self.long_side * short // long))
+        new_long = min(self.long_side, new_short * long // short)
+        return (new_short, new_long) if height <= width else (new_long, new_short)
+
+    def _least_side(self) -> int:
+        least = self.transform.least_side
+        return 2 * self.short_side if least and self.mode == "keep" else least
+
+    def _padded(self, pixels: Pixels) -> Pixels:
+        if (side := max(pixels.shape[:2])) > _LONGEST_PADDED_SIDE:
+            height, width = (max(1, length * _LONGEST_PADDED_SIDE // side) for length in pixels.shape[:2])
+            pixels, side = resize(pixels, (height, width)).transpose(1, 2, 0), _LONGEST_PADDED_SIDE
+        height, width = pixels.shape[:2]
+        if height == width:
+            return pixels
+        square = np.empty((side, side, 3), np.uint8)
+        square[:] = np.tile(self._fill.astype(np.uint8), (side, 1))  # Whole rows copy far faster than pixels.
+        top, left = (side - height) // 2, (side - width) // 2
+        square[top : top + height, left : left + width] = pixels
+        return square
+
+
+def _mean_of(processor: Any) -> Any:
+    processor = getattr(processor, "image_processor", processor)
+    means = [getattr(processor, "image_mean", None)]
+    means += [getattr(step, "mean", None) for step in getattr(processor, "transforms", ())]
+    return next((mean for mean in means if mean is not None), CLIP_MEAN)

@@ -1,0 +1,1 @@
+"""Turns Megatron-Energon's sample types into the members that tasks read."""

@@ -1,0 +1,139 @@
+"""Takes a sample's fields from its members: by a `field_map`, or by a `sample_loader` if the user allows it."""
+
+from __future__ import annotations
+
+import io
+import re
+import reprlib
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from flamingo_data.errors import BadSample, ConfigError
+from flamingo_data.limits import Limits
+from flamingo_data.shards.local import Extent
+from flamingo_data.shards.records import Record
+from flamingo_data.text.parsing import parse_json, parse_text
+
+_ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
+_TEXT = ("txt", "text", "transcript")
+_JSON = ("json", "jsn", "cls", "cls2", "index", "inx", "id")  # The last five hold a whole number.
+_PICKLED = ("pkl", "pickle", "pyd", "pth")
+_UNREAD = ("mp", "msg", "cbor", "ten", "tb", "npz")
+
+
+class Members(Mapping[str, Any]):
+    """A record's members, parsed by their extensions on first use. Images and unknown kinds stay as they are stored."""
+
+    def __init__(self, record: Record, limits: Limits) -> None:
+        self.record, self.limits = record, limits
+        self._parsed: dict[str, Any] = {}
+
+    def __getitem__(self, suffix: str) -> Any:
+        suffix = suffix.lower()
+        if suffix not in self._parsed:
+            self._parsed[suffix] = self._parse(suffix.rpartition(".")[2], self.record.members[suffix])
+        return self._parsed[suffix]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.record.members)
+
+    def __len__(self) -> int:
+        return len(self.record.members)
+
+    def _parse(self, extension: str, stored: bytes | Extent) -> Any:
+        if extension in _TEXT:
+            return parse_text(as_bytes(stored), self.limits)
+        if extension in _JSON:
+            return parse_json(as_bytes(stored), self.limits)
+        if extension == "npy":
+            try:
+                return np.lib.format.read_array(io.BytesIO(as_bytes(stored)), allow_pickle=False)
+            except Exception as error:  # A damaged header gives many types, MemoryError among them.
+                raise BadSample("malformed_field", f"an .npy member cannot be read: {error}") from None
+        return stored
+
+
+def as_bytes(stored: bytes | Extent) -> bytes:
+    return stored.read() if isinstance(stored, Extent) else stored
+
+
+class FieldMap:
+    def __init__(self, field_map: Mapping[str, Any], where: str) -> None:
+        self._written = dict(field_map)
+        self._paths = {name: _paths(written, f"field_map.{name} in {where}") for name, written in field_map.items()}
+
+    def fingerprint(self) -> str:
+        return ascii(sorted(self._paths.items()))
+
+    def __call__(self, members: Members) -> dict[str, Any]:
+        return {name: self._resolve(name, members) for name in self._paths}
+
+    def _resolve(self, name: str, members: Members) -> Any:
+        for path in self._paths[name]:
+            value: Any = members
+            try:
+                for step in path:
+                    if not isinstance(value, (Mapping, list)):
+                        raise KeyError(step)
+                    value = value[int(step)] if isinstance(value, list) else value[step]
+            except (LookupError, ValueError):
+                continue
+            return value
+        found = ", ".join(f".{suffix}" for suffix in list(members)[:8])
+        raise BadSample("missing_field", f"{name} is mapped to {self._written[name]}, and its members are {found}")
+
+
+def _paths(written: Any, where: str) -> list[list[str]]:
+    """`jpg,json[a][0]` is `[["jpg"], ["json", "a", "0"]]`."""
+    matches = [_ACCESS.fullmatch(option.strip()) for option in written.split(",")] if isinstance(written, str) else []
+    paths = [[match[1].lower(), *re.findall(r"\[(.+?)\]", match[2])] for match in matches if match]
+    if not paths or len(paths) < len(matches):
+        raise ConfigError(f"{where} cannot be {reprlib.repr(written)}. Write it like jpg, jpg,png or json[texts][0].")
+    for suffix, *_ in paths:
+        extension = suffix.rpartition(".")[2]
+        if extension in _PICKLED + _UNREAD:
+            why = "unpickling could run code from the data" if extension in _PICKLED else "that format is not supported"
+            raise ConfigError(
+                f"{where} names a .{extension} member, which is not read: {why}. "
+                "Store the field as JSON, text or images, or unpack it in a sample_loader."
+            )
+    return paths
+
+
+class SampleLoader:
+    """The folder's own Python file. It travels to the worker process as text."""
+
+    def __init__(self, source: str, where: str) -> None:
+        self._source, self._where = source, where
+        if not callable(self._function):
+            raise ConfigError(f"{where} must define the function sample_loader(raw).")
+
+    def __getstate__(self) -> dict[str, str]:
+        return {"_source": self._source, "_where": self._where}
+
+    @cached_property
+    def _function(self) -> Any:
+        # Dataclasses look their module up by name.
+        module = sys.modules[self._where] = types.ModuleType(self._where)
+        module.__file__ = self._where
+        try:
+            exec(compile(self._source, self._where, "exec"), vars(module))
+        except Exception as error:
+            raise ConfigError(f"{self._where} failed to load: {type(error).__name__}: {error}") from error
+        return getattr(module, "sample_loader", None)
+
+    def fingerprint(self) -> str:
+        return self._source
+
+    def __call__(self, members: Members) -> dict[str, Any]:
+        raw = {suffix: value.read() if isinstance(value, Extent) else value for suffix, value in members.items()}
+        function = self._function
+        try:
+            return dict(function({"__key__": members.record.key, **raw}))
+        except Exception as error:
+            raise BadSample("sample_loader_failed", f"{type(error).__name__}: {error}") from None

@@ -1,0 +1,120 @@
+"""Reads a document, and decides which images stand where in its text, without decoding any."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from flamingo_data.errors import BadSample, Skip
+from flamingo_data.loader.task import Sample
+from flamingo_data.tasks.members import image_suffixes
+from flamingo_data.text.encoder import TextEncoder
+
+# OBELICS puts this paragraph where one page holds several articles.
+_BOUNDARY = re.compile(r"(?:\A|\n\n)END_OF_DOCUMENT_TOKEN_TO_BE_REPLACED(?:\n\n|\Z)")
+
+
+class Layout(NamedTuple):
+    #: The text before, between and after the images.
+    texts: list[str]
+    #: Indexes into the document's `suffixes`, in the order of the text.
+    images: list[int]
+
+
+class Document(ABC):
+    #: The members that hold its images.
+    suffixes: list[str]
+    #: Whether NeVA's format ends it with EOS.
+    ends_with_eos: bool
+
+    @abstractmethod
+    def layout(self, max_images: int | None, without: Collection[int]) -> Layout: ...
+
+
+class Matched(Document):
+    """Sentences, and for each image the index of the sentence that it goes before."""
+
+    ends_with_eos = True
+
+    def __init__(self, sentences: list[str], suffixes: list[str], indices: Any) -> None:
+        if suffixes and not (isinstance(indices, list) and len(indices) == len(suffixes)):
+            raise BadSample("missing_indices", f"matched_text_indices must list an index for {len(suffixes)} images")
+        if not suffixes and indices:
+            raise BadSample("missing_image", "it has matched_text_indices, and no images")
+        for index in indices or ():
+            if not (type(index) in (int, float) and 0 <= index < len(sentences) and index == int(index)):
+                detail = f"matched_text_indices holds {reprlib.repr(index)}, and there are {len(sentences)} texts"
+                raise BadSample("index_out_of_range", detail)
+        self.suffixes, self._sentences, self._indices = suffixes, sentences, [int(index) for index in indices or ()]
+
+    def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+        kept = [image for image in range(len(self.suffixes)) if image not in without][:max_images]
+        kept.sort(key=self._indices.__getitem__)
+        starts = [0, *(self._indices[image] for image in kept), len(self._sentences)]
+        texts = [" ".join(self._sentences[start:end]) for start, end in zip(starts, starts[1:])]
+        # NeVA deletes one space on each side of an image. The one before it is the space that would join two runs.
+        return Layout([texts[0], *(text.removeprefix(" ") for text in texts[1:])], kept)
+
+
+class Sequenced(Document):
+    """Texts and images in the order of the page."""
+
+    ends_with_eos = False
+
+    def __init__(self, texts: list[str | None], suffixes: list[str]) -> None:
+        """`texts` has None at each image."""
+        numbers = iter(range(len(suffixes)))
+        self.suffixes = suffixes
+        self._items: list[str | int] = [next(numbers) if text is None else text for text in texts]
+
+    def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+        items = [item for item in self._items if item not in without]
+        if max_images is not None and sum(isinstance(item, int) for item in items) > max_images:
+            items = _with_best_images(items[:-1] if isinstance(items[-1], int) else items, max_images)
+        runs: list[list[str]] = [[]]
+        for item in items:
+            if isinstance(item, int):
+                runs[-1].append("")  # Joined, each empty text leaves a space beside the image.
+                runs.append([""])
+            else:
+                runs[-1].append(item)
+        return Layout([" ".join(run) for run in runs], [item for item in items if isinstance(item, int)])
+
+
+def _with_best_images(items: list[str | int], count: int) -> list[str | int]:
+    """Keep the images with the most texts beside them, and of equals the earlier."""
+
+    def texts_beside(place: int) -> int:
+        return sum(isinstance(item, str) for item in items[max(0, place - 1) : place + 2])
+
+    places = [place for place, item in enumerate(items) if isinstance(item, int)]
+    best = set(sorted(places, key=texts_beside, reverse=True)[:count])
+    return [item for place, item in enumerate(items) if isinstance(item, str) or place in best]
+
+
+def read_document(sample: Sample, encoder: TextEncoder) -> Document:
+    record = sample.json()
+    fields = record if isinstance(record, dict) else {}
+    given, images, indices = fields.get("texts"), fields.get("images"), fields.get("matched_text_indices")
+    for name, items in (("texts", given), ("images", [] if images is None else images)):
+        if not (isinstance(items, list) and all(item is None or isinstance(item, str) for item in items)):
+            found = ", ".join(list(fields)[:8]) or "none"
+            raise BadSample("malformed_document", f"{name!r} must be a list of texts; its keys are {found:.200}")
+    texts = [None if text is None else _cleaned(text, encoder) for text in given or ()]
+    sentences = [text for text in texts if text is not None]
+    if not any(map(str.strip, sentences)):
+        raise Skip("no_text")
+
+    suffixes = image_suffixes(sample) if images is None else [name.lower() for name in images if name is not None]
+    if len(sentences) == len(texts) and None not in (images or ()):
+        return Matched(sentences, suffixes, indices)
+    if [text is None for text in texts] != [name is not None for name in images or ()]:
+        raise BadSample("malformed_document", "each position must be null in exactly one of 'texts' and 'images'")
+    return Sequenced(texts, suffixes)
+
+
+def _cleaned(text: str, encoder: TextEncoder) -> str:
+    return (encoder.eos or "\n\n").join(map(encoder.clean, _BOUNDARY.split(text)))

@@ -1,0 +1,16 @@
+"""Finds the images of a sample that may have several."""
+
+from __future__ import annotations
+
+import re
+
+from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample
+
+_EXTENSIONS = (*IMAGE_SUFFIXES, "gif", "bmp", "tif", "tiff", "avif")
+_NUMBERED = re.compile(rf"([0-9]{{1,9}})\.(?:{'|'.join(_EXTENSIONS)})")
+
+
+def image_suffixes(sample: Sample) -> list[str]:
+    """Those of `KEY.0.jpg`, `KEY.1.png`, ... by number; without any, that of a plain `KEY.jpg`."""
+    numbered = sorted((int(match[1]), suffix) for suffix in sample if (match := _NUMBERED.fullmatch(suffix)))
+    return [suffix for _, suffix in numbered] or [suffix for suffix in _EXTENSIONS if suffix in sample][:1]
