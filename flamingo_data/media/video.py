@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import io
 import struct
 from bisect import bisect_right
@@ -9,9 +10,9 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from fractions import Fraction
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Callable, NamedTuple
 
 import numpy as np
 
@@ -72,29 +73,33 @@ class Clip:
         height, width = self._stored_size
         transposed, row_step, column_step = self._orientation
         with self._opened() as (container, stream), closing(self._decode(container, stream, wanted)) as frames:
-            converter = load_av().video.reformatter.VideoReformatter()
+            convert = _rgb_converter(height, width)
             for index, frame in zip(wanted, frames):
-                pixels = converter.reformat(frame, width, height, "rgb24").to_ndarray()
+                pixels = convert(frame).to_ndarray()
                 yield index, (pixels.swapaxes(0, 1) if transposed else pixels)[::row_step, ::column_step]
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         av = load_av()
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
+        options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
         try:
-            with (
-                _open_file(self._source) as file,
-                av.open(file, "r", options=bounded, container_options=_SELF_CONTAINED, metadata_errors="ignore") as box,
-            ):
+            with _open_file(self._source) as file, av.open(file, "r", **options) as container:
                 cover_art = av.stream.Disposition.attached_pic
-                stream = next((each for each in box.streams.video if not each.disposition & cover_art), None)
+                stream = next((each for each in container.streams.video if not each.disposition & cover_art), None)
                 if stream is None or stream.codec_context is None:
                     raise BadSample("corrupt_video", "it has no video stream that FFmpeg can decode")
                 stream.codec_context.thread_count = 1  # The loader's pool is already as wide as the user wants.
                 stream.codec_context.options = dict(bounded)
-                yield box, stream
+                yield container, stream
         except av.FFmpegError as error:
             raise BadSample("corrupt_video", f"it is no whole MP4, MOV, MKV, WebM or AVI: {error.strerror}") from None
+        except FileNotFoundError:
+            raise BadSample("missing_file", f"there is no file {self._source!s}") from None
+        except (OSError, ValueError, OverflowError) as error:
+            if getattr(error, "errno", errno.EINVAL) == errno.EINVAL:  # The content led to an impossible seek.
+                raise BadSample("corrupt_video", str(error)) from None
+            raise StoreError(f"Cannot read {self._source!s}: {error}. Check its permissions and its mount.") from None
 
     def _check_frame_size(self, height: int, width: int) -> None:
         if height * width > self._limits.frame_pixels:
@@ -192,12 +197,16 @@ def load_av() -> Any:
 
 def _open_file(source: bytes | Path) -> BinaryIO:
     """FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one."""
-    try:
-        return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
-    except FileNotFoundError:
-        raise BadSample("missing_file", f"there is no file {source!s}") from None
-    except OSError as error:
-        raise StoreError(f"Cannot open {source!s}: {error.strerror}. Check its permissions and its mount.") from None
+    return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
+
+
+def _rgb_converter(height: int, width: int) -> Callable[[Any], Any]:
+    av = load_av()
+    # From version 17, PyAV would start a thread per core for each clip. Earlier ones take BT.709 colours for BT.601
+    # unless the two colour spaces that they are given differ.
+    extra = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {"dst_colorspace": "ITU601"}
+    converter = av.video.reformatter.VideoReformatter()
+    return partial(converter.reformat, width=width, height=height, format="rgb24", **extra)
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:

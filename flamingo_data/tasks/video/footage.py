@@ -83,7 +83,7 @@ class Footage:
         frames = self._clip.frames(slots) if self._clip else [(0, decode_image(self._image_bytes(), self._limits)[0])]
         video = np.empty((3, len(indices), *size), np.uint8)
         for index, pixels in frames:
-            check_size(*_cropped_size(*pixels.shape[:2], self._crop), self._limits)
+            check_size(*_cropped_size(len(pixels), pixels.shape[1], self._crop), self._limits)
             video[:, slots[index]] = _cover(pixels[self._crop], size, flip)[:, None]
         return video
 
