@@ -36,8 +36,8 @@ def numbers(opened, indices):
 
 
 def reason(source, limits=LIMITS):
-    with pytest.raises(BadSample) as caught:
-        opened = Clip(source, limits)  # noqa: PT012
+    with pytest.raises(BadSample) as caught:  # noqa: PT012
+        opened = Clip(source, limits)
         list(opened.frames(range(len(opened))))
     return caught.value.reason
 
@@ -131,16 +131,21 @@ def test_pixels_are_made_square():
     assert (opened.width, next(opened.frames([1]))[1].shape) == (120, (48, 120, 3))
 
 
-def test_hd_colours_are_not_read_as_sd():
-    red = np.array([63, 102, 240], np.uint8)  # BT.709's Y, Cb and Cr for pure red.
+@pytest.mark.parametrize(
+    ("space", "levels", "ycbcr"),
+    [(1, 1, (83, 134, 196)), (1, 2, (78, 135, 206)), (6, 1, (96, 126, 195)), (6, 2, (94, 126, 204))],
+    ids=["BT.709", "BT.709 full range", "BT.601", "BT.601 full range"],
+)
+def test_colours_follow_the_clips_tags(space, levels, ycbcr):
+    red = np.array(ycbcr, np.uint8)
     buffer = io.BytesIO()
     with av.open(buffer, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=24, width=32, height=32, pix_fmt="yuv444p")
-        stream.codec_context.colorspace = 1
+        stream.codec_context.colorspace, stream.codec_context.color_range = space, levels
         frame = av.VideoFrame.from_ndarray(np.tile(red[:, None, None], (1, 32, 32)), format="yuv444p")
         container.mux([*stream.encode(frame), *stream.encode()])
     ((_, pixels),) = Clip(buffer.getvalue(), LIMITS).frames([0])
-    assert np.abs(pixels - np.array([255, 0, 0])).max() <= 4
+    assert np.abs(pixels - np.array([200, 40, 90])).max() <= 4
 
 
 def test_limits_are_exact():

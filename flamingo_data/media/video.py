@@ -202,11 +202,11 @@ def _open_file(source: bytes | Path) -> BinaryIO:
 
 def _rgb_converter(height: int, width: int) -> Callable[[Any], Any]:
     av = load_av()
-    # From version 17, PyAV would start a thread per core for each clip. Earlier ones take BT.709 colours for BT.601
-    # unless the two colour spaces that they are given differ.
-    extra = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {"dst_colorspace": "ITU601"}
-    converter = av.video.reformatter.VideoReformatter()
-    return partial(converter.reformat, width=width, height=height, format="rgb24", **extra)
+    convert = partial(av.video.reformatter.VideoReformatter().reformat, width=width, height=height, format="rgb24")
+    if int(av.__version__.partition(".")[0]) >= 17:
+        return partial(convert, threads=1)  # It would start a thread per core for each clip.
+    # Earlier versions heed a frame's colour space only if it differs from the one asked for, and its range if told.
+    return lambda frame: convert(frame, dst_colorspace="ITU601", src_color_range=frame.color_range)
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:

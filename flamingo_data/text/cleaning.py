@@ -19,9 +19,9 @@ _TAG = re.compile(r"<!--.{0,2000}?-->|</?[a-z][^<>]{0,2000}>", re.DOTALL)
 _IDEOGRAPHS = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]+")
 _WEB_NOISE = re.compile(
     r"""
-      \b(?:(?:https?|ftp)://|www\.)[!-~]+                                       # URLs
+      \b(?:(?:https?|ftp)://|www\.)[!-'*-~]+                                    # URLs, up to a bracket
     | (?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+                                  # mail addresses
-    | (?<![\w.-])(?:[\w-]+\.)+(?:com|net|org|edu|gov|info|io|co|ru|cn|de|uk)\b(?:/[!-~]*)?
+    | (?<![\w.-])(?:[\w-]+\.)+(?:com|net|org|edu|gov|info|io|co|ru|cn|de|uk)\b(?:/[!-'*-~]*)?
     | (?<![\w./-])[\w./-]+\.(?:jpe?g|png|gif|webp|bmp|tiff?|svg|eps|pdf|apk|mp4|mov|avi|mkv|webm)\b
     | (?<!\w)@\w+                                                               # handles
     | (?<!\w)\#\d+\b | \b\d{6,}\b | \b[a-z]{1,3}[-_]?\d{4,}[a-z]{0,3}\b         # product codes
