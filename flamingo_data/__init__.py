@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "config": ["Loader"],
+    "config.native": ["Loader"],
     "errors": ["BadSample", "FlamingoDataError", "Skip"],
     "loader.ranks": ["gather_states"],
     "loader.stats": ["flatten_stats", "sum_stats"],
@@ -39,7 +39,7 @@ _MODULES = {name: module for module, names in _EXPORTS.items() for name in names
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
-    from flamingo_data.config import Loader as Loader
+    from flamingo_data.config.native import Loader as Loader
     from flamingo_data.errors import BadSample as BadSample
     from flamingo_data.errors import FlamingoDataError as FlamingoDataError
     from flamingo_data.errors import Skip as Skip

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Union
 
 import numpy as np
@@ -49,11 +51,25 @@ def decode_image(data: Bytes, limits: Limits, least_side: int = 0) -> Decoded:
 
 def open_image(data: Bytes, limits: Limits) -> Image.Image:
     """Decode any supported format with Pillow, to an upright RGB image."""
-    try:
+    with _as_bad_sample():
         image = _identify(bytes(data))
         check_size(image.height, image.width, limits)
         image.load()
         return to_rgb(_upright(image))
+
+
+def image_size(data: Bytes, limits: Limits) -> tuple[int, int]:
+    """Height and width as stored, before any EXIF rotation, from the header alone."""
+    with _as_bad_sample():
+        height, width = _plain_jpeg_size(data) or _identify(bytes(data)).size[::-1]
+    check_size(height, width, limits)
+    return height, width
+
+
+@contextmanager
+def _as_bad_sample() -> Iterator[None]:
+    try:
+        yield
     except (BadSample, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise nearly every built-in type on damaged input.

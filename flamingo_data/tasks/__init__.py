@@ -14,7 +14,7 @@ from flamingo_data.tasks.context import TaskContext
 BUILT_IN = {
     "caption": "flamingo_data.tasks.caption:CaptionTask",
     "mmc4": "flamingo_data.tasks.mmc4:Mmc4Task",
-    "conversation": "flamingo_data.tasks.conversation:ConversationTask",
+    "conversation": "flamingo_data.tasks.conversation:make_conversation_task",
     "interleaved": "flamingo_data.tasks.interleaved:InterleavedTask",
     "video": "flamingo_data.tasks.video:make_video_task",
     "features": "flamingo_data.tasks.features:FeaturesTask",

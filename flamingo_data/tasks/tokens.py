@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from flamingo_data import checks
 from flamingo_data.loader.task import PackableTask, Task
 from flamingo_data.media.buffers import Deferred
 from flamingo_data.media.transform import Processed
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.labels import IGNORED
+
+_FEWEST_CAPTION_TOKENS = 4
 
 
 @dataclass
@@ -54,6 +57,17 @@ class TokenTask(PackableTask):
         widest = copy.copy(self)
         widest.shape = Shape(*map(max, zip(*shapes)))
         return widest
+
+    def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> TokenTask:
+        """The task that collates packed rows with these budgets. By default they are those of one example."""
+        tokens, images = self.budget()
+        tokens = checks.whole_number("packing.max_tokens", max_tokens or tokens, tokens)
+        # A budget of one image would pack nothing.
+        roomy = images if images > 1 else max(1, tokens // _FEWEST_CAPTION_TOKENS)
+        images = checks.whole_number("packing.max_images", max_images or roomy, images)
+        packer = copy.copy(self)
+        packer.shape = replace(self.shape, max_tokens=tokens, max_images=images)
+        return packer
 
     def budget(self) -> tuple[int, ...]:
         return self.shape.max_tokens, self.shape.max_images

@@ -73,7 +73,9 @@ class Chat:
             raise BadSample("malformed_document", "a record with is_gpt needs the text example and the map image_map")
         parts = _PLACEHOLDER.split(text)
         self._texts, self._encoder = parts[::2], encoder
-        self.payloads: list[Payload | None] = [record.payload(entries.get(name), "base64_image") for name in parts[1::2]]
+        self.payloads: list[Payload | None] = [
+            record.payload(entries.get(name), "base64_image") for name in parts[1::2]
+        ]
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
         runs, images = [[self._texts[0]]], []

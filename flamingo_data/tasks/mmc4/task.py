@@ -48,7 +48,9 @@ class Mmc4Task(TokenTask):
 
     def prepare_record(self, record: Record, sample: Sample) -> Example | Pieces:
         is_chat = "is_gpt" in record.fields
-        source = Chat(record, self.encoder) if is_chat else Page(record, self.encoder, sample.limits, self.sim_threshold)
+        source = (
+            Chat(record, self.encoder) if is_chat else Page(record, self.encoder, sample.limits, self.sim_threshold)
+        )
         loaded: dict[int, Processed] = {}
         faults: dict[int, BadSample] = {}
         while True:

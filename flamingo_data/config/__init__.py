@@ -1,0 +1,1 @@
+"""The native loader, from keywords or from YAML."""

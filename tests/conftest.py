@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.shards import caption_shards, mmc4_shards
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from tests.support.tokenizers import make_tokenizer
+
+    return make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def captions(tmp_path_factory):
+    """Four shards of twenty captions."""
+    return caption_shards(tmp_path_factory.mktemp("captions"))
+
+
+@pytest.fixture(scope="session")
+def documents(tmp_path_factory):
+    """Four shards of ten MMC4 documents."""
+    return mmc4_shards(tmp_path_factory.mktemp("documents"))
