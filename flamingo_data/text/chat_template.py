@@ -6,7 +6,6 @@ The real chat is then read along that frame, so nothing inside a message is take
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -64,8 +63,9 @@ class ChatTemplateWriter:
 
     def _terminator(self, after: str, after_last: str) -> str:
         """The token that follows an answer; without one, the text that follows every answer."""
-        match = self._ending.match(after)
-        return match[0] if match else os.path.commonprefix([after, after_last])
+        if match := self._ending.match(after):
+            return match[0]
+        return after_last if after.startswith(after_last) else ""
 
     def _frame(self, roles: list[str]) -> list[str]:
         frame = self._write(roles, [_STAND_IN] * len(roles)).split(_STAND_IN)
