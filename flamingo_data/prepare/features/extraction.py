@@ -16,14 +16,14 @@ import torch
 from flamingo_data.checkpoints import dtype_name
 from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip, TaskError
 from flamingo_data.limits import Limits
+from flamingo_data.loader.blueprint import Source
 from flamingo_data.loader.task import Sample
 from flamingo_data.prepare.convert.conversion import Tally
-from flamingo_data.prepare.features.clips import Captioned, ClipReader
+from flamingo_data.prepare.features.clips import Captioned
 from flamingo_data.prepare.features.visual import VisualEncoder
 from flamingo_data.prepare.writer import RawSample
 from flamingo_data.randomness import hash64
 from flamingo_data.shards.records import Record
-from flamingo_data.shards.shard_set import ShardSet
 from flamingo_data.shards.streams import Reading
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
@@ -42,8 +42,8 @@ class _Item(NamedTuple):
 class Extraction:
     """It is pickled to reach each worker, where its encoders load on first use."""
 
-    source: ShardSet
-    clips: ClipReader
+    #: Its task is a `ClipReader`.
+    source: Source
     visual: VisualEncoder
     text: TextEmbedder
     limits: Limits
@@ -56,7 +56,8 @@ class Extraction:
         """What all shards in one folder must share. Batch size and device change only rounding, so they may differ."""
         return {
             "features": stored.FORMAT_VERSION,
-            "clips": self.clips.settings(),
+            "members": self.source.members,
+            "clips": self.source.task.options(),
             "visual_encoder": self.visual.settings(),
             "text_encoder": self.text.settings(),
             "dtype": dtype_name(self.text.dtype),
@@ -66,13 +67,13 @@ class Extraction:
     def _load(self) -> None:
         # Rounding on a CPU depends on the number of threads, and torchrun and Dask each choose their own.
         torch.set_num_threads(self.cpu_threads)
-        torch.manual_seed(self.seed)
+        torch.manual_seed(hash64(self.seed))
         self.visual.load()
         self.text.load()
 
     def samples(self, shard: int, tally: Tally) -> Generator[RawSample, None, None]:
         self._load()
-        label, previous_key = self.source.label(shard), None
+        label, previous_key = self.source.shards.label(shard), None
         with closing(self._items(shard, tally)) as items:
             while batch := list(itertools.islice(items, self.batch_size)):
                 for item, features in zip(batch, self._encode(batch, shard)):
@@ -96,22 +97,22 @@ class Extraction:
                 ahead.extend(itertools.islice(started, 1))
                 result = future.result()
                 if isinstance(result, Skip):
-                    tally.skip_sample(result, f"{key} of {self.source.label(shard)}")
+                    tally.skip_sample(result, f"{key} of {self.source.shards.label(shard)}")
                 else:
                     yield result
 
     def _records(self, shard: int, tally: Tally) -> Generator[Record, None, None]:
         try:
-            yield from self.source.read(shard, 0, Reading(self.limits))
+            yield from self.source.shards.read(shard, 0, Reading(self.limits))
         except ShardError as fault:
-            tally.skip_sample(Skip(SHARD_FAULT + fault.reason, fault.detail), self.source.label(shard))
+            tally.skip_sample(Skip(SHARD_FAULT + fault.reason, fault.detail), self.source.shards.label(shard))
 
     def _decode(self, shard: int, record: Record) -> _Item | Skip:
         if record.problem:
             return record.problem
         try:
-            sample = Sample(record.key, record.read(), limits=self.limits, random_key=(self.seed, shard, record.key))
-            clip = self.clips.read(sample)
+            members, random_key = self.source.renamed(record.read()), f"{self.seed}/{shard}/{record.key}"
+            clip = self.source.task.prepare(Sample(record.key, members, limits=self.limits, random_key=random_key))
             text = self.text.clean(clip.caption)
         except Skip as skip:
             return skip.with_traceback(None)
@@ -128,8 +129,8 @@ class Extraction:
         except Exception as cause:
             shapes = ", ".join(sorted({str(item.clip.pixels.shape) for item in batch}))
             raise TaskError(
-                f"An encoder failed on sample {batch[0].key!r} of {self.source.label(shard)}, given pixels of shape "
-                f"{shapes}: {type(cause).__name__}: {cause}. Check that clips.num_frames and clips.size suit it; if "
+                f"An encoder failed on sample {batch[0].key!r} of {self.source.shards.label(shard)}, given pixels of shape "
+                f"{shapes}: {type(cause).__name__}: {cause}. Check that the frames and size under 'clips' suit it; if "
                 "memory ran out, lower batch_size. Finished shards are kept."
             ) from cause
         made_by = {

@@ -59,9 +59,9 @@ class Preparation:
         self._output = OutputFolder(output_dir, extraction.settings())
         self._refuse_own_input()
         if overwrite and self._output.path.exists():
-            list(map_items(partial(_try_one_sample, extraction), [range(len(extraction.source))]))
+            list(map_items(partial(_try_one_sample, extraction), [range(len(extraction.source.shards))]))
         self._output.claim(overwrite)
-        self._own = range(rank, len(extraction.source), world_size)
+        self._own = range(rank, len(extraction.source.shards), world_size)
         self._kept = self._keep_what_fits(overwrite)
         self.shards_to_write = [shard for shard in self._own if shard not in self._kept]
 
@@ -82,14 +82,14 @@ class Preparation:
         return self._outcome()
 
     def _refuse_own_input(self) -> None:
-        source, output = self._extraction.source, os.path.realpath(self._output.path)
+        source, output = self._extraction.source.shards, os.path.realpath(self._output.path)
         folders = set(map(os.path.dirname, source.locations)) if isinstance(source, TarShards) else set()
         if any(scheme_of(folder) == "file" and os.path.realpath(folder) == output for folder in folders):
             raise ConfigError(f"{self._output.path} holds the input shards. Choose another output folder.")
 
     def _keep_what_fits(self, overwrite: bool) -> set[int]:
         """Return this rank's finished shards, having refused or removed those that were made from other input."""
-        receipts, shards = self._output.receipts(), range(len(self._extraction.source))
+        receipts, shards = self._output.receipts(), range(len(self._extraction.source.shards))
         surplus = {name for name, receipt in receipts.items() if receipt.samples} - set(map(_name, shards))
         found = {shard: receipts[_name(shard)] for shard in self._own if _name(shard) in receipts}
         finished = {shard for shard, receipt in found.items() if receipt.samples and not _faults(receipt.skipped)}
@@ -106,7 +106,7 @@ class Preparation:
         return kept
 
     def _outcome(self) -> Outcome:
-        totals = self._output.finish(map(_name, range(len(self._extraction.source))))
+        totals = self._output.finish(map(_name, range(len(self._extraction.source.shards))))
         faults = _faults(totals.skipped)
         return Outcome(
             output_dir=str(self._output.path),
@@ -150,7 +150,7 @@ def _name(shard: int) -> str:
 
 def _fingerprint(extraction: Extraction, shard: int) -> str:
     """A tar's name and, if it is at hand, a digest of it; or a digest of a manifest's rows and their clips' sizes."""
-    source = extraction.source
+    source = extraction.source.shards
     if isinstance(source, TarShards):
         location = source.locations[shard]
         return f"{digest(name_of(location))}/{sampled_digest(location) if os.path.isfile(location) else ''}"

@@ -20,12 +20,12 @@ from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.features import nemo, stored
 from flamingo_data.text.embedding import MOST_TOKENS
 
-# Each number of a batch, and the names that it has in our metadata and in NeMo's.
+# Each number of a batch, and its names in the metadata, which are NeMo's.
 _NUMBERS = {
     "height": ("height", "image_height"),
     "width": ("width", "image_width"),
     "num_frames": ("num_frames",),
-    "fps": ("fps", "framerate"),
+    "fps": ("framerate",),
     "aesthetic_score": ("aesthetic_score",),
 }
 

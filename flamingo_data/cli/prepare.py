@@ -1,0 +1,88 @@
+"""Encode clips and captions once, and write shards of latents and text embeddings.
+
+Example:
+  flamingo-data prepare prepare.yaml
+  torchrun --nproc-per-node 8 -m flamingo_data prepare prepare.yaml
+  flamingo-data prepare prepare.yaml --scheduler tcp://HOST:8786
+
+All three write the same shards. Run the same command again to continue after an interruption.
+"""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict
+from functools import partial
+from typing import TYPE_CHECKING
+
+from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
+from flamingo_data.errors import ConfigError
+
+if TYPE_CHECKING:
+    from flamingo_data.prepare.features.preparation import Map, Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file with source, output_dir and the encoders")
+    parser.add_argument("--output-dir", metavar="DIR", help="default: the config's output_dir")
+    parser.add_argument("--overwrite", action="store_true", help="replace shards made from other input or settings")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--workers", type=positive_int, default=1, metavar="N", help="processes, each with its own models (default: 1)"
+    )
+    where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers")
+    parser.add_argument(
+        "--wait-seconds",
+        type=positive_int,
+        default=600,
+        metavar="N",
+        help="give up when the cluster has had no worker for this long (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from flamingo_data.config.preparation import read_preparation
+    from flamingo_data.loader.ranks import find_rank
+    from flamingo_data.prepare.features.preparation import Preparation
+
+    rank, world_size = (0, 1) if args.scheduler else find_rank()
+    extraction, output_dir = read_preparation(args.config)
+    if not (output_dir := args.output_dir or output_dir):
+        raise ConfigError(f"{args.config} names no output_dir. Add one, or pass --output-dir.")
+    preparation = Preparation(
+        extraction, output_dir, _runner(args), rank=rank, world_size=world_size, overwrite=args.overwrite
+    )
+    with progress_bar("Encoding", len(preparation.shards_to_write), "shards") as advance:
+        outcome = preparation.run(advance)
+    lines = _describe(outcome)
+    if world_size > 1:
+        # The rank that finishes last reports on the whole folder.
+        share = f"Rank {rank} of {world_size} made {counted(outcome.written, 'shard')}."
+        lines = [share] if outcome.unfinished else [share, *lines]
+    show_result(args, asdict(outcome), "\n".join(lines))
+    # torchrun stops all ranks as soon as one fails, so a problem with the data is left to the last.
+    is_last = outcome.written and not outcome.unfinished
+    return 1 if is_last and (outcome.bad_inputs or not outcome.samples) else 0
+
+
+def _runner(args: argparse.Namespace) -> Map:
+    from flamingo_data.prepare.features.cluster import map_on_cluster
+    from flamingo_data.processes import map_in_processes
+
+    if args.scheduler:
+        return partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
+    return partial(map_in_processes, workers=args.workers)
+
+
+def _describe(outcome: Outcome) -> list[str]:
+    if outcome.samples:
+        totals = f"{counted(outcome.samples, 'sample')} in {counted(outcome.shards, 'shard')}"
+        lines = [f"{outcome.output_dir}: {totals}, {outcome.bytes / 1e6:,.1f} MB."]
+    else:
+        lines = ["No sample could be encoded."]
+    if outcome.kept:
+        lines.append(f"Kept {counted(outcome.kept, 'shard')} from an earlier run.")
+    for title, counts in (("Samples left out", outcome.skipped), ("Input shards with a fault", outcome.bad_inputs)):
+        lines += [f"{title}:"] if counts else []
+        lines += [f"  {count:>9,}  {reason}, first {outcome.examples[reason]}" for reason, count in counts.items()]
+    return lines
