@@ -60,7 +60,7 @@ def test_an_endless_entity_is_no_error(level):
     assert clean_text("<b> cat &#" + "9" * 5000 + ";", level).count("cat") == 1
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60)
 @given(st.text(), st.sampled_from(LEVELS[1:]))
 def test_whitespace_is_always_collapsed(text, level):
     cleaned = clean_text(text, level)
