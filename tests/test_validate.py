@@ -74,7 +74,7 @@ def test_every_kind_of_fault_is_listed_and_whole_samples_still_count(data):
     }
     assert (result["shards"], result["samples"]) == (9, 3 + 2 + 5 + 3 + 3 + 5)
     text = run(*words).out
-    assert all(f"{problem['shard']}: {problem['detail']}" in text for problem in result["problems"])
+    assert all(f"{problem['where']}: {problem['detail']}" in text for problem in result["problems"])
 
 
 def test_a_cut_anywhere_is_noticed(tmp_path):

@@ -5,25 +5,84 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from flamingo_data.cli._console import counted
-from flamingo_data.inspection.integrity import Integrity
-from flamingo_data.shards.survey import PROBLEM_KINDS
+from flamingo_data.inspection.cluster import EpochPlan
+from flamingo_data.inspection.findings import Trial, Yield
+from flamingo_data.inspection.validation import Report
+from flamingo_data.loader.layout import listed
+from flamingo_data.shards.survey import PROBLEM_KINDS, Problem
 
 _LISTED_PROBLEMS = 20
 _LISTED_LAYOUTS = 5
 
 
-def integrity_lines(report: Integrity) -> Iterator[str]:
-    yield f"{counted(report.shards, 'shard')}, {counted(sum(report.totals), 'sample')}, {report.bytes / 1e6:,.1f} MB"
+def describe(report: Report) -> str:
+    """Problems come last, where a terminal leaves them in view."""
+    sections = [_counts(report), *map(_trial, report.trials), *map(_plan, report.plans)]
+    if report.equal_batches:
+        sections.append(iter(["The LAION and MMC4 loaders get equal batch counts."]))
+    return "\n\n".join(filter(None, map("\n".join, [*sections, _problems(report.problems)])))
+
+
+def _counts(report: Report) -> Iterator[str]:
+    if report.shards:
+        yield f"{counted(report.shards, 'shard')}, {counted(report.samples, 'sample')}, {report.bytes / 1e6:,.1f} MB"
     if sizes := sorted(filter(None, report.sizes.values())):
         yield f"  samples per shard: {sizes[0]:,} to {sizes[-1]:,}, median {sizes[len(sizes) // 2]:,}"
         common = [f"{layout:.80} ({count:,})" for layout, count in report.layouts.most_common(_LISTED_LAYOUTS)]
         yield f"  members: {', '.join(common)}{', ...' if len(report.layouts) > _LISTED_LAYOUTS else ''}"
-    for kind in PROBLEM_KINDS:
-        if problems := [problem for problem in report.problems if problem.kind == kind]:
-            yield f"{kind} ({len(problems):,}):"
-            yield from (f"  {problem.shard}: {problem.detail}" for problem in problems[:_LISTED_PROBLEMS])
-            if len(problems) > _LISTED_PROBLEMS:
-                yield f"  and {len(problems) - _LISTED_PROBLEMS:,} more, which --json lists"
+    yield from (f"  wrote {path}" for path in report.sizes_written)
+
+
+def _trial(trial: Trial) -> Iterator[str]:
+    for found in trial.yields:
+        yield from _yield(found)
+    if trial.batches:
+        shares = ", ".join(f"{share:.1%} of {name.replace('_', ' ')}" for name, share in trial.padding.items())
+        batches = f"{trial.batches} real batch{'es' * (trial.batches > 1)} of {trial.samples_per_batch:.4g} samples"
+        yield f"Padding in {batches}: {shares or 'they have no masks to tell it by'}"
+
+
+def _yield(found: Yield) -> Iterator[str]:
+    yield f"Task {found.task} on {found.source}: {found.accepted:,} of {found.samples:,} accepted ({found.share:.1%})"
+    for reason, count in sorted(found.skipped.items(), key=lambda item: (-item[1], item[0])):
+        case = found.examples[reason]
+        where = f"{case['key']} in {case['shard']}: {case['detail']}".removesuffix(": ")
+        yield f"  {count:>9,} {count / found.samples:6.1%}  {reason}, first {where}"
+    yield from (
+        f"  {count:>9,}         {note}, in samples that are kept" for note, count in sorted(found.notes.items())
+    )
+    if rows := found.thresholds():
+        yield "  threshold   yield  images per document"
+        for row in rows:
+            mark = "  <- in use" if row["threshold"] == found.threshold else ""
+            yield f"  {row['threshold']:>9g}  {row['yield']:6.1%}  {row['images_per_document']:.2f}{mark}"
+
+
+def _plan(plan: EpochPlan) -> Iterator[str]:
+    batch = f"batch size {plan.batch_size}" if plan.batch_size else "buckets"
+    yield f"An epoch of {plan.loader} on {counted(plan.world_size, 'rank')}, with {batch}"
+    yield f"  batches per rank: {plan.batches_per_rank:,}"
+    if plan.samples_per_epoch is None:
+        yield "  samples and passes: they depend on the data; --deep measures them"
+    else:
+        yield f"  samples: {plan.samples_per_epoch:,}"
+    for source, passes in plan.passes_per_epoch.items():
+        caveat = "" if plan.counts_skips else ", more if the task skips samples"
+        yield f"  passes over {source}: {passes:,.{2 if passes >= 0.1 else 4}f}{caveat}"
+    yield f"  lanes: {plan.lanes:,}, so it can resume on world sizes {listed(plan.resume_world_sizes)}"
+    if plan.batch_size:
+        yield f"  steps stay the same there with a global batch of {plan.batch_size * plan.world_size:,}"
+    for source, shards in plan.fewer_shards_than_lanes.items():
+        yield f"  note: {source} has {counted(shards, 'shard')}, fewer than lanes, so each is read by several"
+
+
+def _problems(problems: list[Problem]) -> Iterator[str]:
+    for kind in dict.fromkeys([*PROBLEM_KINDS, *(problem.kind for problem in problems)]):
+        if some := [problem for problem in problems if problem.kind == kind]:
+            yield f"{kind} ({len(some):,}):"
+            yield from (f"  {problem.where}: {problem.detail}" for problem in some[:_LISTED_PROBLEMS])
+            if len(some) > _LISTED_PROBLEMS:
+                yield f"  and {len(some) - _LISTED_PROBLEMS:,} more, which --json lists"
             if kind == "wrong_size":
                 yield "  If the shards are right, --write-sizes corrects sizes.json."
-    yield from (f"Wrote {path}" for path in report.sizes_written)
+    yield f"Found {counted(len(problems), 'problem')}." if problems else "Found no problem."

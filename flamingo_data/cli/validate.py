@@ -1,7 +1,9 @@
-"""Count shards and samples, and list what is missing, damaged or repeated.
+"""Count shards and samples, list what is wrong with them, and show what a run would get.
 
 Example:
   flamingo-data validate 'data/{00000..00999}.tar'
+  flamingo-data validate data --world-size 64 --workers 4 --batch-size 32 --samples-per-epoch 1000000
+  flamingo-data validate config.yaml --deep --sample 2000
 
 The exit status is 1 if there is a problem.
 """
@@ -9,36 +11,121 @@ The exit status is 1 if there is a problem.
 from __future__ import annotations
 
 import argparse
+from typing import TYPE_CHECKING, Any
 
-from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
+from flamingo_data.cli._console import positive_int, progress_bar, show_result
+from flamingo_data.errors import ConfigError
+
+if TYPE_CHECKING:
+    from flamingo_data.inspection.subjects import Subject
+
+_PAIR = {"laion": "caption", "mmc4": "mmc4"}  # OpenFlamingo's loaders, and their tasks.
+_LOADER_KEYS = ("world_size", "workers", "batch_size", "lanes")
+_MARKERS = {"special_tokens": ["<|endofchunk|>", "<image>"], "pad_token": "<PAD>"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shards", nargs="+", metavar="SHARDS", help="brace patterns, globs, folders, URLs or pipes")
-    parser.add_argument("--jobs", type=positive_int, metavar="N", help="shards to read at once")
+    def add_number(group: Any, option: str, text: str) -> None:
+        group.add_argument(option, type=positive_int, metavar="N", help=text)
+
+    parser.add_argument(
+        "shards", nargs="*", metavar="SHARDS", help="brace patterns, globs, folders, URLs or pipes; or one config"
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="a loader's config, if its name does not end in .yaml or .json"
+    )
+    add_number(parser, "--jobs", "how much to do at once (default: the cores, up to 16; 16 for remote shards)")
     sizes = parser.add_mutually_exclusive_group()
     sizes.add_argument("--write-sizes", action="store_true", help="write the counts to sizes.json beside the shards")
     sizes.add_argument("--sizes-file", metavar="FILE", help="write the counts to this file instead")
 
+    plan = parser.add_argument_group("planning an epoch (these take the place of a config's values)")
+    add_number(plan, "--world-size", "ranks (default: 1)")
+    plan.add_argument("--workers", type=int, metavar="N", help="the loader's workers on each rank (default: 1)")
+    add_number(plan, "--batch-size", "on each rank")
+    add_number(plan, "--samples-per-epoch", "over all ranks (default: all samples)")
+    add_number(plan, "--lanes", "logical readers over all ranks (default: up to 4 for each rank)")
+
+    pair = parser.add_argument_group("OpenFlamingo's two loaders, in place of SHARDS")
+    for name in _PAIR:
+        pair.add_argument(f"--{name}-shards", metavar="SHARDS")
+        add_number(pair, f"--batch-size-{name}", "")
+        add_number(pair, f"--train-num-samples-{name}", "")
+    pair.add_argument("--mmc4-textsim-threshold", type=float, metavar="T", help="for --deep (default: 0.24)")
+
+    deep = parser.add_argument_group("running the task")
+    deep.add_argument("--deep", action="store_true", help="show yield, skips by reason and padding")
+    add_number(deep, "--sample", "try only this many samples of each source (default: all)")
+    deep.add_argument(
+        "--tokenizer", metavar="NAME", help="a folder or a hub name; <image> and <|endofchunk|> are added"
+    )
+    deep.add_argument(
+        "--task", help="a type, or YAML such as '{type: mmc4, sim_threshold: 0.3}' (default: told from the samples)"
+    )
+
 
 def run(args: argparse.Namespace) -> int:
-    from flamingo_data.cli._validate_text import integrity_lines
-    from flamingo_data.inspection.integrity import Integrity
-    from flamingo_data.shards import size_check
-    from flamingo_data.shards.patterns import expand_shards
-    from flamingo_data.shards.shard_set import TarShards
-    from flamingo_data.shards.streams import Reading
-    from flamingo_data.shards.survey import survey_shards
+    from flamingo_data.cli._validate_text import describe
+    from flamingo_data.inspection.validation import Validation
 
-    reading, report = Reading(), Integrity()
-    shards = TarShards(expand_shards(args.shards, reading.limits))
-    if args.write_sizes:
-        size_check.check_writable(shards)
-    with progress_bar("Counting", len(shards), "shards") as advance:
-        survey = survey_shards(shards, workers=args.jobs, on_shards=advance)
-    report.add(shards, survey, reading, args.shards, args.write_sizes)
-    if args.sizes_file:
-        report.sizes_written.append(size_check.write_sizes_to(args.sizes_file, shards, survey))
-    verdict = f"Found {counted(len(report.problems), 'problem')}."
-    show_result(args, {"ok": not report.problems, **report.as_json()}, "\n".join([*integrity_lines(report), verdict]))
+    if not args.deep and (given := _given(args, "sample", "tokenizer", "task")):
+        raise ConfigError(f"--{next(iter(given))} only has an effect with --deep. Add --deep.")
+    subjects = _subjects(args)
+    plans = any(each.is_config or each.samples_per_epoch or each.keys.keys() & set(_LOADER_KEYS) for each in subjects)
+    validation = Validation(progress_bar, args.jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample)
+    report = validation.run(subjects)
+    show_result(args, report.as_json(), describe(report))
     return 1 if report.problems else 0
+
+
+def _subjects(args: argparse.Namespace) -> list[Subject]:
+    from flamingo_data.inspection.subjects import subject_of_shards
+
+    keys = _given(args, *_LOADER_KEYS)
+    if args.tokenizer:
+        keys["tokenizer"] = {"name": args.tokenizer, **_MARKERS}
+    if args.task:
+        keys["task"] = _parse_task(args.task)
+    configs = [name for name in args.shards if name.lower().endswith((".yaml", ".yml", ".json")) and ":" not in name]
+    patterns = [name for name in args.shards if name not in configs]
+    configs += [args.config] if args.config else []
+    pair = [subject for name in _PAIR if (subject := _one_of_the_pair(name, args, keys))]
+    if len(configs) + bool(patterns) + bool(pair) != 1:
+        raise ConfigError("Pass exactly one of: SHARDS, a config, or OpenFlamingo's --laion-shards and --mmc4-shards.")
+    if configs:
+        from flamingo_data.inspection.configs import subject_of_config
+
+        return [subject_of_config(configs[0], keys, args.samples_per_epoch)]
+    if args.mmc4_textsim_threshold is not None and not args.mmc4_shards:
+        raise ConfigError("--mmc4-textsim-threshold goes with --mmc4-shards. Or pass --task with a sim_threshold.")
+    return pair or [subject_of_shards("the shards", patterns, keys, args.samples_per_epoch)]
+
+
+def _one_of_the_pair(name: str, args: argparse.Namespace, keys: dict[str, Any]) -> Subject | None:
+    from flamingo_data.inspection.subjects import subject_of_shards
+
+    options = (f"{name}_shards", f"batch_size_{name}", f"train_num_samples_{name}")
+    if not _given(args, *options):
+        return None
+    shards, batch_size, samples = (getattr(args, option) for option in options)
+    samples = samples or args.samples_per_epoch
+    if not (shards or samples):
+        raise ConfigError(f"Pass --{name}-shards or --train-num-samples-{name}, to give its epoch a length.")
+    task: dict[str, Any] = {"type": _PAIR[name]}
+    if name == "mmc4" and args.mmc4_textsim_threshold is not None:
+        task["sim_threshold"] = args.mmc4_textsim_threshold
+    own = {"task": task, **keys, **({"batch_size": batch_size} if batch_size else {})}
+    return subject_of_shards(name.upper(), [shards] if shards else [], own, samples)
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def _parse_task(text: str) -> Any:
+    import yaml
+
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise ConfigError(f"--task {text!r} is not valid YAML. Write '{{type: mmc4, sim_threshold: 0.3}}'.") from None

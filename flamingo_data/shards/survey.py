@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 from typing import Any, Callable, NamedTuple
 
-from flamingo_data.errors import ShardError, StoreError
+from flamingo_data.errors import ShardError, Skip, StoreError
 from flamingo_data.limits import Limits
 from flamingo_data.processes import default_workers, map_in_pool, map_in_processes
 from flamingo_data.shards.locations import scheme_of
@@ -19,13 +19,14 @@ from flamingo_data.shards.patterns import ShardSpec, expand_shards
 from flamingo_data.shards.shard_set import ShardSet, TarShards
 from flamingo_data.shards.streams import Reading
 
-PROBLEM_KINDS = ("missing", "empty", "damaged", "unsorted", "unreadable", "repeated", "wrong_size")
+PROBLEM_KINDS = ("missing", "empty", "damaged", "unsorted", "unreadable", "bad_samples", "repeated", "wrong_size")
 _REMOTE_READERS = 16
 
 
 class Problem(NamedTuple):
     kind: str
-    shard: str
+    #: Usually a shard.
+    where: str
     detail: str
 
 
@@ -124,17 +125,20 @@ def _count_local(shards: ShardSet, limits: Limits, every_byte: bool, shard: int)
 def _count(shards: ShardSet, reading: Reading, every_byte: bool, shard: int) -> ShardCount:
     count, digest, label = ShardCount(shard), blake2b(digest_size=16), shards.label(shard)
     layouts: Counter[tuple[str, ...]] = Counter()
+    bad_samples, first_bad = 0, ""
     try:
         with closing(shards.read(shard, 0, reading)) as records:
             for record in records:
                 if reading.cancelled.is_set():
                     break
+                if record.problem and record.problem.reason == "truncated_sample":
+                    continue  # The shard's own fault follows.
                 if record.problem:
-                    count.problem = count.problem or Problem("damaged", label, f"{record.key}: {record.problem.detail}")
-                    continue
-                if every_byte or not layouts:
-                    for suffix, data in sorted(record.read().items()):
-                        digest.update(suffix.encode(errors="surrogatepass") + data)
+                    bad_samples, first_bad = bad_samples + 1, first_bad or f"{record.key} ({record.problem})"
+                elif every_byte or not layouts:
+                    with suppress(Skip):
+                        for suffix, data in sorted(record.read().items()):
+                            digest.update(suffix.encode(errors="surrogatepass") + data)
                 count.bytes += record.size
                 layouts[tuple(record.members)] += 1
                 digest.update(f"{record.key} {record.size} ".encode(errors="surrogatepass"))
@@ -144,6 +148,8 @@ def _count(shards: ShardSet, reading: Reading, every_byte: bool, shard: int) -> 
         if not _is_local(shards, shard):  # Every other shard would wait as long for the same answer.
             raise
         count.problem = Problem("unreadable", label, str(error))
+    if bad_samples and not count.problem:
+        count.problem = Problem("bad_samples", label, f"{bad_samples:,} cannot be used, first {first_bad}")
     for suffixes, samples in layouts.items():
         count.layouts["+".join(sorted(suffixes))] += samples
     count.samples, count.digest = sum(layouts.values()), digest.hexdigest()

@@ -1,0 +1,67 @@
+"""What running a task over data shows. Plain data, so that reporting it needs no torch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Yield:
+    """What one source's task made of the samples that it was given."""
+
+    source: str
+    task: str
+    samples: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    #: The first case of each reason, as `shard`, `key` and `detail`.
+    examples: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: Losses within samples that are still used.
+    notes: Counter[str] = field(default_factory=Counter)
+    #: The task's similarity threshold, and the documents and images that it and others would keep.
+    threshold: float | None = None
+    documents_at: Counter[float] = field(default_factory=Counter)
+    images_at: Counter[float] = field(default_factory=Counter)
+
+    @property
+    def accepted(self) -> int:
+        return self.samples - sum(self.skipped.values())
+
+    @property
+    def share(self) -> float:
+        return self.accepted / max(1, self.samples)
+
+    def thresholds(self) -> list[dict[str, float]]:
+        return [
+            {"threshold": at, "yield": kept / self.samples, "images_per_document": self.images_at[at] / max(1, kept)}
+            for at, kept in sorted(self.documents_at.items())
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "source": self.source,
+            "task": self.task,
+            "samples": self.samples,
+            "accepted": self.accepted,
+            "yield": self.share,
+            "skipped": dict(self.skipped.most_common()),
+            "skipped_examples": self.examples,
+            "notes": dict(self.notes.most_common()),
+            "thresholds": self.thresholds(),
+        }
+
+
+@dataclass
+class Trial:
+    loader: str
+    yields: list[Yield]
+    #: The real batches that the next two were measured on.
+    batches: int = 0
+    samples_per_batch: float | None = None
+    #: The share that is padding, of `tokens`, of `image_slots` and of any other mask in a batch.
+    padding: dict[str, float] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        measured = {"batches": self.batches, "samples_per_batch": self.samples_per_batch, "padding": self.padding}
+        return {"loader": self.loader, "sources": [each.as_json() for each in self.yields], **measured}
