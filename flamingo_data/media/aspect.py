@@ -9,7 +9,7 @@ import numpy as np
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.media.decoding import Bytes, Pixels, decode_image
+from flamingo_data.media.decoding import Bytes, Pixels, decode_image, image_size
 from flamingo_data.media.pixels import resize
 from flamingo_data.media.recipes import CLIP_MEAN
 from flamingo_data.media.transform import ImageTransform, Processed
@@ -63,8 +63,8 @@ class Aspect:
         return sizes.pop() if len(sizes) == 1 else None
 
     def measure(self, data: Bytes, limits: Limits) -> tuple[int, int]:
-        """The size that `keep` gives this image."""
-        return self._kept_size(*decode_image(data, limits, 1)[1:])
+        """The size that `keep` gives this image, from its header. A rotated image has the two sides swapped."""
+        return self._kept_size(*image_size(data, limits))
 
     def _kept_size(self, height: int, width: int) -> tuple[int, int]:
         short, long = sorted((height, width))

@@ -24,11 +24,22 @@ from flamingo_data.shards.streams import Reading
 
 
 class Translation(Protocol):
-    """Turns a record into the members that tasks read."""
+    """Turns a sample's members into those that tasks read, or raises `Skip`."""
 
-    def __call__(self, record: Record, limits: Limits) -> Record: ...
+    def __call__(self, key: str, members: dict[str, bytes], limits: Limits) -> dict[str, bytes]: ...
 
     def fingerprint(self) -> str: ...
+
+
+class _TranslatedRecord(Record):
+    """It is translated only when a worker reads it."""
+
+    def __init__(self, record: Record, translation: Translation, limits: Limits) -> None:
+        super().__init__(**vars(record))
+        self._translation, self._limits = translation, limits
+
+    def read(self) -> dict[str, bytes]:
+        return self._translation(self.key, super().read(), self._limits)
 
 
 class EnergonFolder:
@@ -116,7 +127,7 @@ class EnergonShards(TarShards):
         with closing(super().read(shard, offset, reading)) as records:
             for record in records:
                 if record.key not in excluded:
-                    yield record if record.problem else self._translation(record, reading.limits)
+                    yield _TranslatedRecord(record, self._translation, reading.limits)
 
     def count_samples(self, reading: Reading) -> int | None:
         counts = (self._folder.settings(".info.json", ".info.yaml") or {}).get("shard_counts")

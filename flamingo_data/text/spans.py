@@ -29,7 +29,8 @@ class Transcript:
     @classmethod
     def of(cls, parts: Iterable[tuple[str, bool]]) -> Transcript:
         """From pieces of text, each with whether it is trained on."""
-        texts, spans, length = [], [], 0
+        texts: list[str] = []
+        spans, length = [], 0
         for text, trained in parts:
             if trained:
                 # Tokenizers join a space to the word after it, so a model must write that space too.

@@ -15,8 +15,6 @@ import numpy as np
 
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.shards.local import Extent
-from flamingo_data.shards.records import Record
 from flamingo_data.text.parsing import parse_json, parse_text
 
 _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
@@ -27,39 +25,35 @@ _UNREAD = ("mp", "msg", "cbor", "ten", "tb", "npz")
 
 
 class Members(Mapping[str, Any]):
-    """A record's members, parsed by their extensions on first use. Images and unknown kinds stay as they are stored."""
+    """A sample's members, parsed by their extensions on first use. Images and unknown kinds stay bytes."""
 
-    def __init__(self, record: Record, limits: Limits) -> None:
-        self.record, self.limits = record, limits
+    def __init__(self, key: str, stored: Mapping[str, bytes], limits: Limits) -> None:
+        self.key, self.limits, self._stored = key, limits, stored
         self._parsed: dict[str, Any] = {}
 
     def __getitem__(self, suffix: str) -> Any:
         suffix = suffix.lower()
         if suffix not in self._parsed:
-            self._parsed[suffix] = self._parse(suffix.rpartition(".")[2], self.record.members[suffix])
+            self._parsed[suffix] = self._parse(suffix.rpartition(".")[2], self._stored[suffix])
         return self._parsed[suffix]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.record.members)
+        return iter(self._stored)
 
     def __len__(self) -> int:
-        return len(self.record.members)
+        return len(self._stored)
 
-    def _parse(self, extension: str, stored: bytes | Extent) -> Any:
+    def _parse(self, extension: str, data: bytes) -> Any:
         if extension in _TEXT:
-            return parse_text(as_bytes(stored), self.limits)
+            return parse_text(data, self.limits)
         if extension in _JSON:
-            return parse_json(as_bytes(stored), self.limits)
+            return parse_json(data, self.limits)
         if extension == "npy":
             try:
-                return np.lib.format.read_array(io.BytesIO(as_bytes(stored)), allow_pickle=False)
+                return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
             except Exception as error:  # A damaged header gives many types, MemoryError among them.
                 raise BadSample("malformed_field", f"an .npy member cannot be read: {error}") from None
-        return stored
-
-
-def as_bytes(stored: bytes | Extent) -> bytes:
-    return stored.read() if isinstance(stored, Extent) else stored
+        return data
 
 
 class FieldMap:
@@ -131,9 +125,8 @@ class SampleLoader:
         return self._source
 
     def __call__(self, members: Members) -> dict[str, Any]:
-        raw = {suffix: value.read() if isinstance(value, Extent) else value for suffix, value in members.items()}
-        function = self._function
+        function, raw = self._function, {"__key__": members.key, **members}
         try:
-            return dict(function({"__key__": members.record.key, **raw}))
+            return dict(function(raw))
         except Exception as error:
             raise BadSample("sample_loader_failed", f"{type(error).__name__}: {error}") from None

@@ -36,16 +36,12 @@ class Translator:
     def fingerprint(self) -> str:
         return f"{self._type_name} {self._fields.fingerprint()}"
 
-    def __call__(self, record: Record, limits: Limits) -> Record:
-        members, sample_type = Members(record, limits), SAMPLE_TYPES[self._type_name]
-        try:
-            fields = self._fields(members)
-            if missing := [name for name in sample_type.required if name not in fields]:
-                raise BadSample("missing_field", f"the sample_loader returned no {missing[0]}")
-            return Record(record.key, record.offset, sample_type.layout(fields, members), record.size)
-        except Skip as skip:
-            # A new one, since the frames of this one would keep the sample's bytes alive.
-            return Record(record.key, record.offset, size=record.size, problem=BadSample(skip.reason, skip.detail))
+    def __call__(self, key: str, members: dict[str, bytes], limits: Limits) -> _Layout:
+        parsed, sample_type = Members(key, members, limits), SAMPLE_TYPES[self._type_name]
+        fields = self._fields(parsed)
+        if missing := [name for name in sample_type.required if name not in fields]:
+            raise BadSample("missing_field", f"the sample_loader returned no {missing[0]}")
+        return sample_type.layout(fields, parsed)
 
 
 def _captioning(fields: _Fields, members: Members) -> _Layout:
@@ -115,14 +111,13 @@ def _json(value: Any) -> bytes:
         raise BadSample("malformed_field", str(error)) from None
 
 
-def _named_member(name: str, members: Members) -> bytes | Extent | None:
+def _named_member(name: str, members: Members) -> bytes | None:
     """A JSON list cannot hold an image, so it names one: `0.jpg`, or `KEY.0.jpg`. A word such as `jpg` is text."""
-    key = members.record.key
-    suffix = name.removeprefix(f"{key}.").removeprefix(f"{key.rpartition('/')[2]}.").lower()
-    for candidate in (name.lower(), suffix) if "." in name else ():
-        if candidate in members.record.members and isinstance(stored := members[candidate], (bytes, Extent)):
-            return stored
-    return None
+    if "." not in name:
+        return None
+    suffix = name.removeprefix(f"{members.key}.").removeprefix(f"{members.key.rpartition('/')[2]}.")
+    # The name as it is comes first, since with the key 0, `0.jpg` could also mean the member `jpg`.
+    return next((data for data in map(members.get, (name, suffix)) if isinstance(data, bytes)), None)
 
 
 def _image(value: Any, members: Members) -> bytes | Extent:
