@@ -30,7 +30,7 @@ def test_help_has_an_example_that_parses_and_loads_nothing_heavy(command):
     assert imported.isdisjoint({"torch", "transformers", "webdataset"})
     assert not command or "--json" in done.stdout
     lines = done.stdout.replace("\\\n", " ").splitlines()
-    examples = [shlex.split(line)[1:] for line in lines if line.startswith(f"  flamingo-data {command}")]
+    examples = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith(f"  flamingo-data {command}")]
     assert examples
     for example in examples:
         cli._parser(example[0]).parse_args([cli._with_hyphens(word) for word in example])
