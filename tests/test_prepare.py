@@ -18,15 +18,6 @@ from tests.support.encoders import save_image_autoencoder, save_umt5, save_video
 from tests.support.preparing import members_of, mixed_shards, read_features, train_from, write_config
 from tests.support.shards import jpeg, write_shards, write_tar
 
-pytestmark = pytest.mark.usefixtures("torch_threads")
-
-
-@pytest.fixture
-def torch_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
-
 
 @pytest.fixture(scope="module")
 def umt5(tmp_path_factory):

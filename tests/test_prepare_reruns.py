@@ -4,20 +4,12 @@ import json
 import shutil
 
 import pytest
-import torch
 
 from tests.support.clips import clip
 from tests.support.commands import put, read_samples, refusal, run, run_json, snapshot
 from tests.support.encoders import events, save_umt5
 from tests.support.preparing import members_of, mixed_shards, watched, write_config
 from tests.support.shards import jpeg, write_shards, write_tar
-
-
-@pytest.fixture(autouse=True)
-def torch_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module")

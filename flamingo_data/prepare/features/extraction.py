@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -64,17 +64,12 @@ class Extraction:
             "seed": self.seed,
         }
 
-    def _load(self) -> None:
-        # Rounding on a CPU depends on the number of threads, and torchrun and Dask each choose their own.
-        torch.set_num_threads(self.cpu_threads)
-        torch.manual_seed(hash64(self.seed))
-        self.visual.load()
-        self.text.load()
-
     def samples(self, shard: int, tally: Tally) -> Generator[RawSample, None, None]:
-        self._load()
         label, previous_key = self.source.shards.label(shard), None
-        with closing(self._items(shard, tally)) as items:
+        with _torch_threads(self.cpu_threads), closing(self._items(shard, tally)) as items:
+            torch.manual_seed(hash64(self.seed))
+            self.visual.load()
+            self.text.load()
             while batch := list(itertools.islice(items, self.batch_size)):
                 for item, features in zip(batch, self._encode(batch, shard)):
                     try:
@@ -129,9 +124,9 @@ class Extraction:
         except Exception as cause:
             shapes = ", ".join(sorted({str(item.clip.pixels.shape) for item in batch}))
             raise TaskError(
-                f"An encoder failed on sample {batch[0].key!r} of {self.source.shards.label(shard)}, given pixels of shape "
-                f"{shapes}: {type(cause).__name__}: {cause}. Check that the frames and size under 'clips' suit it; if "
-                "memory ran out, lower batch_size. Finished shards are kept."
+                f"An encoder failed on sample {batch[0].key!r} of {self.source.shards.label(shard)}, given pixels of "
+                f"shape {shapes}: {type(cause).__name__}: {cause}. Check that the frames and size under 'clips' suit "
+                "it; if memory ran out, lower batch_size. Finished shards are kept."
             ) from cause
         made_by = {
             "dtype": dtype_name(self.text.dtype),
@@ -154,3 +149,14 @@ class Extraction:
             pixels = torch.from_numpy(np.stack([batch[place].clip.pixels for place in group]))
             latents.update(zip(group, self.visual(pixels).to("cpu", self.text.dtype)))
         return [latents[place] for place in range(len(batch))]
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """Rounding on a CPU depends on the number of threads, and torchrun and Dask each choose their own."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

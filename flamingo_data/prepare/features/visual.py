@@ -43,6 +43,8 @@ class VisualEncoder(ABC):
     def load(self) -> tuple[Callable[[torch.Tensor], Any], torch.device]:
         if self._loaded is None:
             device = find_device(self._device_setting)
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # So that a user's `.cuda()` means this rank's GPU.
             self._loaded = self._load(device), device
         return self._loaded
 
