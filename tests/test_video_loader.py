@@ -149,3 +149,13 @@ def test_image_shards_mix_with_a_manifest_as_uint8(sources, tmp_path):
     assert {name[-3:] for name in itertools.chain(*(batch["file"] for batch in usual))} == {"mp4", "jpg"}
     with pytest.raises(ConfigError, match="same size"):
         Loader(sources=[sources["manifest"], {**images, "task": {**PLAIN, "size": 32}}], **options)
+
+
+def test_a_spreadsheet_of_preference_pairs_with_its_own_caption_column(tmp_path):
+    put(tmp_path / "good.mp4", clip(4))
+    put(tmp_path / "poor.MKV", clip(4, first=100, suffix="mkv"))
+    text = "File;File Rejected;Score;Score Rejected;Long Caption\r\ngood.mp4;poor.MKV;0,75;0,25;['A cat', 'A pet']"
+    task = {**PLAIN, "preference": True, "caption_field": "Long Caption"}
+    (batch,) = loader_of({"manifest": put(tmp_path / "pairs.csv", text)}, task, evaluate=True)
+    assert (numbers_of(batch["video"][0])[0], numbers_of(batch["video_rejected"][0])[0]) == (0, 100)
+    assert (batch["text"], batch["score"].item(), batch["score_rejected"].item()) == (["A cat"], 0.75, 0.25)

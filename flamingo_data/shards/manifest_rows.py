@@ -80,7 +80,7 @@ def _typed(name: str, cell: Any) -> Any:
             return _number(cell.strip(), whole=name in _COUNTS)
     elif name in _STRUCTURES:
         return _literal(cell)
-    elif name in CAPTION_COLUMNS and cell.startswith("["):
+    elif cell.startswith("["):  # Any column may be named as the one that lists captions.
         captions = _literal(cell)
         if isinstance(captions, list) and all(isinstance(caption, str) for caption in captions):
             return captions

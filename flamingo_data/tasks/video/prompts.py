@@ -12,6 +12,7 @@ from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.loader.task import Sample
 from flamingo_data.shards.manifest_rows import CAPTION_COLUMNS
+from flamingo_data.shards.tables import column_name
 from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text
 from flamingo_data.text.encoder import TextEncoder
@@ -45,7 +46,7 @@ class Captions:
 
     def _listed(self, sample: Sample, fields: Mapping[str, Any]) -> list[str]:
         if self.caption_field is not None:
-            found = fields.get(self.caption_field)
+            found = fields.get(self.caption_field, fields.get(column_name(self.caption_field)))
         else:
             found = "txt" in sample and sample.text().strip()
             found = found or next((fields[name] for name in CAPTION_COLUMNS if fields.get(name)), None)
