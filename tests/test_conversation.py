@@ -1,7 +1,6 @@
 """Samples, placeholders, aspect modes, truncation and batches of the conversation task."""
 
 import collections
-import io
 import pickle
 
 import numpy as np
@@ -14,7 +13,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.loader.task import Sample
 from flamingo_data.media.recipes import CLIP_MEAN
 from flamingo_data.tasks import make_task
-from flamingo_data.tasks.conversation import ConversationTask, make_conversation_task
+from flamingo_data.tasks.conversation import ConversationTask
 from tests.support.chats import (
     chat,
     chat_tokenizer,
@@ -29,6 +28,7 @@ from tests.support.chats import (
     trained,
     turns,
 )
+from tests.support.shards import encode
 
 #: Short enough to write whole texts out.
 BRIEF = {"before_user": "Q:", "before_answer": "A:"}
@@ -259,8 +259,7 @@ def test_text_alone_batches_with_one_blank_image(task):
 
 def noise(width, height):
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
-    image.save(buffer := io.BytesIO(), "PNG", compress_level=0)
-    return image, buffer.getvalue()
+    return image, encode(image, "PNG")
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -298,8 +297,14 @@ def test_keep_resizes_without_a_crop_and_batches_with_sizes():
     assert reason(task, chat("<image>", "a", images=[picture(9, 900, 10)])) == "extreme_aspect_ratio"
 
 
+def test_keep_counts_patches_without_decoding():
+    task = make(aspect="keep", placeholder={"patch_size": 14}, max_tokens=300)
+    header_only = picture(20)[:50]
+    assert shades(task.prepare(chat("<image>", "a", "<image>", "b", images=[picture(10, 9, 9), header_only]))) == [10]
+
+
 def test_template_interleaved_is_nevas_document_format():
-    task = make_conversation_task(context(), template="interleaved")
+    task = make_task({"type": "conversation", "template": "interleaved"}, context())
     assert decode(task, task.prepare(Sample("k", page("A.", 9, "B."))).ids) == "A. <image> B."
 
 

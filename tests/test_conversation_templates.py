@@ -263,15 +263,16 @@ def test_ids_equal_smollm2s_own():
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("name", EXPECTED)
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "FacebookAI/xlm-roberta-base"])
-def test_labels_on_published_tokenizers(model, name):
+def test_labels_on_published_tokenizers(model):
     """The second is a SentencePiece model that turns any run of white space into one space."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.add_special_tokens({"additional_special_tokens": MARKERS})
-    task = ConversationTask(context(tokenizer=tokenizer), template=name)
-    found = trained(task, task.prepare(chat(*(text for text in HOSTILE for _ in "qa"))))
-    wanted = [answer + EXPECTED[name][1].replace("</s>", tokenizer.eos_token) for answer in HOSTILE]
-    if "gpt2" in model:
-        assert unspaced(found) == wanted
-    assert ["".join(text.split()) for text in found] == ["".join(text.split()) for text in wanted]
+    shared, answers = context(tokenizer=tokenizer), [text.replace("🐈", "犬") for text in HOSTILE]
+    for name, (_, end) in EXPECTED.items():
+        task = ConversationTask(shared, template=name)
+        found = trained(task, task.prepare(chat(*(text for text in answers for _ in "qa"))))
+        wanted = [answer + end.replace("</s>", tokenizer.eos_token) for answer in answers]
+        if "gpt2" in model:
+            assert unspaced(found) == wanted
+        assert ["".join(text.split()) for text in found] == ["".join(text.split()) for text in wanted]

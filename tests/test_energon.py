@@ -289,9 +289,9 @@ for folder, (sample_type, field_map) in json.loads(sys.argv[1]).items():
     path.write_text(yaml.dump({**yaml.safe_load(path.read_text()), "exclude": ["parts/001.tar", "parts/000.tar/2"]}))
     for split in ("train", "val"):
         config = WorkerConfig(rank=0, world_size=1, num_workers=0)
-        options = dict(split_part=split, training=False, worker_config=config, decoder=SampleDecoder(image_decode="rgb8"))
+        options = dict(training=False, worker_config=config, decoder=SampleDecoder(image_decode="rgb8"))
         config.worker_activate(0)
-        samples = list(get_dataset_from_config(folder, **options).build())
+        samples = list(get_dataset_from_config(folder, split_part=split, **options).build())
         config.worker_deactivate()
         found[f"{sample_type} {split}"] = {s.__key__: {name: getattr(s, name) for name in field_map} for s in samples}
 print(json.dumps(found, default=numpy.ndarray.tolist))

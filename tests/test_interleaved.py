@@ -1,19 +1,16 @@
 """Matched documents and OBELICS sequences, in both formats."""
 
-import base64
-import io
-import json
 import random
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.loader.task import Sample
 from flamingo_data.tasks.interleaved import InterleavedTask
 from flamingo_data.tasks.mmc4 import Mmc4Task
 from tests.support.chats import KINDS, collated, context, decode, members, page, picture, reason, shades, trained
+from tests.support.shards import document, large_jpeg, level_at
 
 
 @pytest.fixture(scope="module")
@@ -82,18 +79,8 @@ def test_image_k_always_belongs_to_placeholder_k(format):
 
 
 def test_the_chunk_format_equals_the_mmc4_tasks(chunks):
-    noise = np.random.default_rng(0).integers(0, 256, (2, 70, 70, 3), np.uint8)
-    files = []
-    for pixels in noise:
-        Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG")
-        files.append(buffer.getvalue())
-    texts = ["Before.", "A cat.", "More.", "Two dogs."]
-    document = {
-        "text_list": texts,
-        "similarity_matrix": [[0, 0, 0, 1], [0, 1, 0, 0]],
-        "image_info": [{"image_base64": base64.b64encode(data).decode()} for data in files],
-    }
-    theirs = Mmc4Task(context(), flip_probability=0).prepare(Sample("k", {"json": json.dumps(document).encode()}))
+    texts, files = ["Before.", "A cat.", "More.", "Two dogs."], [large_jpeg(level_at(at)) for at in (3, 1)]
+    theirs = Mmc4Task(context(), flip_probability=0).prepare(Sample("k", members(document(texts, (3, 1)))))
     for sample in (
         matched(texts, [3, 1], *files),
         sequence("Before.", files[1], "A cat. More.", files[0], "Two dogs."),

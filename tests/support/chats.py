@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import io
 import itertools
 import json
 import tempfile
@@ -21,6 +20,7 @@ from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.templates import TEMPLATES
+from tests.support.shards import encode
 
 KINDS = ["bpe", "sentencepiece"]
 MARKERS = [
@@ -73,9 +73,7 @@ def context(kind="bpe", *, side=28, tokenizer=None, **options):
 
 def picture(shade, width=40, height=30):
     """A PNG of one grey, by which `shades` knows it again."""
-    buffer = io.BytesIO()
-    Image.new("RGB", (width, height), (shade,) * 3).save(buffer, "PNG")
-    return buffer.getvalue()
+    return encode(Image.new("RGB", (width, height), (shade,) * 3), "PNG")
 
 
 def shades(example):

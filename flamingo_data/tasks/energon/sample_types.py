@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import io
 import json
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from flamingo_data.errors import BadSample, Skip
+from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
-from flamingo_data.shards.local import Extent
-from flamingo_data.shards.records import Record
-from flamingo_data.tasks.energon.fields import FieldMap, Members, SampleLoader, as_bytes
+from flamingo_data.tasks.energon.fields import FieldMap, Members, SampleLoader
 from flamingo_data.text.parsing import parse_text
 
 _Fields = dict[str, Any]
 #: Every image is named `jpg`, since decoding goes by its first bytes.
-_Layout = dict[str, Union[bytes, Extent]]
+_Layout = dict[str, bytes]
 
 
 class SampleType(NamedTuple):
@@ -95,12 +93,12 @@ SAMPLE_TYPES = {
 def _listed(value: Any) -> list[Any]:
     if value is None:
         return []
-    return list(value) if type(value) in (list, tuple) else [value]
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def _plain(value: Any, members: Members) -> Any:
-    if isinstance(value, (bytes, Extent)):
-        return parse_text(as_bytes(value), members.limits)
+    if isinstance(value, bytes):
+        return parse_text(value, members.limits)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -120,12 +118,12 @@ def _named_member(name: str, members: Members) -> bytes | None:
     return next((data for data in map(members.get, (name, suffix)) if isinstance(data, bytes)), None)
 
 
-def _image(value: Any, members: Members) -> bytes | Extent:
+def _image(value: Any, members: Members) -> bytes:
     if isinstance(value, str):
         if (stored := _named_member(value, members)) is None:
             raise BadSample("missing_image", f"it has no member {value!r:.100}")
         return stored
-    if isinstance(value, (bytes, Extent)):
+    if isinstance(value, bytes):
         return value
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] == 3:
         value = Image.fromarray(value)
