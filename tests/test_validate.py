@@ -57,6 +57,10 @@ def test_whole_shards_pass(data, pattern):
     assert list(result["sizes"].values()) == [3, 4, 5]
 
 
+def test_workers_alone_ask_for_no_plan(data):
+    assert run_json("validate", data, "--workers", 2)["plans"] == []
+
+
 def test_every_kind_of_fault_is_listed_and_whole_samples_still_count(data):
     put(data / "1.tar", (data / "1.tar").read_bytes()[:50_000])
     put(data / "3.tar", "")

@@ -44,7 +44,7 @@ def test_skips_equal_those_of_a_pass_of_the_loader(deep, tokenizer, saved_tokeni
     assert (found["task"], found["yield"], len(list(loader))) == ("caption", 0.6, 3)
     assert found["skipped"] == loader.stats()["skipped"] == {"no_image": 2, "corrupt_image": 1, "empty_caption": 1}
     assert found["skipped_examples"]["no_image"]["key"] == "3"
-    assert found["plans"][0]["passes_per_epoch"] == {"the shards": 2.0}
+    assert found["plans"][0]["passes_per_epoch"] == {"the data": 2.0}
     result = run("validate", shards, "--deep", "--tokenizer", saved_tokenizer, "--jobs", 2)
     assert "6 of 10 accepted (60.0%)" in result.out
     assert f"corrupt_image, first 4 in {tmp_path}/000.tar" in result.out

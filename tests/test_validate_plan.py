@@ -23,9 +23,9 @@ def test_an_epoch_worked_out_by_hand(captions):
     words = [captions, "--world-size", 3, "--workers", 4, "--batch-size", 8, "--samples-per-epoch", 100]
     (plan,) = validate(*words)["plans"]
     assert (plan["batches_per_rank"], plan["samples_per_epoch"], plan["lanes"]) == (8, 192, 12)
-    assert plan["passes_per_epoch"] == {"the shards": 192 / 80}
+    assert plan["passes_per_epoch"] == {"the data": 192 / 80}
     assert plan["resume_world_sizes"] == [1, 2, 3, 4, 6, 12]
-    assert plan["fewer_shards_than_lanes"] == {"the shards": 4}
+    assert plan["fewer_shards_than_lanes"] == {"the data": 4}
     assert "world sizes 1, 2, 3, 4, 6, 12" in run("validate", *words, "--jobs", 1).out
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from flamingo_data.inspection.subjects import Subject
 
 _PAIR = {"laion": "caption", "mmc4": "mmc4"}  # OpenFlamingo's loaders, and their tasks.
-_LOADER_KEYS = ("world_size", "workers", "batch_size", "lanes")
+_PLAN_KEYS = ("world_size", "batch_size", "lanes")
 _MARKERS = {"special_tokens": ["<|endofchunk|>", "<image>"], "pad_token": "<PAD>"}
 
 
@@ -71,8 +71,10 @@ def run(args: argparse.Namespace) -> int:
     if not args.deep and (given := _given(args, "sample", "tokenizer", "task")):
         raise ConfigError(f"--{next(iter(given))} only has an effect with --deep. Add --deep.")
     subjects = _subjects(args)
-    plans = any(each.is_config or each.samples_per_epoch or each.keys.keys() & set(_LOADER_KEYS) for each in subjects)
-    validation = Validation(progress_bar, args.jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample)
+    plans = any(each.is_config or each.samples_per_epoch or each.keys.keys() & set(_PLAN_KEYS) for each in subjects)
+    # With no epoch to plan, --workers can only mean what it means to the other commands.
+    jobs = args.jobs or (None if plans or args.workers is None else max(1, args.workers))
+    validation = Validation(progress_bar, jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample)
     report = validation.run(subjects)
     show_result(args, report.as_json(), describe(report))
     return 1 if report.problems else 0
@@ -81,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 def _subjects(args: argparse.Namespace) -> list[Subject]:
     from flamingo_data.inspection.subjects import subject_of_shards
 
-    keys = _given(args, *_LOADER_KEYS)
+    keys = _given(args, "workers", *_PLAN_KEYS)
     if args.tokenizer:
         keys["tokenizer"] = {"name": args.tokenizer, **_MARKERS}
     if args.task:
@@ -98,7 +100,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
         return [subject_of_config(configs[0], keys, args.samples_per_epoch)]
     if args.mmc4_textsim_threshold is not None and not args.mmc4_shards:
         raise ConfigError("--mmc4-textsim-threshold goes with --mmc4-shards. Or pass --task with a sim_threshold.")
-    return pair or [subject_of_shards("the shards", patterns, keys, args.samples_per_epoch)]
+    return pair or [subject_of_shards("the data", patterns, keys, args.samples_per_epoch)]
 
 
 def _one_of_the_pair(name: str, args: argparse.Namespace, keys: dict[str, Any]) -> Subject | None:
