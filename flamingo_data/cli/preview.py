@@ -1,0 +1,104 @@
+"""Write one HTML page that shows a config's first batches as the model will get them.
+
+Example:
+  flamingo-data preview config.yaml --output preview.html
+
+The page needs no other file and no network. Nothing is written to the config's state_dir.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
+from flamingo_data.errors import ConfigError
+from flamingo_data.files import atomic_write
+from flamingo_data.inspection.preview.markup import OPENING
+from flamingo_data.shards.locations import label_of, scheme_of
+
+_MOST_BATCHES = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a loader's YAML or JSON file")
+    parser.add_argument("--output", default="preview.html", metavar="FILE", help="the page (default: %(default)s)")
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE even if it is not an earlier preview")
+    parser.add_argument("--batches", type=positive_int, default=2, metavar="N", help="batches to take (default: 2)")
+    parser.add_argument("--rows", type=positive_int, default=12, metavar="N", help="rows shown of each (default: 12)")
+    parser.add_argument("--seed", type=int, metavar="N", help="in place of the config's, to see other samples")
+    parser.add_argument("--tokenizer", metavar="NAME", help="a folder or a hub name, in place of the config's")
+    parser.add_argument("--image-processor", metavar="NAME", help="a folder or a hub name, in place of the config's")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.batches > _MOST_BATCHES:
+        raise ConfigError(f"--batches takes at most {_MOST_BATCHES:,}. To measure more data, use 'validate --deep'.")
+    output = _checked_output(args.output, args.overwrite)
+    changes = _changes(args)
+
+    from flamingo_data.config.native import Loader
+    from flamingo_data.inspection.preview.page import Page
+
+    with Loader.from_config(args.config, **changes) as loader, progress_bar("Loading", args.batches, "batches") as step:
+        page = Page(loader, os.path.basename(args.config), args.rows)
+        for batch in islice(loader, args.batches):
+            page.add(batch)
+            step(1)
+            if page.is_full:
+                break
+    data = page.html().encode()
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(output) as file:
+            file.write(data)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {args.output}: {error.strerror}. Choose another --output.") from None
+    result = {"output": args.output, "bytes": len(data), **page.summary()}
+    show_result(args, result, _worded(result, output))
+    return 0
+
+
+def _checked_output(name: str, overwrite: bool) -> Path:
+    if scheme_of(name) != "file":
+        raise ConfigError(f"Cannot write to {label_of(name)}. Give --output a local file.")
+    path = Path(os.path.realpath(os.path.expanduser(name)))
+    if name.endswith(os.sep) or (path.exists() and not path.is_file()):
+        raise ConfigError(f"--output must name a file, such as preview.html, and {name!r} does not.")
+    if path.exists() and not overwrite:
+        with path.open("rb") as file:
+            if file.read(len(OPENING)) not in (b"", OPENING.encode()):
+                raise ConfigError(f"{name} exists and is not a preview. Choose another --output, or pass --overwrite.")
+    return path
+
+
+def _changes(args: argparse.Namespace) -> dict[str, Any]:
+    """One rank, in this process, that saves nothing. The batches do not depend on the number of workers."""
+    from flamingo_data.config.files import read_config
+
+    keys = read_config(args.config)
+    changes = {"workers": 0, "state_dir": None, "pin_memory": False, "image_processor": args.image_processor}
+    for name, default in {"rank": 0, "world_size": 1, "batches_per_epoch": args.batches}.items():
+        if keys.get(name) is None:
+            changes[name] = default
+    if args.seed is not None:
+        changes["seed"] = args.seed
+    if args.tokenizer:  # The tokens that the config adds to its own tokenizer are added to this one.
+        own = keys.get("tokenizer")
+        changes["tokenizer"] = {**(own if isinstance(own, Mapping) else {}), "name": args.tokenizer}
+    return changes
+
+
+def _worded(result: Mapping[str, Any], output: Path) -> str:
+    stats, batches = result["stats"], len(result["batches"])
+    lines = [f"{batches:,} {'batch' if batches == 1 else 'batches'} of {counted(stats['delivered'], 'sample')} in all"]
+    for title, counts in ("skipped", stats["skipped"]), ("failed shards", stats["shard_errors"]):
+        if counts:
+            lines.append(f"  {title}: {', '.join(f'{count:,} {reason}' for reason, count in sorted(counts.items()))}")
+    if result["cut_short"]:
+        lines.append("  The page reached its size limit, so it ends early. Ask for fewer --rows.")
+    return "\n".join([*lines, f"Wrote {output.as_uri()} ({result['bytes'] / 1e6:.1f} MB)"])
