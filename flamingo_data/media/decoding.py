@@ -21,6 +21,7 @@ Bytes = Union[bytes, memoryview]
 
 _JPEG_MAGIC = b"\xff\xd8\xff"
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_SEGMENT_MARKERS = frozenset([*range(0xC0, 0xD0), *range(0xDB, 0xFF)])
 _APP1 = 0xE1
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
@@ -42,11 +43,19 @@ def decode_image(data: Bytes, limits: Limits, least_side: int = 0) -> Decoded:
     if size:
         check_size(*size, limits)
         try:
-            return Decoded(simplejpeg.decode_jpeg(data, min_height=least_side, min_width=least_side), *size)
+            return Decoded(_reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data), *size)
         except ValueError:
             pass  # Pillow tells harmless warnings from real damage.
     pixels = np.asarray(open_image(data, limits))
     return Decoded(pixels, *pixels.shape[:2])
+
+
+def _reduced(data: Bytes, height: int, width: int, least_side: int) -> Pixels:
+    # libjpeg-turbo has other factors too, but without SIMD.
+    factor = next((factor for factor in (8, 4, 2) if min(height, width) >= factor * least_side), 1)
+    pixels = simplejpeg.decode_jpeg(data, min_height=-(-height // factor), min_width=-(-width // factor))
+    # A last row or column that is mostly padding would stretch the picture.
+    return pixels[: round(height / factor), : round(width / factor)]
 
 
 def open_image(data: Bytes, limits: Limits) -> Image.Image:
@@ -119,7 +128,7 @@ def _plain_jpeg_size(data: Bytes) -> tuple[int, int] | None:
     try:
         while True:
             lead, marker, length = _SEGMENT.unpack_from(data, position)
-            if lead != 0xFF or marker == 0xFF:
+            if lead != 0xFF or marker not in _SEGMENT_MARKERS:  # The decoder might find another size than we do.
                 return None
             if marker in _FRAME_MARKERS:
                 bits, height, width, channels = _FRAME.unpack_from(data, position + 4)

@@ -3,21 +3,42 @@
 from __future__ import annotations
 
 import base64
+import functools
 import re
 import ssl
 import urllib.error
 import urllib.request
 from http.client import HTTPException, HTTPResponse, InvalidURL
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
-from flamingo_data.errors import ShardError, StoreError
+from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
 from flamingo_data.limits import MB
 from flamingo_data.shards.locations import label_of
-from flamingo_data.shards.streams import PassingFault, Reading, RetryingStream, changed_error
+from flamingo_data.shards.streams import AccessDenied, PassingFault, Reading, RetryingStream, changed_error
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 _WORTH_RECONNECTING_BYTES = 2 * MB
 _URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Credentials follow a redirect within a server, and no other."""
+
+    http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302  # Python knows 308 from 3.11 on.
+
+    def redirect_request(self, request: Any, body: Any, code: int, message: str, headers: Any, url: str) -> Any:
+        if not url.startswith(("http://", "https://")):
+            return None
+        following = urllib.request.Request(url, headers=request.headers)
+        if urlsplit(url)[:2] == urlsplit(request.full_url)[:2]:
+            following.unredirected_hdrs.update(request.unredirected_hdrs)
+        return following
+
+
+@functools.cache
+def _opener() -> urllib.request.OpenerDirector:
+    return urllib.request.build_opener(_Redirects)
 
 
 class HttpStream(RetryingStream):
@@ -59,7 +80,7 @@ class HttpStream(RetryingStream):
     def _connect(self) -> HTTPResponse | None:
         """Return the response from `position` or before, or None if the object ends there."""
         try:
-            response = urllib.request.urlopen(self._request(), timeout=self.reading.limits.stall_seconds)
+            response = _opener().open(self._request(*self._address()), timeout=self.reading.limits.stall_seconds)
         except urllib.error.HTTPError as error:
             error.close()
             self._note_contact()
@@ -69,6 +90,8 @@ class HttpStream(RetryingStream):
         except urllib.error.URLError as error:
             if isinstance(error.reason, ssl.SSLCertVerificationError):
                 raise self._refusal(f"{error.reason.verify_message}. Point SSL_CERT_FILE at its authority") from None
+            raise
+        except FlamingoDataError:
             raise
         except (InvalidURL, ValueError):
             raise self._refusal("it is not a valid URL. Check the host and the port") from None
@@ -81,17 +104,22 @@ class HttpStream(RetryingStream):
             raise PassingFault("the server sent another range than the one asked for")
         self._honours_ranges = bool(span)
         self._size = int(size) if size.isdecimal() else None
-        self._check_version((headers.get("ETag") or headers.get("Last-Modified"), self._size))
+        self._check_version(headers.get("ETag") or headers.get("Last-Modified"), self._size)
         return response
 
-    def _request(self) -> urllib.request.Request:
+    def _address(self) -> tuple[str, str | None]:
+        """The URL to ask, and the value of its Authorization header."""
         parts = urlsplit(self.location)
         url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        if parts.username is None:
+            return url, None
+        return url, "Basic " + base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+
+    def _request(self, url: str, authorization: str | None) -> urllib.request.Request:
         headers = {"Range": f"bytes={self.position}-", "User-Agent": "flamingo_data"}
         request = urllib.request.Request(quote(url, safe=_URL_PUNCTUATION), headers=headers)
-        if parts.username is not None:
-            secret = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
-            request.add_unredirected_header("Authorization", f"Basic {secret}")
+        if authorization:
+            request.add_unredirected_header("Authorization", authorization)
         return request
 
     def _error_for(self, status: int) -> Exception:
@@ -99,7 +127,12 @@ class HttpStream(RetryingStream):
             return PassingFault(f"HTTP {status}")
         if status in (404, 410, 416):
             return changed_error(self.location) if self._version else ShardError("missing", f"HTTP {status}")
-        return self._refusal(f"HTTP {status}. Check the credentials, and that a signed URL has not expired")
+        if status < 400:
+            return self._refusal(f"its redirects (HTTP {status}) lead to no file. Check the address")
+        return AccessDenied(
+            f"Cannot read {label_of(self.location)}: HTTP {status}. "
+            "Check the credentials, and that a signed URL has not expired."
+        )
 
     def _refusal(self, why: str) -> StoreError:
         return StoreError(f"Cannot read {label_of(self.location)}: {why}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import weakref
@@ -12,6 +13,7 @@ from flamingo_data.limits import MB
 from flamingo_data.shards.streams import ByteSource, PassingFault, Reading, RetryingStream, changed_error
 
 _PREFETCH_BYTES = 8 * MB
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
 
 
 class LocalFile(ByteSource):
@@ -20,8 +22,10 @@ class LocalFile(ByteSource):
     def __init__(self, path: str, reading: Reading) -> None:
         self.path, self._reading = path, reading
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not block the open.
-        except (FileNotFoundError, NotADirectoryError):
+            self._descriptor = _open(path, reading)
+        except StoreError:
+            raise
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             raise ShardError("missing", "there is no such file") from None
         except OSError as error:
             raise StoreError(f"Cannot open {path}: {error.strerror}. Check its permissions and its mount.") from None
@@ -53,6 +57,18 @@ class LocalFile(ByteSource):
         """Extents may outlive the scan, so the descriptor closes with the last reference to this object."""
 
 
+def _open(path: str, reading: Reading) -> int:
+    flags = os.O_RDONLY | os.O_NONBLOCK  # A FIFO must not block the open.
+    try:
+        return os.open(path, flags)
+    except OSError as error:
+        if error.errno not in _PASSING_ERRORS:
+            raise
+    reading.retries += 1
+    _ReopeningFile(path, reading, None).read(0, 1)  # Waits for the mount to come back.
+    return os.open(path, flags)
+
+
 class Extent(NamedTuple):
     """A member that is still on disk."""
 
@@ -67,10 +83,10 @@ class Extent(NamedTuple):
 class _ReopeningFile(RetryingStream):
     """The slow way round an I/O error or a stale handle, as network file systems give."""
 
-    def __init__(self, path: str, reading: Reading, size: int) -> None:
+    def __init__(self, path: str, reading: Reading, size: int | None) -> None:
         super().__init__(path, reading)
         self._note_contact()
-        self._version = size
+        self._check_version(size)
 
     def _skip_to(self, offset: int) -> None:
         self.position = offset

@@ -9,9 +9,15 @@ PIPE = "pipe:"
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
-_TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tar\.gz|tgz|tar))(?![\w.])")
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tgz|tar(?:\.\w{1,4})?))(?![\w.])")
+# Secret keys hold slashes, and people paste them unescaped.
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)(?:[^?\s]*|\S*?)|[^/?\s]*)@")
 _QUERY = re.compile(r"\?[^\s'\"]+")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+def has_wildcard(pattern: str) -> bool:
+    return _WILDCARD.search(pattern) is not None
 
 
 def scheme_of(location: str) -> str:
@@ -52,4 +58,4 @@ def label_of(location: str) -> str:
         # Any word of a command may be a token, so only the shard's name is shown.
         name = name_of(location)
         return f"{PIPE}... {name}" if name != location else f"{PIPE}..."
-    return location if scheme == "file" else redact(location)
+    return location if scheme == "file" else _USER_INFO.sub("", location).partition("?")[0]

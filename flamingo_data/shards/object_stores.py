@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent import futures
 from typing import Any, Callable, TypeVar
 
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError, ShardError, StoreError
 from flamingo_data.limits import MB
-from flamingo_data.shards.locations import TAR_SUFFIXES, label_of, redact, scheme_of
-from flamingo_data.shards.streams import PassingFault, Reading, RetryingStream, changed_error
+from flamingo_data.shards.locations import TAR_SUFFIXES, has_wildcard, label_of, redact, scheme_of
+from flamingo_data.shards.streams import AccessDenied, PassingFault, Reading, RetryingStream, changed_error
 
 T = TypeVar("T")
 
@@ -23,46 +24,112 @@ _DRIVERS = {
     "hf": ("huggingface_hub", "hf"),
 }
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime")
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
 # Requests start small, because a resumed reader wants only the first bytes before it jumps.
 _FIRST_BLOCK_BYTES = MB // 4
 _LARGEST_BLOCK_BYTES = 8 * MB
 
 
-def open_store(location: str, storage_options: Mapping[str, Any] | None) -> tuple[Any, str]:
-    """Return the fsspec file system of `location`, and the path within it."""
+def import_driver(location: str) -> Any:
+    """Return fsspec, having checked that it can read this kind of location."""
     scheme = scheme_of(location)
     module, extra = _DRIVERS.get(scheme, ("fsspec", "all"))
     checks.import_extra(module, extra, f"Reading {scheme}:// shards")
     fsspec = checks.import_extra("fsspec", extra, f"Reading {scheme}:// shards")
     try:
-        return fsspec.core.url_to_fs(location, **{"use_listings_cache": False, **(storage_options or {})})
-    except (ImportError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"Cannot open {label_of(location)}: {redact(str(error))}. Check the scheme and storage_options."
-        ) from None
+        fsspec.get_filesystem_class(scheme)
+    except (ImportError, ValueError) as error:
+        raise ConfigError(f"Cannot open {label_of(location)}: {error}. Check the scheme.") from None
+    return fsspec
+
+
+class Store:
+    """One location in an fsspec file system, with the driver's many exceptions sorted into ours."""
+
+    def __init__(self, location: str, storage_options: Mapping[str, Any] | None) -> None:
+        fsspec, options = import_driver(location), {"use_listings_cache": False, **(storage_options or {})}
+        self._label, self._secrets = label_of(location), list(_secrets(options))
+        try:
+            # fsspec takes `::` for a chain of file systems, which a name from a listing must not choose.
+            self.files = fsspec.core.url_to_fs(location.partition("::")[0], **options)[0]
+            self.path: str = self.files._strip_protocol(location)
+        except Exception as error:
+            raise ConfigError(f"Cannot open {self._label}: {self._describe(error)}. Check storage_options.") from None
+
+    def ask(self, request: Callable[[str], T], seconds: float | None) -> T:
+        """Run `request(path)` with a time limit, which fsspec has no common way to set."""
+        result: futures.Future[T] = futures.Future()
+
+        def run() -> None:
+            try:
+                result.set_result(request(self.path))
+            except Exception as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        if not futures.wait([result], seconds).done:
+            raise PassingFault(f"no answer for {seconds:g} s")
+        try:
+            return result.result()
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            if _is_refusal(error):
+                raise AccessDenied(
+                    f"Cannot read {self._label}: {self._describe(error)}. Check the credentials and storage_options."
+                ) from None
+            raise PassingFault(self._describe(error)) from None
+
+    def _describe(self, error: Exception) -> str:
+        text = f"{type(error).__name__}: {error}"
+        for secret in self._secrets:
+            text = text.replace(secret, "...")
+        return " ".join(redact(text).split()).rstrip(".")
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) > len("anon") and _SECRET_OPTION.search(str(name)):
+            yield value
+
+
+def _is_refusal(error: Exception) -> bool:
+    status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", None)
+    return (
+        isinstance(error, (PermissionError, TypeError))
+        or status in (401, 403)
+        or "Credential" in type(error).__name__
+        or str(error).startswith("Forbidden")  # gcsfs
+    )
 
 
 def list_shards(location: str, storage_options: Mapping[str, Any] | None) -> list[str]:
     """The shards that a glob matches or a folder holds."""
-    store, path = open_store(location, storage_options)
+    store = Store(location, storage_options)
+    is_folder = not has_wildcard(store.path)
     try:
-        if not any(wildcard in path for wildcard in "*?["):
-            if store.isfile(path):
-                return [location]
-            path = f"{path.rstrip('/')}/*"
-        names = store.glob(path)
-    except Exception as error:  # Each driver has exceptions of its own.
-        raise StoreError(
-            f"Cannot list {label_of(location)}: {redact(str(error))}. Check the address and the credentials."
-        ) from None
-    wanted = (name for name in names if not path.endswith("*") or name.lower().endswith(TAR_SUFFIXES))
-    return sorted(f"{scheme_of(location)}://{name}" for name in wanted if not name.rpartition("/")[2].startswith("."))
+        # No time limit, since a large folder rightly takes minutes. The driver has its own for each request.
+        if is_folder and store.ask(store.files.isfile, None):
+            return [location]
+        names = store.ask(lambda path: store.files.glob(f"{path.rstrip('/')}/*" if is_folder else path), None)
+    except FileNotFoundError:
+        return []
+    except PassingFault as fault:
+        raise StoreError(f"Cannot list {label_of(location)}: {fault}. Check the address and the store.") from None
+    if is_folder or store.path.endswith("*"):
+        names = [name for name in names if name.lower().endswith(TAR_SUFFIXES)]
+    # Listed names lack the scheme, and with some drivers the host.
+    root, found, _ = location.rpartition(store.path.rstrip("/"))
+    root = root if found else f"{scheme_of(location)}://"
+    return sorted(root + name for name in names if not name.rpartition("/")[2].startswith("."))
 
 
 class ObjectStream(RetryingStream):
     def __init__(self, location: str, reading: Reading, storage_options: Mapping[str, Any] | None) -> None:
         super().__init__(location, reading)
-        self._files, self._path = open_store(location, storage_options)
+        self._object = Store(location, storage_options)
         self._size: int | None = None
         self._block, self._block_offset = b"", 0
         self._block_bytes = _FIRST_BLOCK_BYTES
@@ -72,57 +139,39 @@ class ObjectStream(RetryingStream):
 
     def _try_piece(self, most: int) -> bytes:
         if self.position >= self._block_offset + len(self._block):
-            self._block, self._block_offset = self._fetch_block(), self.position
+            self._block, self._block_offset = self._fetch_block()
             self._block_bytes = min(4 * self._block_bytes, _LARGEST_BLOCK_BYTES)
         start = self.position - self._block_offset
         return self._block[start : start + most]
 
-    def _fetch_block(self) -> bytes:
+    def _fetch_block(self) -> tuple[bytes, int]:
+        """Bytes that reach past `position`, unless the object ends there, and their offset."""
         if self._size is None:
             self._size = self._checked_size()
         start, end = self.position, min(self.position + self._block_bytes, self._size)
         if start >= end:
-            return b""
-        block = self._call(lambda: self._files.cat_file(self._path, start=start, end=end))
+            return b"", start
+        block = self._ask(lambda path: self._object.files.cat_file(path, start=start, end=end))
         self._checked_size()  # Asked afterwards, so that no byte of another version is ever used.
         if len(block) == self._size:  # The server may have ignored the range.
-            return block[start:end]
+            return block, 0
         if len(block) != end - start:
             raise PassingFault(f"asked for {end - start} bytes and got {len(block)}")
-        return block
+        return block, start
 
     def _checked_size(self) -> int:
-        info = self._call(lambda: self._files.info(self._path))
+        info = self._ask(self._object.files.info)
         self._note_contact()
-        self._check_version([info.get(field) for field in _VERSION_FIELDS])
+        self._check_version(*map(info.get, _VERSION_FIELDS))
         return int(info["size"])
 
-    def _call(self, request: Callable[[], T]) -> T:
-        """Run `request` with a time limit, which fsspec has no common way to set."""
-        result: futures.Future[T] = futures.Future()
-
-        def run() -> None:
-            try:
-                result.set_result(request())
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        seconds = self.reading.limits.stall_seconds
-        if not futures.wait([result], seconds).done:
-            raise PassingFault(f"no answer for {seconds:g} s")
+    def _ask(self, request: Callable[[str], T]) -> T:
         try:
-            return result.result()
+            return self._object.ask(request, self.reading.limits.stall_seconds)
         except FileNotFoundError:
             missing = ShardError("missing", "there is no such object")
             raise changed_error(self.location) if self._version else missing from None
-        except Exception as error:
-            if isinstance(error, (PermissionError, TypeError)) or "Credential" in type(error).__name__:
-                raise StoreError(
-                    f"Cannot read {label_of(self.location)}: {redact(str(error))}. "
-                    "Check the credentials and storage_options."
-                ) from None
-            raise PassingFault(f"{type(error).__name__}: {error}") from None
 
     def close(self) -> None:
-        """Each block is a request of its own."""
+        """After a fault, look at the object again, and ask for little in case the link is merely slow."""
+        self._size, self._block_bytes = None, _FIRST_BLOCK_BYTES

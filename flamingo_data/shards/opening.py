@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from flamingo_data.errors import ShardError
 from flamingo_data.limits import MB
 from flamingo_data.shards.http import HttpStream
+from flamingo_data.shards.hub import HubStream
 from flamingo_data.shards.local import LocalFile
 from flamingo_data.shards.locations import scheme_of
 from flamingo_data.shards.object_stores import ObjectStream
@@ -27,12 +28,12 @@ def open_bytes(location: str, reading: Reading, storage_options: Mapping[str, An
         return PipeStream(location, reading)
     if scheme in ("http", "https"):
         return HttpStream(location, reading)
+    if scheme == "hf":
+        return HubStream(location, reading, storage_options)
     return ObjectStream(location, reading, storage_options)
 
 
-def read_small_file(
-    location: str, reading: Reading, storage_options: Mapping[str, Any] | None = None
-) -> bytes | None:
+def read_small_file(location: str, reading: Reading, storage_options: Mapping[str, Any] | None = None) -> bytes | None:
     """Up to `limits.text_bytes` of a file beside the shards, or None if there is no such file."""
     try:
         with closing(open_bytes(location, reading, storage_options)) as source:
@@ -62,10 +63,19 @@ class GzipStream(Stream):
                 return b""
 
     def _inflate(self, most: int) -> bytes:
+        before = self._inflater.copy()
         try:
             piece = self._inflater.decompress(self._pending, most)
         except zlib.error as error:
-            raise ShardError("damaged", f"its gzip data is corrupt ({error}); copy it again") from None
+            # zlib drops a failed call's output. Going again byte by byte saves it, so that where the data ends
+            # does not depend on the size of the reads, which differs after a resume.
+            self.failure, saved = ShardError("damaged", f"its gzip data is corrupt ({error}); copy it again"), []
+            with suppress(zlib.error):
+                for index in range(len(self._pending)):
+                    saved.append(before.decompress(self._pending[index : index + 1]))
+            if not any(saved):
+                raise self.failure from None
+            return b"".join(saved)
         self._pending = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
         return piece
 

@@ -14,13 +14,13 @@ import braceexpand
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.shards import object_stores
-from flamingo_data.shards.locations import PIPE, TAR_SUFFIXES, label_of, scheme_of
+from flamingo_data.shards.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, scheme_of
 
 ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 
 _JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_WILDCARD = re.compile(r"[*?\[]")
+_MISTYPED_RANGE = re.compile(r"\{\s*(\d+)\s*(?:[-:.…]|\.{3,}|\s\.\.|\.\.\s)\s*(\d+)\s*\}")
 _BRACE_TOKEN = re.compile(r"\\.|\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{([A-Za-z])\.\.([A-Za-z])[^{}]*\}|[{},]")
 
 
@@ -35,10 +35,15 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
             names = expand_braces(pattern, limits, already=len(locations))
         else:
             names = [pattern]
-        if pattern.startswith(PIPE):
+        scheme = scheme_of(pattern)
+        if scheme not in ("file", "pipe", "http", "https"):
+            object_stores.import_driver(pattern)  # A missing extra shows now, and not at the first batch.
+        if scheme == "pipe":
             locations += names
-        elif pattern.startswith("/") and pattern.endswith(TAR_SUFFIXES) and not _WILDCARD.search(pattern):
-            locations += names  # The common case needs no look at each of its many names.
+        elif _is_one_tar(pattern) and (scheme != "file" or pattern[0] != "{"):
+            # The common case needs no look at each of its many names.
+            root = "" if scheme != "file" or pattern[0] == "/" else os.path.join(os.getcwd(), "")
+            locations += [root + name.removeprefix("./") for name in names] if root else names
         else:
             for name in names:
                 locations += _resolve(name, storage_options)
@@ -76,11 +81,14 @@ def _substitute(pattern: str) -> str:
 
 def _anchored(pattern: str) -> str:
     if pattern.startswith("file:"):
-        return "/" + unquote(pattern[len("file:") :]).lstrip("/")
+        path = unquote(pattern[len("file:") :]).removeprefix("//localhost")
+        return "/" + path.lstrip("/") if path.startswith("/") else os.path.abspath(path)
     return os.path.expanduser(pattern)
 
 
 def expand_braces(pattern: str, limits: Limits, already: int = 0) -> list[str]:
+    if typo := _MISTYPED_RANGE.search(pattern):
+        raise ConfigError(f"{typo[0]} in the shard pattern is no range. Write it as {{{typo[1]}..{typo[2]}}}.")
     _check_count(already + _count_expansions(pattern), limits)
     try:
         return list(braceexpand.braceexpand(pattern))
@@ -95,7 +103,7 @@ def _count_expansions(pattern: str) -> int:
     groups = [[0, 1]]  # For each open brace: names in its finished alternatives, names in the current one.
     for token in _BRACE_TOKEN.finditer(pattern):
         if token[1]:
-            groups[-1][1] *= abs(int(token[2][:30]) - int(token[1][:30])) // max(1, int(token[3] or 1)) + 1
+            groups[-1][1] *= abs(int(token[2][:30]) - int(token[1][:30])) // max(1, int((token[3] or "1")[:30])) + 1
         elif token[4]:
             groups[-1][1] *= abs(ord(token[5]) - ord(token[4])) + 1
         elif token[0] == "{":
@@ -110,19 +118,25 @@ def _count_expansions(pattern: str) -> int:
 
 def _check_count(count: int, limits: Limits) -> None:
     if count > limits.shards:
-        raise ConfigError(limits.exceeded("shards", f"The pattern names {count:,} shards") + ".")
+        amount = f"{count:,}" if count < 10**18 else "countless"
+        raise ConfigError(limits.exceeded("shards", f"The pattern names {amount} shards") + ".")
+
+
+def _is_one_tar(name: str) -> bool:
+    return name.endswith(TAR_SUFFIXES) and not has_wildcard(name)
 
 
 def _resolve(name: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    scheme = scheme_of(name)
-    is_one_tar = name.endswith(TAR_SUFFIXES) and not _WILDCARD.search(name)
+    scheme, is_one_tar = scheme_of(name), _is_one_tar(name)
+    if scheme in ("http", "https") and ("*" in (path := name.partition("?")[0]) or path.endswith("/")):
+        raise ConfigError(f"A web server cannot be listed, so {label_of(name)} needs a range: {{00000..00099}}.tar.")
     if scheme in ("pipe", "http", "https"):
         return [name]
     if scheme != "file":
         found = [name] if is_one_tar else object_stores.list_shards(name, storage_options)
     elif not is_one_tar and os.path.isdir(name):
         found = _local_glob(os.path.join(glob.escape(name), "*"), only_tars=True)
-    elif is_one_tar or os.path.exists(name) or not _WILDCARD.search(name):
+    elif is_one_tar or os.path.exists(name) or not has_wildcard(name):
         found = [os.path.abspath(name)]
     else:
         found = _local_glob(name, only_tars=name.endswith("*"))

@@ -9,7 +9,7 @@ from hashlib import blake2b
 from typing import Any
 
 from flamingo_data.errors import ShardError
-from flamingo_data.shards.locations import label_of, name_of
+from flamingo_data.shards.locations import TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.shards.opening import GZIP_MAGIC, GzipStream, open_bytes
 from flamingo_data.shards.records import Record, group_members
 from flamingo_data.shards.sizes import total_samples
@@ -48,7 +48,11 @@ class TarShards(ShardSet):
         return len(self.locations)
 
     def label(self, shard: int) -> str:
-        return label_of(self.locations[shard])
+        location = self.locations[shard]
+        label = label_of(location)
+        # Faults are counted by label, so two shards must not share one because of what it hides.
+        is_clear = label == location or (scheme_of(location) != "pipe" and label.endswith(TAR_SUFFIXES))
+        return label if is_clear else f"{label} (number {shard})"
 
     def fingerprint(self) -> str:
         names = "\n".join(map(name_of, self.locations)).encode(errors="surrogatepass")

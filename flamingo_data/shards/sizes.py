@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import Any
 
-from flamingo_data.errors import ConfigError, StoreError
+from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.files import decode_text
 from flamingo_data.shards.locations import beside, label_of, name_of, scheme_of
-from flamingo_data.shards.opening import read_small_file
-from flamingo_data.shards.streams import Reading
+from flamingo_data.shards.opening import open_bytes, read_small_file
+from flamingo_data.shards.streams import AccessDenied, Reading
 
 SIZES_FILE = "sizes.json"
 _FIX = "Write it again with 'flamingo-data validate SHARDS --write-sizes'."
@@ -28,7 +29,7 @@ def total_samples(
         folders.setdefault(beside(location.partition("?")[0], ""), []).append(location)
     total = 0
     for shards in folders.values():
-        count = _Folder(reading, storage_options).count(shards)
+        count = _Folder(shards[0], reading, storage_options).count(shards)
         if count is None:
             return None
         total += count
@@ -39,19 +40,21 @@ def recorded_sizes(
     shard: str, reading: Reading, storage_options: Mapping[str, Any] | None = None
 ) -> dict[str, int] | None:
     """The `sizes.json` beside `shard`, as file name to count; None if there is none."""
-    return None if scheme_of(shard) == "pipe" else _Folder(reading, storage_options).sizes(shard)
+    return None if scheme_of(shard) == "pipe" else _Folder(shard, reading, storage_options).sizes()
 
 
 class _Folder:
-    def __init__(self, reading: Reading, storage_options: Mapping[str, Any] | None) -> None:
-        self._reading, self._storage_options = reading, storage_options
+    """The folder that holds `shard`."""
+
+    def __init__(self, shard: str, reading: Reading, storage_options: Mapping[str, Any] | None) -> None:
+        self._shard, self._reading, self._storage_options = shard, reading, storage_options
 
     def count(self, shards: list[str]) -> int | None:
-        sizes = self.sizes(shards[0]) or {}
+        sizes = self.sizes() or {}
         # A shard that is not listed counts as empty, since a range may have gaps.
         if listed := [sizes[name] for name in map(name_of, shards) if name in sizes]:
             return sum(listed)
-        length_file = beside(shards[0], "__len__")
+        length_file = beside(self._shard, "__len__")
         if (length := self._load(length_file)) is not None:
             return _count(length, length_file)
         if all(self._successes(shard) is None for shard in shards[:3]):
@@ -59,8 +62,8 @@ class _Folder:
         with ThreadPoolExecutor(16) as pool:
             return sum(filter(None, pool.map(self._successes, shards)))
 
-    def sizes(self, shard: str) -> dict[str, int] | None:
-        location = beside(shard, SIZES_FILE)
+    def sizes(self) -> dict[str, int] | None:
+        location = beside(self._shard, SIZES_FILE)
         sizes = self._load(location)
         if sizes is None:
             return None
@@ -76,10 +79,14 @@ class _Folder:
     def _load(self, location: str) -> Any:
         try:
             data = read_small_file(location, self._reading, self._storage_options)
-        except StoreError:
-            if "?" in location:  # A signature for a shard is no signature for its neighbours.
-                return None
-            raise
+        except AccessDenied:
+            # A public bucket answers so for a file that it lacks, and a shard's signature is none for its neighbours.
+            # It is an error only if the shard is refused too.
+            with suppress(ShardError), closing(open_bytes(self._shard, self._reading, self._storage_options)) as shard:
+                shard.read(0, 1)
+            return None
+        if data is not None and len(data) >= self._reading.limits.text_bytes:
+            raise ConfigError(self._reading.limits.exceeded("text_bytes", f"{label_of(location)} is large") + ".")
         try:
             return None if data is None else json.loads(decode_text(data))
         except (ValueError, RecursionError) as error:

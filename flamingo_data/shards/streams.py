@@ -31,6 +31,10 @@ class PassingFault(Exception):
     """A reset, a 503, a stall: worth another try from the byte reached."""
 
 
+class AccessDenied(StoreError):
+    """Also what a store that may not be listed says of an object that does not exist."""
+
+
 class ByteSource(ABC):
     """Reads go forward only, and come back short only at the end."""
 
@@ -81,7 +85,7 @@ class RetryingStream(Stream):
         super().__init__()
         self.location, self.reading = location, reading
         self._store = "/".join(label_of(location).split("/")[:3])
-        self._version: object = None
+        self._version: tuple[object, ...] = ()
 
     @abstractmethod
     def _try_piece(self, most: int) -> bytes:
@@ -116,8 +120,9 @@ class RetryingStream(Stream):
             "Check the address and the store, or raise limits.retries or limits.stall_seconds."
         )
 
-    def _check_version(self, version: object) -> None:
-        if self._version is not None and version != self._version:
+    def _check_version(self, *version: object) -> None:
+        """None stands for a part that the store left out this time."""
+        if any(old != new and None not in (old, new) for old, new in zip(self._version, version)):
             raise changed_error(self.location)
         self._version = version
 

@@ -12,7 +12,7 @@ from typing import Union
 from zlib import adler32
 
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.limits import Limits
+from flamingo_data.limits import MB, Limits
 from flamingo_data.shards.local import Extent, LocalFile
 from flamingo_data.shards.streams import ByteSource
 
@@ -24,13 +24,16 @@ _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
 _ZERO_BLOCK = bytes(BLOCK)
 _REGULAR = (b"0", b"\0", b"7")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
-_DIRECTORY = b"5"
+_NO_FILE = (b"5", b"D", b"V")  # A folder, its listing in an incremental archive, a volume label.
+_SPARSE = b"S"
 _LONG_NAME = b"L"
 _EXTENDED = (b"x", b"X", _LONG_NAME, b"K", b"g")
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 # Enough for a caption, its metadata and the next image's headers in one read.
 _LOCAL_READ_BYTES = 8 * 1024
 _STREAM_READ_BYTES = 64 * 1024
+# Well above the padding of any blocking factor in use.
+_MOST_ZERO_BYTES = 4 * MB
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file; repack it as a tar",
     b"\x28\xb5\x2f\xfd": "zstd data; read it with 'pipe:zstd -dc NAME'",
@@ -50,7 +53,7 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
     file = source if isinstance(source, LocalFile) else None
     read_bytes = _LOCAL_READ_BYTES if file else _STREAM_READ_BYTES
     buffer, base = head, 0
-    member_offset, ended = offset, False
+    member_offset, zeros = offset, 0
     extended: dict[bytes, bytes] = {}
 
     def take(start: int, size: int) -> bytes:
@@ -66,13 +69,15 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
     while len(header := take(offset, BLOCK)) == BLOCK:
         if header == _ZERO_BLOCK:
             offset = member_offset = offset + BLOCK
-            ended = True
+            zeros += BLOCK
+            if zeros > _MOST_ZERO_BYTES:
+                raise ShardError("damaged", "it runs into zeros, as an unfinished download does; copy it again")
             continue
         name, size_field, checksum_field, kind, magic, prefix = _HEADER.unpack_from(header)
         size = _number(size_field)
         if size < 0 or not _checksum_matches(header, checksum_field):
             raise _not_a_header(header, offset)
-        start, ended = offset + BLOCK, False
+        start, zeros = offset + BLOCK, 0
 
         if kind in _EXTENDED:
             if size > limits.header_bytes:
@@ -85,13 +90,17 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             offset = start + size + -size % BLOCK
             continue
 
+        if kind == _SPARSE:  # A long map of holes goes on in blocks that the size leaves out.
+            goes_on = header[482]
+            while goes_on:
+                goes_on, start = any(take(start, BLOCK)[504:505]), start + BLOCK
         name = name.partition(b"\0")[0]
         if prefix[0] and magic == b"ustar\0":
             name = prefix.partition(b"\0")[0] + b"/" + name
         if extended:
             name, size = extended.get(b"path", name), int(extended.get(b"size", size))
             if b"sparse" in extended:
-                kind = b"S"
+                name, kind = extended.get(b"GNU.sparse.name", name), _SPARSE
             extended = {}
 
         content: Content = None
@@ -102,13 +111,13 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
         elif size > limits.member_bytes:
             content = BadSample("member_too_large", limits.exceeded("member_bytes", f"a member has {size:,} bytes"))
         elif kind not in _REGULAR:
-            content = BadSample("unsupported_member", "it is stored as a sparse file; pack it without --sparse")
+            content = BadSample("unsupported_member", "a member is no plain file; pack it without --sparse")
         elif file and start + size > base + len(buffer):
             content = Extent(file, start, size)
         elif len(content := take(start, size)) < size:
             content = _cut_member()
 
-        if kind != _DIRECTORY:
+        if kind not in _NO_FILE:
             yield name.decode(errors="backslashreplace"), member_offset, content
         offset = member_offset = start + size + -size % BLOCK
         if file and offset > file.size:
@@ -120,7 +129,7 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
         raise ShardError("empty", "it has zero bytes; write or copy it again")
     if len(head) < BLOCK:
         raise _not_a_header(head, 0)
-    if not ended:
+    if not zeros:
         raise ShardError("damaged", "it is cut short, with no end-of-archive marker; copy it again")
 
 
@@ -157,7 +166,7 @@ def _pax_fields(data: bytes, offset: int) -> dict[bytes, bytes]:
             raise ShardError("damaged", f"the PAX header at byte {offset:,} is corrupt; copy the shard again")
         if key.startswith(b"GNU.sparse."):
             fields[b"sparse"] = value
-        elif key in (b"path", b"size"):
+        if key in (b"path", b"size", b"GNU.sparse.name"):
             fields[key] = value
         position = end
     return fields
