@@ -72,7 +72,7 @@ class Checkpoint:
         model, report = self.load(from_pretrained, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise ConfigError(
-                f"{self.where} {self.label} lacks {len(missing):,} of a {type(model).__name__}'s weights, "
+                f"{self.where} {self.label} lacks {len(missing):,} of the weights of {type(model).__name__}, "
                 f"such as {missing[0]}. Download it again, or name another model."
             )
         return model.to(device).eval().requires_grad_(False)

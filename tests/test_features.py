@@ -71,6 +71,24 @@ def test_a_round_trip_pads_shapes_and_rebuilds_masks(tmp_path, workers):
     torch.testing.assert_close(numbers, expected, equal_nan=True)
 
 
+def test_format_version_1_still_opens():
+    """`prepare` wrote the fixture from a red image and a clip, with an encoder that returns the pixels."""
+    [batch] = Loader(task="features", sources=[{"shards": VERSION_1}], batch_size=2, evaluate=True, workers=0)
+    assert (batch["keys"], batch["text"]) == (["000000", "000001"], ["a red photo", "the clip of a café"])
+    assert (batch["latent"].shape, batch["text_embedding"].shape) == ((2, 3, 5, 4, 8), (2, 16, 32))
+    assert batch["latent"][0, :, 0, 3, 5].tolist() == [1, -1, -1]
+    assert batch["latent_mask"].sum(dim=(1, 2, 3)).tolist() == [1 * 4 * 6, 5 * 4 * 8]
+    assert batch["text_embedding"][1, 0, :3].tolist() == [-0.55078125, -1.203125, -0.92578125]
+    assert batch["text_mask"].sum(dim=1).tolist() == [4, 6]
+    assert [batch[name][1] for name in ("height", "width", "num_frames", "fps", "aesthetic_score")] == [
+        4,
+        8,
+        5,
+        24,
+        5.5,
+    ]
+
+
 def test_the_mask_comes_from_the_stored_length_and_not_from_the_values(tmp_path):
     text = values(4, 6)
     text[1] = text[3] = 0

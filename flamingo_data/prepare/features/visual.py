@@ -91,7 +91,7 @@ class Autoencoder(VisualEncoder):
         kind: Any = getattr(diffusers, str(class_name), None)
         if not hasattr(kind, "encode"):
             raise ConfigError(
-                f"{_WHERE} {self.label} is a {class_name or 'model of another library'}, which is no autoencoder of "
+                f"{_WHERE} {self.label} ({class_name or 'no _class_name'}) is no autoencoder of "
                 f"diffusers {diffusers.__version__}. In a pipeline, set 'subfolder: vae'; or use 'callable'."
             )
         lean = diffusers.utils.is_accelerate_available()  # Asking for it in vain prints a long warning.
@@ -102,7 +102,7 @@ class Autoencoder(VisualEncoder):
             try:
                 model.enable_tiling()
             except (AttributeError, NotImplementedError):
-                raise ConfigError(f"A {class_name} cannot encode in tiles. Remove {_WHERE}.tiling.") from None
+                raise ConfigError(f"{class_name} cannot encode in tiles. Remove {_WHERE}.tiling.") from None
         sees_time = any(isinstance(module, torch.nn.Conv3d) for module in getattr(model, "encoder", model).modules())
         return functools.partial(self._encode if sees_time else self._encode_frames, model)
 

@@ -122,8 +122,8 @@ class FeaturesTask(Task):
 
 def _number(metadata: Mapping[str, Any], names: Sequence[str]) -> float:
     """NaN where the shard does not say."""
-    usable = (value for value in map(metadata.get, names) if type(value) in (int, float) and abs(value) < 1e38)
-    return float(next(usable, math.nan))
+    values = (metadata[name] for name in names if name in metadata)
+    return float(next((value for value in values if type(value) in (int, float) and abs(value) < 1e38), math.nan))
 
 
 def _check_one_kind(examples: list[Example]) -> None:
