@@ -72,6 +72,12 @@ def test_a_spreadsheets_numbers_headers_and_paths(folder):
     assert not any(record.problem for record in records(shards))
 
 
+def test_numbers_written_as_text(folder):
+    row = {"file": "a.mp4", "fps": "２９．９７", "cut": ["0", "9"], "resolution": {"height": "1 080"}, "width": "n/a"}
+    (read,) = rows(source(put(folder / "m.json", json.dumps([row]))))
+    assert read == {**row, "fps": 29.97, "cut": [0, 9], "resolution": {"height": 1080}}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_combine_list_joins_tables_with_their_folders(folder, tmp_path, encoding):
     put(tmp_path / "one.json", json.dumps([{"path": "a.mp4", "cap": ["x"], "resolution": {"height": 4, "width": 6}}]))

@@ -7,6 +7,7 @@ import csv
 import json
 import os
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,7 +25,7 @@ CAPTION_COLUMNS = ("captions", "cap", "caption", "text")
 _COUNTS = ("num_frames", "height", "width")
 _NUMBERS = (*_COUNTS, "fps", "duration", "score", "score_rejected")
 _STRUCTURES = ("cut", "crop", "resolution")
-_THOUSANDS = re.compile(r"\d{1,3}([,.' \xa0\u202f]\d{3})+")
+_THOUSANDS = re.compile(r"\d{1,3}([,.' ]\d{3})+")
 _ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.gz)?[\"\s,;]*$", re.IGNORECASE)
 _LONGEST_LITERAL = 100_000
 
@@ -73,22 +74,32 @@ def _combined_tables(path: str, home: str, base: str, limits: Limits) -> Iterato
 
 def _typed(name: str, cell: Any) -> Any:
     """A spreadsheet's cell as JSON would hold it. What does not convert stays, for the task to refuse."""
-    if not isinstance(cell, str):
-        return cell
+    if name in _STRUCTURES:
+        cell = _literal(cell) if isinstance(cell, str) else cell
+        if isinstance(cell, dict):
+            return {side: _as_number(pixels, whole=True) for side, pixels in cell.items()}
+        return [_as_number(position, whole=True) for position in cell] if isinstance(cell, (list, tuple)) else cell
     if name in _NUMBERS:
-        with suppress(ValueError, ZeroDivisionError, OverflowError):
-            return _number(cell.strip(), whole=name in _COUNTS)
-    elif name in _STRUCTURES:
-        return _literal(cell)
-    elif cell.startswith("["):  # Any column may be named as the one that lists captions.
+        return _as_number(cell, whole=name in _COUNTS)
+    if isinstance(cell, str) and cell.startswith("["):  # Any column may be named as the one that lists captions.
         captions = _literal(cell)
         if isinstance(captions, list) and all(isinstance(caption, str) for caption in captions):
             return captions
     return cell
 
 
+def _as_number(cell: Any, whole: bool) -> Any:
+    try:
+        return _number(cell, whole) if isinstance(cell, str) else cell
+    except (ValueError, ZeroDivisionError):
+        return cell
+
+
 def _number(text: str, whole: bool) -> float:
     """Also `1,080`, `29,97` and ffprobe's `30000/1001`."""
+    if whole and text.isdecimal():
+        return int(text)
+    text = unicodedata.normalize("NFKC", text).strip()
     if whole and _THOUSANDS.fullmatch(text) and not text.endswith(".000"):
         return int(re.sub(r"\D", "", text))
     numerator, _, denominator = text.replace(",", ".").partition("/")

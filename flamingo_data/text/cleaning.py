@@ -14,8 +14,8 @@ _WITHOUT_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", "
 # `html.unescape` raises on a number with more digits than `int` accepts.
 _ENDLESS_ENTITY = re.compile(r"&#\d{100,};?")
 
-# Each pattern starts only at the start of a word or has a bounded length, so none is quadratic.
-_TAG = re.compile(r"<!--.{0,2000}?-->|</?[a-z][^<>]{0,2000}>", re.DOTALL)
+# No pattern can start inside a run that it has just failed on, so none is quadratic.
+_TAG = re.compile(r"<(?:!--|/?[a-z])[^<>]*>")
 _IDEOGRAPHS = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]+")
 _WEB_NOISE = re.compile(
     r"""
