@@ -1,5 +1,6 @@
 """Conversations and documents through the converters, the loader and a model."""
 
+import functools
 import json
 
 import pytest
@@ -138,7 +139,10 @@ def test_converted_llava_and_obelics_load(tmp_path):
         assert batch["images"][0, :2, 0, 0, 0, 0].tolist() == [20, 10]
 
 
-def test_a_tiny_llava_learns_to_name_what_it_sees(tmp_path):
+def test_a_tiny_llava_learns_to_name_what_it_sees(tmp_path, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # On busy cores, more threads only wait for each other.
+
     def sample(number):
         answers = ["A cat", "Two dogs"][: 1 + number % 4 // 3]
         if number % 5 == 4:
@@ -173,7 +177,6 @@ def test_a_tiny_llava_learns_to_name_what_it_sees(tmp_path):
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
-    print(losses[0], losses[-1], loss_of(batch, -batch["images"]).item())
     assert losses[-1] < losses[0] / 50
     # Only the pixels tell the answers apart, so it fails on swapped ones.
     assert loss_of(batch, -batch["images"]) > 5 * losses[-1]

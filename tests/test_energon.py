@@ -277,8 +277,9 @@ class Raw(Task):
 ENERGON = """
 import json, pathlib, sys
 import numpy, yaml
-from megatron.energon import WorkerConfig, get_dataset_from_config
+from megatron.energon import WorkerConfig
 from megatron.energon.cli.main import main
+from megatron.energon.dataset_config import get_dataset_from_config
 from megatron.energon.flavors.webdataset.sample_decoder import SampleDecoder
 
 found = {}
