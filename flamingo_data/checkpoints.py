@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model")
+_LOCAL_RANKS = ("LOCAL_RANK", "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def find_device(setting: str) -> torch.device:
     """`auto` is this process's GPU, or the CPU if there is none."""
     if setting in ("auto", "cuda") and torch.cuda.is_available():
-        local_rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0
+        local_rank = next(filter(None, map(os.environ.get, _LOCAL_RANKS)), "0")
         return torch.device("cuda", int(local_rank) % torch.cuda.device_count())
     try:
         return torch.empty(0, device="cpu" if setting == "auto" else setting).device

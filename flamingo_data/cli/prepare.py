@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     if world_size > 1:
         # The rank that finishes last reports on the whole folder.
         share = f"Rank {rank} of {world_size} made {counted(outcome.written, 'shard')}."
-        lines = [share] if outcome.unfinished else [share, *lines]
+        lines = [f"{share} Other ranks have {outcome.unfinished:,} to go."] if outcome.unfinished else [share, *lines]
     show_result(args, asdict(outcome), "\n".join(lines))
     # torchrun stops all ranks as soon as one fails, so a problem with the data is left to the last.
     is_last = outcome.written and not outcome.unfinished

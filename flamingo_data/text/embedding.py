@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -129,9 +130,10 @@ class TextEmbedder:
     def _load_tokenizer(self, transformers: Any) -> Any:
         try:
             tokenizer = self._tokenizer.load(transformers.AutoTokenizer.from_pretrained)
-        except ConfigError:
-            for module in ("sentencepiece", "google.protobuf"):  # Without them, `spiece.model` cannot be read.
-                checks.import_extra(module, "features", "This text encoder")
+        except ConfigError as error:
+            if re.search("sentencepiece|protobuf|tiktoken", str(error.__cause__), re.IGNORECASE):
+                for module in ("sentencepiece", "google.protobuf"):
+                    checks.import_extra(module, "features", "Reading spiece.model")
             raise
         # Given no tokenizer files, transformers 5 builds one that knows no word.
         if tokenizer.vocab_size <= len(tokenizer.added_tokens_decoder) + 1:
