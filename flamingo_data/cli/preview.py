@@ -9,6 +9,7 @@ The page needs no other file and no network. Nothing is written to the config's 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 from collections.abc import Mapping
 from itertools import islice
@@ -82,7 +83,7 @@ def _changes(args: argparse.Namespace) -> dict[str, Any]:
 
     keys = read_config(args.config)
     changes = {"workers": 0, "state_dir": None, "pin_memory": False, "image_processor": args.image_processor}
-    for name, default in {"rank": 0, "world_size": 1, "batches_per_epoch": args.batches}.items():
+    for name, default in {"rank": 0, "world_size": _fewest_ranks(keys), "batches_per_epoch": args.batches}.items():
         if keys.get(name) is None:
             changes[name] = default
     if args.seed is not None:
@@ -93,9 +94,17 @@ def _changes(args: argparse.Namespace) -> dict[str, Any]:
     return changes
 
 
+def _fewest_ranks(keys: Mapping[str, Any]) -> int:
+    """A config for a cluster may have more lanes than one rank's batch can draw from."""
+    lanes, rows = keys.get("lanes"), keys.get("batch_size")
+    if isinstance(lanes, int) and isinstance(rows, int) and lanes > 0 and not keys.get("evaluate"):
+        return lanes // math.gcd(lanes, rows)
+    return 1
+
+
 def _worded(result: Mapping[str, Any], output: Path) -> str:
     stats, batches = result["stats"], len(result["batches"])
-    lines = [f"{batches:,} {'batch' if batches == 1 else 'batches'} of {counted(stats['delivered'], 'sample')} in all"]
+    lines = [f"{batches:,} {'batch' if batches == 1 else 'batches'}, {counted(stats['delivered'], 'sample')}"]
     for title, counts in ("skipped", stats["skipped"]), ("failed shards", stats["shard_errors"]):
         if counts:
             lines.append(f"  {title}: {', '.join(f'{count:,} {reason}' for reason, count in sorted(counts.items()))}")

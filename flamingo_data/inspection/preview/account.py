@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -72,7 +73,8 @@ def _faults(title: str, counts: Mapping[str, int], examples: Mapping[str, Sequen
 def _incident(incident: Mapping[str, str]) -> Html:
     key = joined([tag("code.key", clipped(incident["key"])), " in "]) if "key" in incident else None
     detail = tag("p", clipped(incident["detail"], 400)) if incident["detail"] else None
-    return tag("li", key, tag("code.shard", clipped(incident["shard"])), detail)
+    shard = incident["shard"].removeprefix(os.path.join(os.getcwd(), ""))
+    return tag("li", key, tag("code.shard", clipped(shard)), detail)
 
 
 def _field(name: str, facts: Mapping[str, Any]) -> Html:

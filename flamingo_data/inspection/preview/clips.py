@@ -51,7 +51,7 @@ class Videos:
             ids, mask = (torch.atleast_2d(tensor[row])[0] for tensor in tensors)  # Extra images repeat the prompt.
             kept = ids[mask.bool()].tolist()
             facts = tag("span.facts", f"{len(kept):,} tokens · {len(ids) - len(kept):,} padding")
-            yield tag("div.prompt", words.text(kept), facts)
+            yield tag("div.prompt", tag("span.facts", "as tokens"), words.text(kept), facts)
 
 
 def feature_rows(batch: Mapping[str, Any]) -> Iterator[Html]:
@@ -62,7 +62,8 @@ def feature_rows(batch: Mapping[str, Any]) -> Iterator[Html]:
         shown = latent[: 3 if len(latent) >= 3 else 1]
         numbers = {name: float(batch[name][row]) for name in ("width", "height", "num_frames", "fps")}
         details = [
-            f"latent mean {latent.mean():.3g}, std {latent.std(correction=0):.3g}",
+            f"channels shown: {len(shown)} of {len(latent)}",
+            f"mean {latent.mean():.3g}, std {latent.std(correction=0):.3g}",
             *(f"{name} {value:g}" for name, value in numbers.items() if not math.isnan(value)),
         ]
         yield card(
@@ -75,7 +76,7 @@ def feature_rows(batch: Mapping[str, Any]) -> Iterator[Html]:
             tag("div.latent", _strip(shown, [True] * frames, Levels.spanning(shown))),
             _caption(batch["text"][row]),
             tag("p.facts", " · ".join(details)),
-            wide=frames > 1,
+            wide=len(mask) > 1,
         )
 
 

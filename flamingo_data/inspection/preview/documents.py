@@ -45,17 +45,18 @@ class Documents:
         return sum((_count(self._examples(batch, row), batch) for row in range(len(batch["keys"]))), Counter())
 
     def rows(self, batch: Mapping[str, Any]) -> Iterator[Html]:
-        for row in range(len(batch["keys"])):
-            examples = self._examples(batch, row)
+        rows = [self._examples(batch, row) for row in range(len(batch["keys"]))]
+        wide = not all(example.is_short() for examples in rows for example in examples)
+        for number, examples in enumerate(rows, 1):
             counts = _count(examples, batch)
             tokens = sum(counts.values()) - counts["padding"]
             facts = [f"{tokens:,} tokens", f"{counts['loss']:,} loss", f"{counts['padding']:,} padding"]
             if "segment_ids" in batch:
                 segments = self._room.fill(self._segment(*each) for each in enumerate(examples, 1))
-                yield card(f"row {row + 1}", facts, meter(counts), tag("div.grid", segments), wide=True)
+                yield card(f"row {number}", facts, meter(counts), tag("div.flow", segments), wide=True)
             else:
                 [example] = examples
-                yield card(example.key, facts, meter(counts), self._body(example), wide=not example.is_short())
+                yield card(example.key, facts, meter(counts), self._body(example), wide=wide)
 
     def _examples(self, batch: Mapping[str, Any], row: int) -> list[_Example]:
         images = [_image(batch, row, slot) for slot in range(batch["num_images"][row])]
@@ -78,7 +79,7 @@ class Documents:
         return tag("section.segment" if example.is_short() else "section.segment.wide", header, self._body(example))
 
     def _body(self, example: _Example) -> Html:
-        return tag("div.grid", self._room.fill(self._chunks(example)))
+        return tag("div.flow", self._room.fill(self._chunks(example)))
 
     def _chunks(self, example: _Example) -> Iterator[Html]:
         """The text before the first image, and then each image with the text that follows it."""
@@ -127,9 +128,7 @@ def _places(task: TokenTask, ids: list[int], images: Sequence[torch.Tensor]) -> 
     """Where the images stand if `task` wrote the text, as far as that holds."""
     places, start = [], 0
     for image in images:
-        placeholders = getattr(task, "placeholders", None)
-        varies = placeholders and not placeholders.fixed_ids
-        wanted = placeholders._expanded(*image.shape[-2:]) if placeholders and varies else task.image_token_ids()
+        wanted = _placeholder_ids(task, image)
         try:
             start = ids.index(wanted[0], start)
         except (ValueError, IndexError):
@@ -139,6 +138,13 @@ def _places(task: TokenTask, ids: list[int], images: Sequence[torch.Tensor]) -> 
         places.append(range(start, start + len(wanted)))
         start += len(wanted)
     return places
+
+
+def _placeholder_ids(task: TokenTask, image: torch.Tensor) -> list[int]:
+    placeholders = getattr(task, "placeholders", None)
+    if placeholders is None or placeholders.fixed_ids:
+        return task.image_token_ids()
+    return placeholders._expanded(*image.shape[-2:])
 
 
 def _count(examples: Sequence[_Example], batch: Mapping[str, Any]) -> Counter[str]:

@@ -66,15 +66,16 @@ def describe(leaf: Any) -> dict[str, Any]:
 def worded(facts: Mapping[str, Any]) -> tuple[str, str]:
     """The shape, and the rest, of what `describe` returned."""
     ends = [f"{end:.3g}" if isinstance(end, float) else str(end) for end in facts.get("range", ())]
+    span = f"all {ends[0]}" if len(set(facts.get("range", ()))) == 1 else " to ".join(ends)
     faults = f"{facts['non_finite']:,} not finite" if "non_finite" in facts else ""
-    return " × ".join(map(str, facts["shape"])), ", ".join(filter(None, [facts["type"], " to ".join(ends), faults]))
+    return str(tuple(facts["shape"])), ", ".join(filter(None, [facts["type"], span, faults]))
 
 
 class Fields:
     """Shows each field that has an entry for every row."""
 
     def __init__(self, tokenizer: Any, room: Room) -> None:
-        self._vocabulary = len(tokenizer) if hasattr(tokenizer, "decode") else 0
+        self._room, self._vocabulary = room, len(tokenizer) if hasattr(tokenizer, "get_vocab") else 0
         self._words = Words(tokenizer, room) if self._vocabulary else None
 
     def rows(self, batch: Any) -> Iterator[Html]:
@@ -83,7 +84,7 @@ class Fields:
             own = {name: leaf[row] for name, leaf in fields.items() if _length(leaf) == count}
             key = next((own.pop(name) for name in ("keys", "key", "__key__") if name in own), f"row {row + 1}")
             entries = (joined([tag("dt", name), tag("dd", self._value(name, own))]) for name in own)
-            yield card(key, [], tag("dl.fields", joined(entries)))
+            yield card(key, [], tag("dl.fields", self._room.fill(entries)))
 
     def _value(self, name: str, row: Mapping[str, Any]) -> Html:
         value = row[name]
@@ -97,7 +98,7 @@ class Fields:
         if value.numel() <= _MOST_NUMBERS_SPELT_OUT:
             numbers = value.flatten().tolist()
             return tag("code", ", ".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in numbers))
-        return tag("code", ", ".join(worded(describe(value))))
+        return tag("code", " ".join(worded(describe(value))))
 
     def _decoded(self, ids: torch.Tensor, row: Mapping[str, Any]) -> Html | None:
         """Where the names and shapes are those of transformers."""

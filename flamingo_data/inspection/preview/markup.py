@@ -18,7 +18,7 @@ class Html(str):
     """Needs no more escaping."""
 
 
-def tag(name: str, *children: object, **attributes: object) -> Html:
+def tag(name: str, /, *children: object, **attributes: object) -> Html:
     """`name` may carry classes, as in `div.row.wide`. A child that is None is left out."""
     element, *classes = name.split(".")
     attributes = {"class": " ".join(classes).strip() or None, **attributes}

@@ -21,7 +21,7 @@ from flamingo_data.tasks.features import FeaturesTask
 from flamingo_data.tasks.tokens import TokenTask
 from flamingo_data.tasks.video.task import BucketedVideoTask, VideoTask
 
-#: For the batches. The last picture and the side of the page come on top.
+#: For the batches. The part that crosses it and the side of the page come on top.
 MOST_BYTES = 16 * MB
 
 
@@ -89,7 +89,7 @@ class Page:
 
     def _body(self, summary: Mapping[str, Any]) -> Html:
         stats = summary["stats"]
-        totals = {"batches": stats["batches"], "samples": stats["delivered"], "skipped": sum(stats["skipped"].values())}
+        totals = {"delivered": stats["delivered"], "skipped": sum(stats["skipped"].values())}
         top = tag(
             "header.top",
             tag("div", tag("p.brand", "flamingo-data preview"), tag("h1", self._title)),

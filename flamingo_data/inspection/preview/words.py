@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ class Words:
             may_grow = end < len(ids) and losses[end] == losses[start] and ids[end] not in self._special
             if whole.endswith("\ufffd") and may_grow and len(piece) < _MOST_TOKENS_IN_A_PIECE:
                 continue
-            first, *lines = whole[len(os.path.commonprefix([self._decode(before), whole])) :].split("\n")
+            first, *lines = _after(self._decode(before), whole).split("\n")
             text = joined([first, *(joined([tag("i.newline"), "\n", line]) for line in lines)])
             kind = "span" + ".loss" * losses[start] + ".special" * (piece[0] in self._special)
             yield tag(kind, text, title=" ".join(map(str, piece)))
@@ -39,3 +38,9 @@ class Words:
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _after(known: str, whole: str) -> str:
+    """`known` may end in part of a character that `whole` completes."""
+    differences = (place for place, (old, new) in enumerate(zip(known, whole)) if old != new)
+    return whole[next(differences, len(known)) :]
