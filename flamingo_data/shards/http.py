@@ -94,7 +94,9 @@ class HttpStream(RetryingStream):
         except FlamingoDataError:
             raise
         except (InvalidURL, ValueError):
-            raise self._refusal("it is not a valid URL. Check the host and the port") from None
+            raise self._refusal(
+                "it is not a valid URL. Check the host and the port, and percent-encode a password"
+            ) from None
         self._note_contact()
         self._response, headers = response, response.headers
         span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))

@@ -11,7 +11,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tgz|tar(?:\.\w{1,4})?))(?![\w.])")
 # Secret keys hold slashes, and people paste them unescaped.
-_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)(?:[^?\s]*|\S*?)|[^/?\s]*)@")
+_USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)(?:[^?\s]*|\S*?)|[^/?\s]*)@(?![^/?\s]*@)")
 _QUERY = re.compile(r"\?[^\s'\"]+")
 _WILDCARD = re.compile(r"[*?\[]")
 

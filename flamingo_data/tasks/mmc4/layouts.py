@@ -17,6 +17,8 @@ from flamingo_data.tasks.mmc4.embedded import Payload, Record
 from flamingo_data.text.encoder import TextEncoder
 
 _SMALLEST_IMAGE_BYTES = 11_000
+# Each broken image costs a new layout of the whole document.
+_MOST_BROKEN_IMAGES = 100
 _PLACEHOLDER = re.compile(r"(_!_IMAGE\d+_!_)")
 
 
@@ -33,7 +35,7 @@ class Page:
     def __init__(self, record: Record, encoder: TextEncoder, limits: Limits, threshold: float) -> None:
         sentences, entries = record.fields.get("text_list"), record.fields.get("image_info")
         if not (isinstance(sentences, list) and isinstance(entries, list)):
-            found = ", ".join(list(record.fields)[:8]) or "none"
+            found = ", ".join(map(repr, list(record.fields)[:8])) or "none"
             raise BadSample("malformed_document", f"it needs the lists text_list and image_info; its keys are {found}")
         if not all(isinstance(sentence, str) for sentence in sentences):
             raise BadSample("malformed_document", "text_list holds something other than text")
@@ -49,6 +51,7 @@ class Page:
         self._sentences, self._encoder, self._threshold = sentences, encoder, threshold
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+        _check_broken(without)
         candidates = [index for index in self._candidates if index not in without]
         similarity = self._similarity[candidates]
         rows, columns = linear_sum_assignment(-similarity)
@@ -78,7 +81,9 @@ class Chat:
         ]
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
-        runs, images = [[self._texts[0]]], []
+        _check_broken(without)
+        runs = [[self._texts[0]]]
+        images: list[int] = []
         for index, text in enumerate(self._texts[1:]):
             if index not in without:
                 if len(images) == max_images:
@@ -88,6 +93,11 @@ class Chat:
                 runs.append([])
             runs[-1].append(text)
         return Layout(OPENING.join(self._encoder.clean("".join(run)) for run in runs), images)
+
+
+def _check_broken(images: Collection[int]) -> None:
+    if len(images) > _MOST_BROKEN_IMAGES:
+        raise BadSample("corrupt_image", f"over {_MOST_BROKEN_IMAGES} of its images are broken")
 
 
 def _matrix(rows: Any, images: int, sentences: int, limits: Limits) -> NDArray[np.float64]:
