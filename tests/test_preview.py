@@ -139,12 +139,12 @@ def test_only_answers_are_marked_and_every_character_survives(config, tokenizers
         ),
     ],
 )
-@pytest.mark.parametrize("kind", ["conversation", "interleaved"])
+@pytest.mark.parametrize("kind", [{"type": "conversation"}, {"type": "interleaved", "format": "neva"}])
 def test_runs_of_patch_tokens_are_collapsed_also_where_images_touch(config, kind, task, labels):
     images = chats.picture(60, 40, 20), chats.picture(200, 20, 60)
     chat = chats.members({"conversations": chats.turns("<image><image>Which one?", "The red one")}, *images)
-    sample = chat if kind == "conversation" else chats.page(*images, "Two dogs.")
-    page, _ = preview(config(sources=shard(a=sample), task={"type": kind, **task}, evaluate=True))
+    sample = chat if kind["type"] == "conversation" else chats.page(*images, "Two dogs.")
+    page, _ = preview(config(sources=shard(a=sample), task={**kind, **task}, evaluate=True))
     assert (page.texts("figcaption"), shades(page)) == (labels, [60, 200])
     assert not re.search("<image>|<extra_id_", "".join(page.texts(".text")))
     if "aspect" in task:
