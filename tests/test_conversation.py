@@ -6,14 +6,17 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings, strategies
 from PIL import Image
+from tokenizers import AddedToken
 from torchvision import transforms
 
-from flamingo_data.errors import ConfigError
-from flamingo_data.loader.task import Sample
+from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.loader.task import Sample, attempt
 from flamingo_data.media.recipes import CLIP_MEAN
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.conversation import ConversationTask
+from flamingo_data.tasks.tokens import Example
 from tests.support.chats import (
     chat,
     chat_tokenizer,
@@ -150,6 +153,35 @@ def from_roles(*roles):
 def test_bad_input_is_a_skip_with_a_reason(task, sample, why):
     assert reason(task, sample) == why
     assert task.advice({why: 1})
+
+
+WORDS = strategies.sampled_from(["", " ", "a", "<image>", "human", "gpt", "system", "0.png", "\ud800", "</s>"])
+VALUES = strategies.none() | strategies.booleans() | strategies.integers(-1, 2) | strategies.floats() | WORDS
+TURNS = strategies.fixed_dictionaries({"from": WORDS, "value": WORDS}, optional={"label": VALUES})
+FIELDS = ["conversations", "texts", "images", "matched_text_indices", "context", "answers", "answer_weights", "caption"]
+RECORDS = strategies.dictionaries(
+    strategies.sampled_from(FIELDS), VALUES | strategies.lists(VALUES | TURNS) | strategies.lists(WORDS), max_size=4
+)
+
+
+@pytest.mark.parametrize("setting", ["conversation", "interleaved", {"type": "interleaved", "format": "neva"}])
+def test_no_record_makes_a_task_fail(setting):
+    task = make_task(setting, context())
+
+    @settings(max_examples=150)
+    @given(RECORDS, strategies.integers(0, 2))
+    def check(record, images):
+        sample = Sample("k", members(record, *[9] * images))
+        assert isinstance(attempt(task.prepare, sample, sample), (Example, Skip))
+
+    check()
+
+
+def test_an_image_token_that_needs_spaces_around_it_is_refused():
+    tokenizer = chat_tokenizer(markers=[])
+    tokenizer.add_tokens([AddedToken("<image>", single_word=True)])
+    with pytest.raises(ConfigError, match="touches a word"):
+        ConversationTask(context(tokenizer=tokenizer))
 
 
 def test_preparing_leaves_the_sample_and_the_tokenizer_unchanged():

@@ -54,6 +54,8 @@ class Placeholders:
             raise ConfigError("placeholder.use_im_start_end needs three placeholder.tokens: start, patch and end.")
         self.marker = self.tokens[len(self.tokens) // 2]
         self._marker_id = encoder.token_id(self.marker)
+        if self._marker_id not in encoder.encode_bare(f"a{self.marker}a"):
+            raise ConfigError(f"The tokenizer splits {self.marker} where it touches a word. Add it as a special token.")
         self.token_ids = [encoder.token_id(token) for token in self.tokens]
         #: Every image's ids, or None if they depend on its size.
         self.fixed_ids = self._fixed_ids() if patch_size else self.token_ids
@@ -82,9 +84,13 @@ class Placeholders:
         if self.fixed_ids:
             return self.fixed_ids
         size = self._aspect.measure(image, limits)
-        if ids := self._expanded(*size):
+        if ids := self.ids_at(*size):
             return ids
         raise BadSample("extreme_aspect_ratio", f"at {size[1]}x{size[0]} pixels it has too few whole patches")
+
+    def ids_at(self, height: int, width: int) -> list[int]:
+        """The ids of an image that has this size once it is processed."""
+        return self.fixed_ids or self._expanded(height, width)
 
     def cut(
         self, ids: list[int], labels: list[int], expansions: Sequence[list[int]], max_tokens: int, start: int = 0
