@@ -118,7 +118,7 @@ class Preparation:
             unfinished=len(totals.unfinished),
             skipped={reason: count for reason, count in totals.skipped.items() if reason not in faults},
             bad_inputs={reason.removeprefix(SHARD_FAULT): count for reason, count in faults.items()},
-            examples={reason.removeprefix(SHARD_FAULT): case for reason, case in totals.examples.items()},
+            examples={why.removeprefix(SHARD_FAULT): case.rstrip(": ") for why, case in totals.examples.items()},
         )
 
 
