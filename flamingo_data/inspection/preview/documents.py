@@ -142,9 +142,7 @@ def _places(task: TokenTask, ids: list[int], images: Sequence[torch.Tensor]) -> 
 
 def _placeholder_ids(task: TokenTask, image: torch.Tensor) -> list[int]:
     placeholders = getattr(task, "placeholders", None)
-    if placeholders is None or placeholders.fixed_ids:
-        return task.image_token_ids()
-    return placeholders._expanded(*image.shape[-2:])
+    return placeholders.ids_at(*image.shape[-2:]) if placeholders else task.image_token_ids()
 
 
 def _count(examples: Sequence[_Example], batch: Mapping[str, Any]) -> Counter[str]:

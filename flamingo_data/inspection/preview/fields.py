@@ -93,8 +93,8 @@ class Fields:
             return tag("p.text", clipped(text, _LONGEST_TEXT), dir="auto")
         if is_picture(value) and min(value.shape[1:]) >= _LEAST_PICTURE_SIDE:
             return tag("figure", picture(value))
-        if name == "input_ids" and (text := self._decoded(value, row)):
-            return text
+        if name == "input_ids" and (decoded := self._decoded(value, row)):
+            return decoded
         if value.numel() <= _MOST_NUMBERS_SPELT_OUT:
             numbers = value.flatten().tolist()
             return tag("code", ", ".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in numbers))

@@ -32,7 +32,7 @@ def _heart() -> list[Point]:
     return [(math.sin(angle) ** 3, -height / 16 - 0.1) for angle, height in zip(angles, heights)]
 
 
-SHAPES = {
+SHAPES: dict[str, list[Point]] = {
     "circle": _ring(60, 0.9),
     "square": [(-0.78, -0.78), (0.78, -0.78), (0.78, 0.78), (-0.78, 0.78)],
     "triangle": [(0, -0.9), (1, 0.8), (-1, 0.8)],
@@ -77,7 +77,8 @@ class Scene:
     @classmethod
     def named(cls, name: str) -> Scene:
         """Always the same scene for one name."""
-        return cls(name, *(pick(list(table), name, n) for n, table in enumerate((COLOURS, SHAPES, PLACES, TIMES))))
+        choices = list(COLOURS), list(SHAPES), list(PLACES), list(TIMES)
+        return cls(name, *(pick(words, name, number) for number, words in enumerate(choices)))
 
     def __str__(self) -> str:
         return f"{self.colour} {self.shape} above {self.place} {self.time}"
