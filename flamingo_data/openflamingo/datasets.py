@@ -17,7 +17,6 @@ from flamingo_data.loader.controls import Controls
 from flamingo_data.loader.engine import Engine
 from flamingo_data.loader.ranks import find_rank
 from flamingo_data.loader.state_dir import StateDir
-from flamingo_data.loader.task import Task
 from flamingo_data.openflamingo.arguments import Arguments
 from flamingo_data.openflamingo.batches import LaionBatches, Mmc4Batches
 from flamingo_data.openflamingo.counts import count_batches
@@ -25,6 +24,7 @@ from flamingo_data.shards.patterns import ShardSpec, expand_shards
 from flamingo_data.shards.shard_set import TarShards
 from flamingo_data.shards.streams import Reading
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.tokens import TokenTask
 
 
 class SharedEpoch:
@@ -130,12 +130,11 @@ def get_dataset_size(shards: ShardSpec) -> tuple[int | None, int]:
 
 
 def _context(given: Arguments, image_processor: Any, tokenizer: Any) -> TaskContext:
-    context = TaskContext(tokenizer, image_processor, fast_decode=given.checked("data_fast_decode", checks.flag))
-    context.encoder.required_pad_id()
-    return context
+    return TaskContext(tokenizer, image_processor, fast_decode=given.checked("data_fast_decode", checks.flag))
 
 
-def _data_info(given: Arguments, name: str, dataset_type: str, task: Task, epoch: int, floor: bool) -> DataInfo:
+def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, epoch: int, floor: bool) -> DataInfo:
+    task.encoder.required_pad_id()  # Fails now, and not at the first batch.
     limits, storage_options = Limits.of(given.get("data_limits")), given.get("data_storage_options")
     shards = TarShards(expand_shards(given.required(f"{name}_shards"), limits, storage_options), storage_options)
     batch_size = given.checked(f"batch_size_{name}", checks.whole_number)
