@@ -158,9 +158,9 @@ def test_a_name_from_a_listing_never_reaches_a_shell(tmp_path, pattern):
 
 def test_a_name_from_a_file_never_reaches_a_shell(tmp_path):
     os.mkdir(".nv-meta")
-    sample_type = {"__module__": "megatron.energon", "__class__": "TextSample"}
+    sample_type = {"__module__": "megatron.energon", "__class__": "CaptioningSample"}
     (tmp_path / ".nv-meta/dataset.yaml").write_text(
-        json.dumps({"sample_type": sample_type, "field_map": {"text": "txt"}})
+        json.dumps({"sample_type": sample_type, "field_map": {"image": "bin", "caption": "txt"}})
     )
     (tmp_path / ".nv-meta/split.yaml").write_text(json.dumps({"split_parts": {"train": ODD_NAMES}}))
     with pytest.raises(NoUsableDataError, match="missing shards"):

@@ -81,6 +81,9 @@ def _as_bad_sample() -> Iterator[None]:
         yield
     except (BadSample, MemoryError):
         raise
+    except Image.DecompressionBombError:  # A few of Pillow's decoders insist on its process-wide limit.
+        advice = "raise both limits.pixels and PIL.Image.MAX_IMAGE_PIXELS to allow it"
+        raise BadSample("image_too_large", f"it has more pixels than Pillow decodes; {advice}") from None
     except Exception as error:  # Pillow's decoders raise nearly every built-in type on damaged input.
         raise BadSample("corrupt_image", str(error) or type(error).__name__) from None
 

@@ -14,6 +14,7 @@ from flamingo_data.text.parsing import as_utf8, parse_json
 
 _PAYLOAD_START = re.compile(rb'"(?:image_base64|base64_image)"\s*:\s*"')
 _LONGEST_URI_HEAD = 100
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Payload:
@@ -37,8 +38,8 @@ class Payload:
             return pybase64.b64decode(self._text, validate=True)
         except ValueError:
             try:  # Slower, but it takes stray spaces, missing padding and the URL-safe alphabet.
-                text = b"".join(bytes(self._text).split()).rstrip(b"=")
-                return pybase64.b64decode(text + b"=" * (-len(text) % 4), altchars=b"-_")
+                text = b"".join(bytes(self._text).split()).rstrip(b"=").translate(_FROM_URL_SAFE)
+                return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
             except ValueError as error:
                 raise BadSample("corrupt_image", f"its base64 is invalid: {error}") from None
 
