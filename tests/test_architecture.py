@@ -22,7 +22,7 @@ LAYERS = [
     ["media", "text"],
     ["shards"],
 ]
-BASE = ["checks", "errors", "files", "limits", "randomness"]
+BASE = ["checkpoints", "checks", "digests", "errors", "files", "limits", "processes", "randomness"]
 DEPTH = {name: depth for depth, names in enumerate([*LAYERS, BASE]) for name in names}
 
 

@@ -126,7 +126,8 @@ for _ in zip(*loaders):
 
 
 @pytest.mark.parametrize("ending", ["break", "raise", "interrupt", "kill"])
-def test_a_trainer_that_ends_leaves_nothing_behind(ending, shards):
+def test_a_trainer_that_ends_leaves_nothing_behind(ending, tmp_path):
+    shards = number_shards(tmp_path, [400] * 4)  # More than a pipe holds, so the commands are still running.
     shared_memory = set(Path("/dev/shm").glob("*flamingo*"))
     command = [sys.executable, "-c", TRAINER, f"pipe:cat {shards}; sleep 600"]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

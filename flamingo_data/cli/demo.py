@@ -64,8 +64,8 @@ def _stream_both(
 ) -> dict[str, Any]:
     from transformers import PreTrainedTokenizerFast
 
-    from flamingo_data import get_data
     from flamingo_data.media.recipes import Recipe
+    from flamingo_data.openflamingo.datasets import get_data
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tokenizer_folder)
     args = argparse.Namespace(laion_shards=laion, mmc4_shards=mmc4, mmc4_textsim_threshold=0.24, **_EPOCH)
