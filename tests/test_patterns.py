@@ -5,6 +5,9 @@ import os
 from pathlib import Path
 
 import pytest
+from braceexpand import braceexpand
+from hypothesis import given
+from hypothesis import strategies as st
 
 from flamingo_data import get_dataset_size
 from flamingo_data.errors import ConfigError
@@ -105,6 +108,12 @@ def test_ranges_are_expanded_without_asking_a_store(pattern, locations):
 def test_mistakes(shards, message):
     with pytest.raises(ConfigError, match=message):
         get_dataset_size(shards)
+
+
+@given(st.text("019", min_size=1, max_size=3), st.text("019", min_size=1, max_size=3))
+def test_a_range_means_what_it_means_to_webdataset(first, last):
+    pattern = f"/d/{{{first}..{last}}}.tar"
+    assert expand_shards(pattern, Limits()) == list(braceexpand(pattern))
 
 
 def test_what_is_no_file_is_counted_and_does_not_block():

@@ -6,7 +6,10 @@ import gzip
 import json
 import logging
 import os
+import shutil
 import socket
+import ssl
+import subprocess
 import sys
 import threading
 import time
@@ -20,6 +23,7 @@ import pytest
 
 from flamingo_data import get_data, get_dataset_size
 from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataError, ShardError, StoreError
+from flamingo_data.shards import http
 from tests.support import servers
 from tests.support.checksums import checksum_loader, noise_shards, read_epoch, read_keys, shorten_back_off, state_after
 from tests.support.flamingo import clip_processor, make_args
@@ -335,6 +339,25 @@ def test_redirects_keep_the_range_and_leave_the_password_behind(serve, web, expe
     assert read_epoch(f"http://user:p%40ss@{servers.LOOPBACK}:{front.port}/{SHARDS}")[0] == expected
     assert any(request.start for request in web.requests)
     assert not any("Authorization" in request.headers for request in web.requests)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_https_checks_the_certificate(web, expected, tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = f"openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test -addext subjectAltName=IP:{servers.LOOPBACK}"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    web.stop()
+    web.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    web.tls.load_cert_chain(certificate, key)
+    web.start()
+    shards = f"https://{servers.LOOPBACK}:{web.port}/{SHARDS}"
+    with pytest.raises(StoreError, match=r"self.signed certificate\. Point SSL_CERT_FILE"):
+        read_epoch(shards)
+
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    http._opener.cache_clear()  # A user sets the variable before Python starts.
+    web.fail_in_turn(["cut", "abort", "reset"])
+    assert read_epoch(shards)[0] == expected
 
 
 def test_redirects_that_lead_nowhere_are_an_error(serve):

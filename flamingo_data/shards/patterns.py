@@ -20,6 +20,7 @@ ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]
 
 _JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_ONE_RANGE = re.compile(r"([^{}\\]*)\{([0-9]{1,18})\.\.([0-9]{1,18})\}([^{}\\]*)")
 _MISTYPED_RANGE = re.compile(r"\{\s*(\d+)\s*(?:[-:.…]|\.{3,}|\s\.\.|\.\.\s)\s*(\d+)\s*\}")
 _BRACE_TOKEN = re.compile(r"\\.|\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{([A-Za-z])\.\.([A-Za-z])[^{}]*\}|[{},]")
 
@@ -36,9 +37,11 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
         else:
             names = [pattern]
         scheme = scheme_of(pattern)
-        if scheme not in ("file", "pipe", "http", "https"):
+        if scheme in ("http", "https"):
+            _check_web_pattern(pattern)
+        elif scheme not in ("file", "pipe"):
             object_stores.import_driver(pattern)  # A missing extra shows now, and not at the first batch.
-        if scheme == "pipe":
+        if scheme in ("pipe", "http", "https"):
             locations += names
         elif _is_one_tar(pattern) and (scheme != "file" or pattern[0] != "{"):
             # The common case needs no look at each of its many names.
@@ -90,6 +93,11 @@ def expand_braces(pattern: str, limits: Limits, already: int = 0) -> list[str]:
     if typo := _MISTYPED_RANGE.search(pattern):
         raise ConfigError(f"{typo[0]} in the shard pattern is no range. Write it as {{{typo[1]}..{typo[2]}}}.")
     _check_count(already + _count_expansions(pattern), limits)
+    if match := _ONE_RANGE.fullmatch(pattern):  # The usual form, at a quarter of braceexpand's cost.
+        head, first, last, tail = match.groups()
+        width = len(first)
+        if int(first) <= int(last) and (width == len(last) or (width == 1 and last[0] != "0")):
+            return [f"{head}{str(number).zfill(width)}{tail}" for number in range(int(first), int(last) + 1)]
     try:
         return list(braceexpand.braceexpand(pattern))
     except (braceexpand.UnbalancedBracesError, RecursionError):
@@ -122,14 +130,18 @@ def _check_count(count: int, limits: Limits) -> None:
         raise ConfigError(limits.exceeded("shards", f"The pattern names {amount} shards") + ".")
 
 
+def _check_web_pattern(pattern: str) -> None:
+    path = pattern.partition("?")[0]
+    if "*" in path or path.endswith("/"):
+        raise ConfigError(f"A web server cannot be listed, so {label_of(pattern)} needs a range: {{00000..00099}}.tar.")
+
+
 def _is_one_tar(name: str) -> bool:
     return name.endswith(TAR_SUFFIXES) and not has_wildcard(name)
 
 
 def _resolve(name: str, storage_options: Mapping[str, Any] | None) -> list[str]:
     scheme, is_one_tar = scheme_of(name), _is_one_tar(name)
-    if scheme in ("http", "https") and ("*" in (path := name.partition("?")[0]) or path.endswith("/")):
-        raise ConfigError(f"A web server cannot be listed, so {label_of(name)} needs a range: {{00000..00099}}.tar.")
     if scheme in ("pipe", "http", "https"):
         return [name]
     if scheme != "file":

@@ -10,7 +10,7 @@ from typing import Any
 
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.files import decode_text
-from flamingo_data.shards.locations import beside, label_of, name_of, scheme_of
+from flamingo_data.shards.locations import PIPE, beside, label_of, name_of, scheme_of
 from flamingo_data.shards.opening import open_bytes, read_small_file
 from flamingo_data.shards.streams import AccessDenied, Reading
 
@@ -24,9 +24,9 @@ def total_samples(
     """Sum `sizes.json`, `__len__` or img2dataset's `NNNNN_stats.json` over the shards' folders; None if unknown."""
     folders: dict[str, list[str]] = {}
     for location in locations:
-        if scheme_of(location) == "pipe":
+        if location.startswith(PIPE):
             return None
-        folders.setdefault(beside(location.partition("?")[0], ""), []).append(location)
+        folders.setdefault(location.partition("?")[0].rpartition("/")[0], []).append(location)
     total = 0
     for shards in folders.values():
         count = _Folder(shards[0], reading, storage_options).count(shards)
@@ -94,6 +94,8 @@ class _Folder:
 
 
 def _count(value: Any, location: str) -> int:
+    if type(value) is int and value >= 0:
+        return value
     text = str(value).strip().removesuffix(".0")
     if not text.isdecimal():
         raise ConfigError(f"{label_of(location)} holds {value!r:.40} where a sample count belongs. {_FIX}")

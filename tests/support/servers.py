@@ -43,7 +43,7 @@ class Server:
 
     def __init__(self, respond):
         self.respond, self.fault = respond, lambda request: None
-        self.requests, self.port = [], 0
+        self.requests, self.port, self.tls = [], 0, None
         self.start()
         self.url = f"http://{LOOPBACK}:{self.port}"
 
@@ -51,6 +51,8 @@ class Server:
         self._server = _QuietServer((LOOPBACK, self.port), _Handler)
         self._server.owner, self._server.connections, self._server.stopped = self, set(), threading.Event()
         self.port = self._server.server_port
+        if self.tls:
+            self._server.socket = self.tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
