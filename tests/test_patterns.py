@@ -116,6 +116,16 @@ def test_a_range_means_what_it_means_to_webdataset(first, last):
     assert expand_shards(pattern, Limits()) == list(braceexpand(pattern))
 
 
+@pytest.mark.parametrize("name", ["{}.wds", "{}/0.tar"])
+def test_a_long_range_of_files_without_a_tar_suffix_or_of_folders(tmp_path, name):
+    paths = [tmp_path / "many" / name.format(number) for number in range(1001)]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    pattern = "many/" + name.format("{0..1000}").removesuffix("/0.tar")
+    assert expand_shards(pattern, Limits()) == list(map(str, paths))
+
+
 def test_what_is_no_file_is_counted_and_does_not_block():
     os.mkfifo("fifo.tar")
     os.mkdir("folder.tar")

@@ -321,6 +321,19 @@ def test_a_fault_that_does_not_pass_is_an_error(web, fault, message):
         read_keys(f"{web.url}/000.tar", limits={"retries": 2, "stall_seconds": 0.1})
 
 
+def test_iterating_again_after_an_outage_loses_nothing(web, expected):
+    def second_pass_fails(request):
+        return 503 if sum(earlier.path == request.path for earlier in web.requests) > 1 else None
+
+    web.fault, batches, shards = second_pass_fails, [], f"{web.url}/{SHARDS}"
+    with checksum_loader(shards, limits=HASTY, workers=1, start_method="fork") as loader:
+        with pytest.raises(StoreError, match="HTTP 503"):
+            batches.extend(loader)
+        web.fault = lambda request: None
+        assert 0 < len(batches) < len(expected)
+        assert batches + list(loader) == expected
+
+
 def test_a_store_that_never_answered_is_given_up_on_sooner():
     with pytest.raises(StoreError, match=r"after 5 attempts: .*refused"):
         read_keys(f"http://{servers.LOOPBACK}:{servers.unused_port()}/000.tar")
@@ -465,6 +478,15 @@ def test_wrong_keys_are_an_error_that_does_not_show_them(store, caplog, shards, 
     shown = everything_shown(f"{store.root}/{shards}", caplog, storage_options={**store.options, **wrong})
     assert "Check the credentials and storage_options" in shown
     assert not any(secret in shown for secret in ("hunter2", servers.S3_SECRET))
+
+
+@with_stores("hf")
+@pytest.mark.parametrize("pattern", [SHARDS, "*.tar"])
+def test_a_hub_revision_is_asked_for(store, expected, pattern):
+    assert store._replace(root=f"{store.root}@v1.0").read(pattern)[0] == expected
+    assert {request.path.split("/")[-2] for request in store.processes[0].requests if ".tar" in request.path} == {
+        "v1.0"
+    }
 
 
 @with_stores("hf")

@@ -14,10 +14,11 @@ import braceexpand
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.shards import object_stores
-from flamingo_data.shards.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, scheme_of
+from flamingo_data.shards.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, name_of, scheme_of
 
 ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 
+_MOST_NAMES_LOOKED_AT = 1000
 _JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _ONE_RANGE = re.compile(r"([^{}\\]*)\{([0-9]{1,18})\.\.([0-9]{1,18})\}([^{}\\]*)")
@@ -43,7 +44,7 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
             object_stores.import_driver(pattern)  # A missing extra shows now, and not at the first batch.
         if scheme in ("pipe", "http", "https"):
             locations += names
-        elif _is_one_tar(pattern) and (scheme != "file" or pattern[0] != "{"):
+        elif pattern[0] != "{" and _names_files(pattern, names, storage_options):
             # The common case needs no look at each of its many names.
             root = "" if scheme != "file" or pattern[0] == "/" else os.path.join(os.getcwd(), "")
             locations += [root + name.removeprefix("./") for name in names] if root else names
@@ -100,7 +101,7 @@ def expand_braces(pattern: str, limits: Limits, already: int = 0) -> list[str]:
             return [f"{head}{str(number).zfill(width)}{tail}" for number in range(int(first), int(last) + 1)]
     try:
         return list(braceexpand.braceexpand(pattern))
-    except (braceexpand.UnbalancedBracesError, RecursionError):
+    except (ValueError, RecursionError):
         raise ConfigError(
             f"The braces in {label_of(pattern)} do not pair up. Write a range as {{00000..00099}}."
         ) from None
@@ -134,6 +135,15 @@ def _check_web_pattern(pattern: str) -> None:
     path = pattern.partition("?")[0]
     if "*" in path or path.endswith("/"):
         raise ConfigError(f"A web server cannot be listed, so {label_of(pattern)} needs a range: {{00000..00099}}.tar.")
+
+
+def _names_files(pattern: str, names: list[str], storage_options: Mapping[str, Any] | None) -> bool:
+    """As opposed to folders or globs. Many names with an unknown suffix are taken to be what the first one is."""
+    if _is_one_tar(pattern):
+        return True
+    if len(names) <= _MOST_NAMES_LOOKED_AT or has_wildcard(pattern):
+        return False
+    return [name_of(found) for found in _resolve(names[0], storage_options)] == [name_of(names[0])]
 
 
 def _is_one_tar(name: str) -> bool:

@@ -165,7 +165,7 @@ def hub(folder, token, cdn):
     def respond(request):
         if request.headers.get("Authorization") != f"Bearer {token}" or "/owner/name" not in request.path:
             return _json({"error": "Repository not found"}, 401, **{"X-Error-Code": "RepoNotFound"})
-        if "/resolve/main/" in request.path:
+        if "/resolve/" in request.path:
             return 302, {"Location": f"{cdn}/{request.path.rpartition('/')[2]}?Signature=signed"}, b""
         if "/tree/" in request.path:
             paths = sorted(Path(folder).iterdir())
