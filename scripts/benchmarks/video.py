@@ -12,6 +12,7 @@ import av
 import numpy as np
 from PIL import Image
 
+from benchmarks.setting import Rows, Setting
 from flamingo_data.files import atomic_write
 from flamingo_data.loader.task import Sample
 from flamingo_data.media.pixels import Crop, resize
@@ -24,18 +25,18 @@ FRAMES, SIDE = 16, 256
 WINDOWS_PER_CLIP = 12
 
 
-def measure(folder: Path, rounds: int) -> dict[str, float]:
-    """Clips per second on one thread, as medians over `rounds`. The clips are generated in `folder` once."""
-    clips = [_clip(folder, number) for number in range(CLIPS)]
+def measure(setting: Setting) -> Rows:
+    """Clips per second on one thread."""
+    clips = [_clip(setting.scratch / "video", number) for number in range(CLIPS)]
     task = make_video_task(TaskContext(), num_frames=FRAMES, size=SIDE)
     samples = [
         Sample(f"{number}-{window}", {"mp4": clip, "txt": b"A pan."})
         for number, clip in enumerate(clips)
         for window in range(WINDOWS_PER_CLIP)
     ]
-    timings = [(_rate(task.prepare, samples), _rate(_from_whole_clip, clips)) for _ in range(rounds)]
+    timings = [(_rate(task.prepare, samples), _rate(_from_whole_clip, clips)) for _ in range(setting.rounds)]
     sampled, whole = map(statistics.median, zip(*timings))
-    return {"sampled_clips_per_second": sampled, "whole_clips_per_second": whole, "speedup": sampled / whole}
+    return [{"sampled clips/s": sampled, "whole clips/s": whole, "speed-up": sampled / whole}]
 
 
 def _rate(step: Callable[[Any], object], items: list[Any]) -> float:

@@ -1,0 +1,59 @@
+"""What the loader costs a trainer that it can keep up with: the wait in `next()`, and the slowing of Python code."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from itertools import islice
+
+from benchmarks.setting import DataSet, Rows, Setting
+
+_STEPS_PER_EPOCH, _EPOCHS = 6, 3
+# A step takes as long as this many batches would on one worker, so the loader keeps half of one core busy.
+_STEP_IN_BATCHES = 2
+
+
+def measure(setting: Setting) -> Rows:
+    return [_measure(setting, data) for data in setting.sets]
+
+
+def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
+    with setting.loader(data, workers=1) as loader:
+        arrivals = [time.perf_counter() for _ in islice(loader, 20)]
+    step_seconds = _STEP_IN_BATCHES * (arrivals[-1] - arrivals[9]) / 10
+    turns = int(1e6 * step_seconds / _python_loop(10**6))
+
+    waits: list[float] = []
+    boundary_waits, slowdowns = [], []
+    epoch = {f"train_num_samples_{name}": _STEPS_PER_EPOCH * data.batch_size for name in ("laion", "mmc4")}
+    with setting.loader(data, **epoch) as loader:
+        for _ in loader:
+            time.sleep(step_seconds)
+        for _ in range(setting.rounds * _EPOCHS):
+            time.sleep(4 * step_seconds)  # The loader fills its queues and falls idle.
+            alone = [_python_loop(turns) for _ in range(_STEPS_PER_EPOCH // 2)]
+            for epoch_number in range(2):
+                beside, asked = [], time.perf_counter()
+                loader.set_epoch(loader.epoch + 1)
+                for _ in loader:
+                    waits.append(time.perf_counter() - asked)
+                    beside.append(_python_loop(turns))
+                    asked = time.perf_counter()
+                if epoch_number:  # This boundary came with no pause before it.
+                    boundary_waits.append(waits[-len(beside)])
+            slowdowns.append(statistics.mean(beside) / statistics.mean(alone) - 1)
+    return {
+        "data": data.name,
+        "step ms": 1000 * step_seconds,
+        "median wait ms": 1000 * statistics.median(waits),
+        "at epoch start ms": 1000 * statistics.median(boundary_waits),
+        "longest wait ms": 1000 * max(waits),
+        "Python slowed by %": 100 * statistics.median(slowdowns),
+    }
+
+
+def _python_loop(turns: int) -> float:
+    start, total = time.perf_counter(), 0
+    for number in range(turns):
+        total += number & 3
+    return time.perf_counter() - start
