@@ -18,6 +18,7 @@
 
 #define CHANNELS 3
 #define VECTOR 32 /* bytes */
+#define BAND 8    /* rows that are narrowed together */
 #define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
 
 /* How the kept outputs of one axis draw on its inputs. Outputs past `count` have zero weights. */
@@ -55,16 +56,17 @@ static int plan_axis(Axis *axis, Py_ssize_t size, Py_ssize_t resized, Py_ssize_t
         const double center = scale * (i + 0.5);
         const Py_ssize_t first = Py_MAX((Py_ssize_t)(center - support + 0.5), 0);
         const Py_ssize_t taps = Py_MIN((Py_ssize_t)(center + support + 0.5), size) - first;
-        double *weights = exact + slot * most_taps, total = 0.0;
+        const Py_ssize_t odd = first % 2; /* Inputs are taken in pairs, so a zero weight makes the start even. */
+        double *weights = exact + slot * most_taps + odd, total = 0.0;
         for (Py_ssize_t j = 0; j < taps; j++) total += weights[j] = filter((j + first - center + 0.5) * shrink, cubic);
         for (Py_ssize_t j = 0; j < taps; j++) {
             weights[j] /= total;
             largest = Py_MAX(largest, weights[j]);
         }
         if (kept) {
-            axis->first[slot] = first;
-            axis->taps = Py_MAX(axis->taps, ROUND_UP(taps, 2));
-            axis->lowest = Py_MIN(axis->lowest, first);
+            axis->first[slot] = first - odd;
+            axis->taps = Py_MAX(axis->taps, ROUND_UP(taps + odd, 2));
+            axis->lowest = Py_MIN(axis->lowest, first - odd);
             axis->highest = Py_MAX(axis->highest, first + taps);
         }
     }
@@ -80,8 +82,8 @@ static int plan_axis(Axis *axis, Py_ssize_t size, Py_ssize_t resized, Py_ssize_t
 
 /* Each pass has a portable form and an AVX2 form with the same results. Both may run a little past a row's end. */
 
-/* Two interleaved input rows to two planar rows of `CHANNELS * stride` bytes. */
-typedef void Across(const Axis *, const uint8_t *upper, const uint8_t *lower, uint8_t *out, Py_ssize_t stride);
+/* A band of interleaved rows to planar rows of `CHANNELS * stride` bytes. `scratch` has room for it in 16 bits. */
+typedef void Across(const Axis *, const uint8_t *const rows[BAND], void *scratch, uint8_t *out, Py_ssize_t stride);
 /* `taps` rows of `length` bytes to one. */
 typedef void Down(const int16_t *weights, Py_ssize_t taps, int bits, const uint8_t *rows, Py_ssize_t length, uint8_t *out);
 typedef void Scale(const uint8_t *in, float *out, Py_ssize_t count, float scale, float offset);
@@ -91,9 +93,9 @@ static uint8_t to_byte(int32_t sum, int bits) {
     return sum < 0 ? 0 : sum > 255 ? 255 : sum;
 }
 
-static void across_portable(const Axis *axis, const uint8_t *upper, const uint8_t *lower, uint8_t *out, Py_ssize_t stride) {
-    for (int plane = 0; plane < 2 * CHANNELS; plane++) {
-        const uint8_t *channel = (plane < CHANNELS ? upper : lower) + plane % CHANNELS;
+static void across_portable(const Axis *axis, const uint8_t *const rows[BAND], void *scratch, uint8_t *out, Py_ssize_t stride) {
+    for (int plane = 0; plane < BAND * CHANNELS; plane++) {
+        const uint8_t *channel = rows[plane / CHANNELS] + plane % CHANNELS;
         for (Py_ssize_t x = 0; x < axis->count; x++) {
             int32_t sum = 0;
             for (Py_ssize_t j = 0; j < axis->taps; j++)
@@ -129,51 +131,68 @@ AVX2 static inline __m256i to_bytes(const __m256i sums[4], __m128i bits) {
                                _mm256_packs_epi32(_mm256_sra_epi32(sums[2], bits), _mm256_sra_epi32(sums[3], bits)));
 }
 
-/* One row in each half of the vector. Inlined with a constant `taps`, so that its loops unroll. */
-AVX2 static inline __attribute__((always_inline)) void across_taps(
-    const Axis *axis, const uint8_t *upper, const uint8_t *lower, uint8_t *out, Py_ssize_t stride, Py_ssize_t taps) {
 #define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
-    const __m256i near_pair = BOTH_HALVES(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
-    const __m256i far_pair = BOTH_HALVES(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1);
-    const __m256i by_channel = BOTH_HALVES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
-    const __m256i half = _mm256_set1_epi32(1 << (axis->bits - 1));
-    const __m128i bits = _mm_cvtsi32_si128(axis->bits);
-    const Py_ssize_t count = axis->count, *first = axis->first;
-    const int16_t *weights = axis->weights;
 
-    for (Py_ssize_t x = 0; x < count; x += 8) {
-        __m256i sums[8];
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; i++, weights += taps) {
-            __m256i sum = half;
-            for (Py_ssize_t j = 0, at = first[x + i] * CHANNELS; j < taps; j += 4, at += 4 * CHANNELS) {
-                const __m256i pixels = _mm256_loadu2_m128i((const __m128i *)(lower + at), (const __m128i *)(upper + at));
-                sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, near_pair), weight_pair(weights + j)));
-                if (j + 2 < taps)
-                    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, far_pair), weight_pair(weights + j + 2)));
-            }
-            sums[i] = sum;
-        }
-        const __m256i left = _mm256_shuffle_epi8(to_bytes(sums, bits), by_channel);
-        const __m256i right = _mm256_shuffle_epi8(to_bytes(sums + 4, bits), by_channel);
-        const __m256i red_green = _mm256_unpacklo_epi32(left, right), blue = _mm256_unpackhi_epi32(left, right);
-        const __m128i halves[4] = {_mm256_castsi256_si128(red_green), _mm256_castsi256_si128(blue),
-                                   _mm256_extracti128_si256(red_green, 1), _mm256_extracti128_si256(blue, 1)};
-        for (int row = 0; row < 2; row++) {
-            uint8_t *red = out + row * CHANNELS * stride + x;
-            _mm_storel_epi64((__m128i *)red, halves[2 * row]);
-            _mm_storeh_pi((__m64 *)(red + stride), _mm_castsi128_ps(halves[2 * row]));
-            _mm_storel_epi64((__m128i *)(red + 2 * stride), halves[2 * row + 1]);
+/* Turn a band on its side: each vector gets one channel of two neighbouring columns, for all eight rows. */
+AVX2 static inline void gather_columns(const uint8_t *const rows[BAND], Py_ssize_t from, Py_ssize_t to, __m256i *pairs) {
+    const __m256i paired = BOTH_HALVES(0, 3, 1, 4, 2, 5, 6, 9, 7, 10, 8, 11, -1, -1, -1, -1), zero = _mm256_setzero_si256();
+    for (Py_ssize_t at = from * CHANNELS; at < to * CHANNELS; at += 4 * CHANNELS) {
+        __m256i in[4];
+        for (int i = 0; i < 4; i++)
+            in[i] = _mm256_shuffle_epi8(_mm256_loadu2_m128i((const __m128i *)(rows[i + 4] + at), (const __m128i *)(rows[i] + at)), paired);
+        const __m256i upper = _mm256_unpacklo_epi16(in[0], in[1]), lower = _mm256_unpacklo_epi16(in[2], in[3]);
+        const __m256i bytes[3] = {_mm256_unpacklo_epi32(upper, lower), _mm256_unpackhi_epi32(upper, lower),
+                                  _mm256_unpacklo_epi32(_mm256_unpackhi_epi16(in[0], in[1]), _mm256_unpackhi_epi16(in[2], in[3]))};
+        for (int i = 0; i < 3; i++) {
+            *pairs++ = _mm256_unpacklo_epi8(bytes[i], zero);
+            *pairs++ = _mm256_unpackhi_epi8(bytes[i], zero);
         }
     }
 }
 
-AVX2 static void across_avx2(const Axis *axis, const uint8_t *upper, const uint8_t *lower, uint8_t *out, Py_ssize_t stride) {
+/* And back: sixteen columns of sums to sixteen bytes in each row. */
+AVX2 static inline void scatter_rows(const __m256i sums[16], __m128i bits, uint8_t *out, Py_ssize_t length) {
+    const __m256i by_row = BOTH_HALVES(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m256i fours[4];
+    for (int i = 0; i < 4; i++) fours[i] = _mm256_shuffle_epi8(to_bytes(sums + 4 * i, bits), by_row);
+    const __m256i left[2] = {_mm256_unpacklo_epi32(fours[0], fours[1]), _mm256_unpackhi_epi32(fours[0], fours[1])};
+    const __m256i right[2] = {_mm256_unpacklo_epi32(fours[2], fours[3]), _mm256_unpackhi_epi32(fours[2], fours[3])};
+    for (int i = 0; i < 4; i++) {
+        const __m256i row = i % 2 ? _mm256_unpackhi_epi64(left[i / 2], right[i / 2]) : _mm256_unpacklo_epi64(left[i / 2], right[i / 2]);
+        _mm256_storeu2_m128i((__m128i *)(out + (i + 4) * length), (__m128i *)(out + i * length), row);
+    }
+}
+
+/* Inlined with a constant `taps` for the usual scales, so that the inner loop unrolls. */
+AVX2 static inline __attribute__((always_inline)) void across_taps(
+    const Axis *axis, const __m256i *pairs, uint8_t *out, Py_ssize_t stride, Py_ssize_t taps) {
+    const __m256i half = _mm256_set1_epi32(1 << (axis->bits - 1));
+    const int16_t *weights = axis->weights;
+    for (Py_ssize_t x = 0; x < axis->count; x += 16) {
+        __m256i sums[CHANNELS][16];
+        for (int i = 0; i < 16; i++, weights += taps) {
+            const __m256i *pair = pairs + (axis->first[x + i] >> 1) * CHANNELS;
+            __m256i red = half, green = half, blue = half;
+            for (Py_ssize_t j = 0; j < taps; j += 2, pair += CHANNELS) {
+                const __m256i weight = weight_pair(weights + j);
+                red = _mm256_add_epi32(red, _mm256_madd_epi16(weight, pair[0]));
+                green = _mm256_add_epi32(green, _mm256_madd_epi16(weight, pair[1]));
+                blue = _mm256_add_epi32(blue, _mm256_madd_epi16(weight, pair[2]));
+            }
+            sums[0][i] = red, sums[1][i] = green, sums[2][i] = blue;
+        }
+        for (int c = 0; c < CHANNELS; c++)
+            scatter_rows(sums[c], _mm_cvtsi32_si128(axis->bits), out + c * stride + x, CHANNELS * stride);
+    }
+}
+
+AVX2 static void across_avx2(const Axis *axis, const uint8_t *const rows[BAND], void *scratch, uint8_t *out, Py_ssize_t stride) {
+    __m256i *pairs = (__m256i *)ROUND_UP((uintptr_t)scratch, VECTOR);
+    gather_columns(rows, axis->lowest, axis->highest, pairs + axis->lowest / 2 * CHANNELS);
     switch (axis->taps) {
-    case 4: across_taps(axis, upper, lower, out, stride, 4); break;
-    case 6: across_taps(axis, upper, lower, out, stride, 6); break;
-    case 8: across_taps(axis, upper, lower, out, stride, 8); break;
-    default: across_taps(axis, upper, lower, out, stride, axis->taps);
+    case 6: across_taps(axis, pairs, out, stride, 6); break;
+    case 8: across_taps(axis, pairs, out, stride, 8); break;
+    default: across_taps(axis, pairs, out, stride, axis->taps);
     }
 }
 
@@ -217,20 +236,20 @@ static struct { Across *across; Down *down; Scale *scale; } passes;
 static int resize_image(const uint8_t *in, Py_ssize_t height, Py_ssize_t width, const Axis *rows, const Axis *columns, uint8_t *out) {
     const Py_ssize_t in_length = width * CHANNELS, reach = in_length + columns->taps * CHANNELS + VECTOR;
     const Py_ssize_t stride = ROUND_UP(columns->count, VECTOR), length = CHANNELS * stride;
-    const Py_ssize_t used = rows->highest - rows->lowest, spare = rows->taps + 1;
-    uint8_t *narrowed = malloc((used + spare + 1) * length + 2 * reach);
+    const Py_ssize_t narrowed_bytes = (rows->highest - rows->lowest + rows->taps + BAND) * length;
+    /* What lies past the data is left as it is, since it only ever meets a weight of zero. */
+    uint8_t *narrowed = malloc(narrowed_bytes + length + BAND * reach + BAND * reach * sizeof(int16_t));
     if (!narrowed) return 0;
-    uint8_t *finished = narrowed + (used + spare) * length, *copies = finished + length;
-    memset(narrowed + used * length, 0, (spare + 1) * length + 2 * reach);
+    uint8_t *finished = narrowed + narrowed_bytes, *copies = finished + length, *scratch = copies + BAND * reach;
 
-    for (Py_ssize_t y = rows->lowest; y < rows->highest; y += 2) {
-        const uint8_t *pair[2];
-        for (int i = 0; i < 2; i++) {
+    for (Py_ssize_t y = rows->lowest; y < rows->highest; y += BAND) {
+        const uint8_t *band[BAND];
+        for (int i = 0; i < BAND; i++) {
             const Py_ssize_t start = Py_MIN(y + i, height - 1) * in_length;
             /* The last rows are copied to where reading past their end is safe. */
-            pair[i] = start + reach <= height * in_length ? in + start : memcpy(copies + i * reach, in + start, in_length);
+            band[i] = start + reach <= height * in_length ? in + start : memcpy(copies + i * reach, in + start, in_length);
         }
-        passes.across(columns, pair[0], pair[1], narrowed + (y - rows->lowest) * length, stride);
+        passes.across(columns, band, scratch, narrowed + (y - rows->lowest) * length, stride);
     }
     for (Py_ssize_t y = 0; y < rows->count; y++) {
         const uint8_t *top = narrowed + (rows->first[y] - rows->lowest) * length;
