@@ -1,9 +1,9 @@
 """Our tar reader against `tarfile` and webdataset, on archives from `tarfile` and from GNU tar."""
 
 import gzip
+import hashlib
 import io
 import os
-import random
 import subprocess
 import tarfile
 
@@ -31,7 +31,7 @@ fillings = st.sampled_from(["random", "zeros", "tar"])
 
 def content(size, filling):
     nested = tar_bytes([("inner.txt", "not a sample")])
-    return {"random": random.Random(size).randbytes(size), "zeros": bytes(size), "tar": nested[:size]}[filling]
+    return {"random": hashlib.shake_128(b"%d" % size).digest(size), "zeros": bytes(size), "tar": nested[:size]}[filling]
 
 
 @st.composite
@@ -48,17 +48,17 @@ def archives(draw):
     comment = draw(st.sampled_from([{}, {"comment": "a global header"}]))
     with tarfile.open(fileobj=out, mode="w", format=dialect, pax_headers=comment) as archive:
         for number, (key, members) in enumerate(draw(samples())):
+            try:
+                tarfile.TarInfo(f"{key}.{max(members, key=len)}").tobuf(dialect)
+            except ValueError:  # Too long for ustar.
+                key = f"short{number}"
             for suffix, data in members.items():
                 info = tarfile.TarInfo(f"{key}.{suffix}")
                 info.size, info.mtime = len(data), draw(st.sampled_from([0, 1.5]))
                 info.pax_headers = draw(
                     st.sampled_from([{}, {"size": str(len(data))}, {"comment": "x\n12 path=a.b\n"}])
                 )
-                try:
-                    archive.addfile(info, io.BytesIO(data))
-                except ValueError:  # The name is too long for ustar.
-                    info.name = f"short{number}.{suffix}"
-                    archive.addfile(info, io.BytesIO(data))
+                archive.addfile(info, io.BytesIO(data))
             if name := draw(st.sampled_from([None, "folder.d/", "README", "__meta__/a.json"])):
                 info = tarfile.TarInfo(name)
                 info.type = tarfile.DIRTYPE if name.endswith("/") else tarfile.REGTYPE
