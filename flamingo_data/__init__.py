@@ -33,6 +33,7 @@ _EXPORTS = {
         "preprocess_interleaved",
         "preprocess_laion_text",
     ],
+    "text.embedding": ["TextEmbedder"],
     "text.labels": ["make_labels"],
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from flamingo_data.openflamingo.preprocess import preprocess_image as preprocess_image
     from flamingo_data.openflamingo.preprocess import preprocess_interleaved as preprocess_interleaved
     from flamingo_data.openflamingo.preprocess import preprocess_laion_text as preprocess_laion_text
+    from flamingo_data.text.embedding import TextEmbedder as TextEmbedder
     from flamingo_data.text.labels import make_labels as make_labels
 else:
 

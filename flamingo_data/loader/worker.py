@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from typing import NamedTuple
 import torch
 
 from flamingo_data.errors import FlamingoDataError, WorkerError
+from flamingo_data.limits import MB
 from flamingo_data.loader.blueprint import Blueprint
 from flamingo_data.loader.layout import Layout
 from flamingo_data.loader.pipeline import Delivery, produce
@@ -26,6 +28,7 @@ from flamingo_data.loader.positions import Position
 from flamingo_data.loader.transport import Slot
 
 SLOTS = 3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER = 0.5
 
 
@@ -82,7 +85,15 @@ def _settle_in() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN if handled else signal.SIG_DFL)
     gc.freeze()  # A collection would touch, and so copy, every page inherited from the trainer.
     torch.set_num_threads(1)
+    _keep_freed_memory()
     threading.Thread(target=_leave_with_the_trainer, args=(os.getppid(),), daemon=True).start()
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each image's memory back to the system, and pays in page faults for the next image."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 32 * MB)
+        mallopt(_M_MMAP_THRESHOLD, 32 * MB)
 
 
 def _leave_with_the_trainer(parent_pid: int) -> None:

@@ -13,7 +13,7 @@ from flamingo_data.errors import BadSample, ConfigError
 IMAGE = "<image>"
 END_OF_CHUNK = "<|endofchunk|>"
 
-_FIRST_GUESS_CHARACTERS_PER_TOKEN = 5
+_FIRST_GUESS_CHARACTERS_PER_TOKEN = 6
 # Where a text is cut can change its last few tokens, so these are never relied on.
 _UNSETTLED_TOKENS = 8
 _MOST_REMOVAL_ROUNDS = 8
@@ -100,7 +100,7 @@ class TextEncoder:
             ids = self.encode_bare(text if end < 0 else text[:end])
             if end < 0 or len(ids) >= room + _UNSETTLED_TOKENS:
                 return self.prefix + ids[:room] + self.suffix
-            characters *= 2
+            characters = end + end * (room + 4 * _UNSETTLED_TOKENS - len(ids)) // max(len(ids), room // 4, 1)
 
     def encode_bare(self, text: str) -> list[int]:
         """All ids of `text`, with nothing put around them."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import logging
 import os
 import random
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +25,18 @@ _OFFSET = -(torch.tensor(CLIP_MEAN) / torch.tensor(CLIP_STD))[:, None, None]
 
 
 def open_flamingo(setting: Setting, data: DataSet) -> Iterator[Any]:
-    """The released loader, unchanged."""
+    """The released loader. It reads twice as much while its buffer grows, so after one batch we start it full."""
     tokenizer = load_tokenizer(setting.tokenizer)
     if not hasattr(tokenizer, "additional_special_tokens"):  # transformers 5 has renamed them.
         markers = ["<|endofchunk|>", "<image>"]
         vars(tokenizer).update(additional_special_tokens=markers)
         vars(tokenizer).update(additional_special_tokens_ids=tokenizer.convert_tokens_to_ids(markers))
-    loader = importlib.import_module("data").get_data(setting.args(data), processor(), tokenizer, data.kind)
-    yield from loader.dataloader
+    logging.disable(logging.WARNING)  # It logs every filtered document.
+    module: Any = importlib.reload(importlib.import_module("data"))
+    get_data = functools.partial(module.get_data, setting.args(data), processor(), tokenizer, data.kind)
+    yield from islice(get_data().dataloader, 1)
+    module._SAMPLE_SHUFFLE_INITIAL = module._SAMPLE_SHUFFLE_SIZE
+    yield from get_data().dataloader
 
 
 def _transform(jpeg: bytes) -> torch.Tensor:

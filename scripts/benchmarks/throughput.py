@@ -88,9 +88,9 @@ def _run(name: str, setting: Setting, data: DataSet) -> dict[str, float]:
 
         next(batches)
         first_batch = time.perf_counter() - began
-        consume(_WARM_UP_SECONDS / 2)
+        next(batches)
         peak = memory_mb()  # It takes a while, during which batches pile up, so it stays outside the timing.
-        consume(_WARM_UP_SECONDS / 2)
+        consume(_WARM_UP_SECONDS)
         cpu = _cpu_seconds()
         samples, seconds = consume(setting.seconds)
         cpu = _cpu_seconds() - cpu
