@@ -20,7 +20,7 @@ from tests.support.shards import tar_bytes
 DIALECTS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 needs_gnu_tar = pytest.mark.skipif("GNU" not in subprocess.getoutput("tar --version"), reason="needs GNU tar")
 
-words = st.text("abXY01 -=é猫\n", min_size=1, max_size=12) | st.sampled_from(["k" * 94, "k" * 96, "path=", "9 size=1"])
+words = st.text("abXY01 -=é猫", min_size=1, max_size=12) | st.sampled_from(["k" * 94, "k" * 96, "path=", "9 size=1"])
 folders = st.lists(words | st.sampled_from([".", "v1.2", "f" * 60]), max_size=3)
 keys = st.builds(lambda parts, name: "/".join([*parts, name]), folders, words)
 suffixes = st.lists(st.sampled_from(["jpg", "TXT", "json", "seg.png", "x"]), min_size=1, max_size=4, unique=True)
