@@ -13,7 +13,7 @@ from flamingo_data.loader.plan import Entry, Plan
 from flamingo_data.loader.pool import Pool
 from flamingo_data.loader.positions import Cursor, Place
 from flamingo_data.loader.stats import Tally
-from flamingo_data.loader.task import Sample, attempt
+from flamingo_data.loader.task import Sample
 from flamingo_data.loader.watchdog import Watchdog
 from flamingo_data.loader.windows import Run, WindowReader
 from flamingo_data.shards.records import Record
@@ -141,30 +141,32 @@ class Feed:
             self._jobs.append((run, self._pool.submit(self._prepare_all, run.cursor.entry, run.entry, run.records)))
 
     def _prepare_all(self, number: int, entry: Entry, records: deque[Record]) -> list[Outcome]:
-        """Runs on a worker. Records are let go one by one, since their bytes may be large."""
-        blueprint, source, outcomes = self._blueprint, self._source, []
-        shard, random_key = source.shards.label(entry.shard), self._plan.random_key(number)
-        while records:
-            record = records.popleft()
-            place = Place(self._index, number, record.offset)
+        """Runs on a worker, and empties `records`, since their bytes may be large."""
+        blueprint, source = self._blueprint, self._source
+        shard, key = source.shards.label(entry.shard), self._plan.random_key(number)
+        limits, training = blueprint.limits, blueprint.training
+
+        def read(record: Record) -> Sample | Skip:
             try:
-                if record.problem:
-                    outcomes.append(Outcome(record.problem, record.key, shard, place))
-                    continue
-                members = source.renamed(record.read())
+                members = record.problem or source.renamed(record.read())
             except Skip as skip:
-                outcomes.append(Outcome(skip.with_traceback(None), record.key, shard, place))
-                continue
-            sample = Sample(
-                record.key,
-                members,
-                shard=shard,
-                limits=blueprint.limits,
-                training=blueprint.training,
-                random_key=f"{random_key}/{record.offset}",
-            )
-            result = forgiven(attempt(source.task.prepare, sample, sample), blueprint)
-            outcomes.append(Outcome(result, record.key, shard, place, sample.notes, record.size))
+                return skip.with_traceback(None)
+            if isinstance(members, Skip):
+                return members
+            random_key = f"{key}/{record.offset}"
+            return Sample(record.key, members, shard=shard, limits=limits, training=training, random_key=random_key)
+
+        samples = [read(record) for record in records]
+        results = iter(source.task.prepare_all([sample for sample in samples if isinstance(sample, Sample)]))
+        outcomes = []
+        for record, sample in zip(records, samples):
+            place = Place(self._index, number, record.offset)
+            if isinstance(sample, Sample):
+                result = forgiven(next(results), blueprint)
+                outcomes.append(Outcome(result, record.key, shard, place, sample.notes, record.size))
+            else:
+                outcomes.append(Outcome(sample, record.key, shard, place))
+        records.clear()
         return outcomes
 
     def fetch(self, place: Place) -> Outcome:

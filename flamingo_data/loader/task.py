@@ -96,6 +96,10 @@ class Task(ABC):
     def prepare(self, sample: Sample) -> Any:
         """Return an example, or return or raise a `Skip`."""
 
+    def prepare_all(self, samples: list[Sample]) -> list[Any]:
+        """What `attempt` makes of each sample of one job. A task overrides this only to be faster."""
+        return [attempt(self.prepare, sample, sample) for sample in samples]
+
     def collate(self, examples: list[Any]) -> Any:
         """Return a batch. NumPy arrays in its dicts, lists and tuples reach the trainer as tensors."""
         return default_collate(examples)

@@ -39,15 +39,21 @@ class Decoded(NamedTuple):
 
 def decode_image(data: Bytes, limits: Limits, least_side: int = 0) -> Decoded:
     """Decode, or raise `BadSample`. Given `least_side`, a JPEG may come at a reduced scale no smaller than that."""
-    size = _plain_jpeg_size(data)
+    size = plain_jpeg_size(data)
     if size:
         check_size(*size, limits)
-        try:
-            return Decoded(_reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data), *size)
-        except ValueError:
-            pass  # Pillow tells harmless warnings from real damage.
+        if (pixels := decode_plain_jpeg(data, size, least_side)) is not None:
+            return Decoded(pixels, *size)
     pixels = np.asarray(open_image(data, limits))
     return Decoded(pixels, *pixels.shape[:2])
+
+
+def decode_plain_jpeg(data: Bytes, size: tuple[int, int], least_side: int) -> Pixels | None:
+    """None if libjpeg-turbo has any complaint. Pillow can tell harmless ones from real damage."""
+    try:
+        return _reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data)
+    except ValueError:
+        return None
 
 
 def _reduced(data: Bytes, height: int, width: int, least_side: int) -> Pixels:
@@ -70,7 +76,7 @@ def open_image(data: Bytes, limits: Limits) -> Image.Image:
 def image_size(data: Bytes, limits: Limits) -> tuple[int, int]:
     """Height and width as stored, before any EXIF rotation, from the header alone."""
     with _as_bad_sample():
-        height, width = _plain_jpeg_size(data) or _identify(bytes(data)).size[::-1]
+        height, width = plain_jpeg_size(data) or _identify(bytes(data)).size[::-1]
     check_size(height, width, limits)
     return height, width
 
@@ -123,7 +129,7 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def _plain_jpeg_size(data: Bytes) -> tuple[int, int] | None:
+def plain_jpeg_size(data: Bytes) -> tuple[int, int] | None:
     """Height and width of an 8-bit grey or colour JPEG that needs no rotation; None for anything else."""
     if data[:3] != _JPEG_MAGIC:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from typing import Any, Optional
+from typing import Any, Callable, Optional
 
 import numpy as np
 import torch
@@ -14,7 +14,15 @@ from PIL import Image
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
-from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_image
+from flamingo_data.media.decoding import (
+    Bytes,
+    Decoded,
+    Pixels,
+    check_size,
+    decode_image,
+    decode_plain_jpeg,
+    plain_jpeg_size,
+)
 from flamingo_data.media.pixels import Normalization, resize
 from flamingo_data.media.recipes import Recipe, is_from_transformers, recognise
 from flamingo_data.randomness import permutation
@@ -51,7 +59,25 @@ class ImageTransform:
 
     def load(self, data: Bytes, limits: Limits, flip: bool = False) -> Processed:
         """Decode and transform an image, or raise `BadSample`."""
-        return self._apply(decode_image(data, limits, self.least_side), flip)
+        return self.plan(data, limits, flip)()
+
+    def plan(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
+        """`load` in two steps. For a plain JPEG, the second runs next to no Python."""
+
+        def load_anything() -> Processed:
+            return self._apply(decode_image(data, limits, self.least_side), flip)
+
+        if not (self.recipe and (size := plain_jpeg_size(data))):
+            return load_anything
+        check_size(*size, limits)
+        resized, crop = self.recipe.geometry(*size)
+        cubic = self.recipe.cubic
+
+        def load_plain_jpeg() -> Processed:
+            pixels = decode_plain_jpeg(data, size, self.least_side)
+            return load_anything() if pixels is None else resize(pixels, resized, crop, cubic=cubic, flip=flip)
+
+        return load_plain_jpeg
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""

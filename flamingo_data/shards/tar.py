@@ -28,6 +28,7 @@ _NO_FILE = (b"5", b"D", b"V")  # A folder, its listing in an incremental archive
 _SPARSE = b"S"
 _LONG_NAME = b"L"
 _EXTENDED = (b"x", b"X", _LONG_NAME, b"K", b"g")
+_MEANINGFUL_PAX = re.compile(rb"path=|size=")
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 # Enough for a caption, its metadata and the next image's headers in one read.
 _LOCAL_READ_BYTES = 8 * 1024
@@ -55,6 +56,8 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
     buffer, base = head, 0
     member_offset, zeros = offset, 0
     extended: dict[bytes, bytes] = {}
+    # Python's tarfile puts the same PAX header before every member, only to give its time. It is parsed once.
+    idle_header, idle_size = b"", 0
 
     def take(start: int, size: int) -> bytes:
         nonlocal buffer, base
@@ -73,6 +76,9 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             if zeros > _MOST_ZERO_BYTES:
                 raise ShardError("damaged", "it runs into zeros, as an unfinished download does; copy it again")
             continue
+        if header == idle_header and not _MEANINGFUL_PAX.search(take(offset + BLOCK, idle_size)):
+            offset, zeros = offset + 2 * BLOCK, 0
+            continue
         name, size_field, checksum_field, kind, magic, prefix = _HEADER.unpack_from(header)
         size = _number(size_field)
         if size < 0 or not _checksum_matches(header, checksum_field):
@@ -85,8 +91,10 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             data = take(start, size)
             if kind == _LONG_NAME:
                 extended[b"path"] = data.partition(b"\0")[0]
-            elif kind != b"g" and (b"path=" in data or b"size=" in data):
+            elif kind != b"g" and _MEANINGFUL_PAX.search(data):
                 extended.update(_pax_fields(data, offset))
+            elif kind == b"x" and 0 < size <= BLOCK:
+                idle_header, idle_size = header, size
             offset = start + size + -size % BLOCK
             continue
 

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, Callable
 
 from flamingo_data import checks
 from flamingo_data.errors import Skip
-from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample
+from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample, attempt
+from flamingo_data.media.transform import Processed
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask
 from flamingo_data.text.labels import IGNORED
+from flamingo_data.text.parsing import parse_text
+
+_Settled = tuple[Example, Callable[[], Processed]]
 
 
 class CaptionTask(TokenTask):
@@ -23,18 +28,35 @@ class CaptionTask(TokenTask):
         self.flip_probability = checks.probability("flip_probability", flip_probability)
         super().__init__(context, Shape(self.max_tokens, max_images=1))
 
-    def prepare(self, sample: Sample) -> Example | Skip:
-        sample.member(["txt"], "no_caption")
-        data = sample.member(IMAGE_SUFFIXES, "no_image")
-        caption = self.encoder.clean(sample.text()).strip()
+    def prepare(self, sample: Sample) -> Example:
+        ids = self.encoder.encode(self._text(sample), self.max_tokens)
+        return _with_image(self._settled(sample, ids))
+
+    def prepare_all(self, samples: list[Sample]) -> list[Any]:
+        """Step by step for the whole job. Python that runs between two decodes finds cold caches, and holds the GIL."""
+        results = [attempt(self._text, sample, sample) for sample in samples]
+        usable = [index for index, text in enumerate(results) if isinstance(text, str)]
+        for index, ids in zip(usable, self.encoder.encode_all([results[index] for index in usable], self.max_tokens)):
+            results[index] = attempt(partial(self._settled, samples[index]), ids, samples[index])
+        return [
+            result if isinstance(result, Exception) else attempt(_with_image, result, sample)
+            for result, sample in zip(results, samples)
+        ]
+
+    def _text(self, sample: Sample) -> str:
+        data = sample.member(["txt"], "no_caption")
+        sample.member(IMAGE_SUFFIXES, "no_image")
+        caption = self.encoder.clean(parse_text(data, sample.limits)).strip()
         if not caption:
-            return Skip("empty_caption")
-        ids = self.encoder.encode(self.format.caption(caption), self.max_tokens)
+            raise Skip("empty_caption")
+        return self.format.caption(caption)
+
+    def _settled(self, sample: Sample, ids: list[int]) -> _Settled:
         self.format.count_images(ids, 1)
         labels = ids.copy()
         labels[ids.index(self.format.image_id)] = IGNORED
-        image = self.transform.load(data, sample.limits, sample.chance(self.flip_probability, "flip"))
-        return Example(sample.key, ids, labels, [image])
+        data, flip = sample.member(IMAGE_SUFFIXES, "no_image"), sample.chance(self.flip_probability, "flip")
+        return Example(sample.key, ids, labels, []), self.transform.plan(data, sample.limits, flip)
 
     def image_token_ids(self) -> list[int]:
         return [self.format.image_id]
@@ -49,3 +71,9 @@ class CaptionTask(TokenTask):
                 "Are these shards of another type? A source's 'members' option renames suffixes."
             )
         return ""
+
+
+def _with_image(settled: _Settled) -> Example:
+    example, load = settled
+    example.images.append(load())
+    return example

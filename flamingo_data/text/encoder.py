@@ -93,22 +93,29 @@ class TextEncoder:
 
     def encode(self, text: str, max_tokens: int) -> list[int]:
         """Ids with the tokenizer's own special tokens, cut on the right. Text past the cut is not tokenised."""
+        return self.encode_all([text], max_tokens)[0]
+
+    def encode_all(self, texts: list[str], max_tokens: int) -> list[list[int]]:
         room = max(0, max_tokens - len(self.prefix) - len(self.suffix))
-        characters = (room + _UNSETTLED_TOKENS) * _FIRST_GUESS_CHARACTERS_PER_TOKEN
-        while True:
-            end = text.find(" ", characters)
-            ids = self.encode_bare(text if end < 0 else text[:end])
-            if end < 0 or len(ids) >= room + _UNSETTLED_TOKENS:
-                return self.prefix + ids[:room] + self.suffix
-            characters = end + end * (room + 4 * _UNSETTLED_TOKENS - len(ids)) // max(len(ids), room // 4, 1)
+        heads = [_head(text, (room + _UNSETTLED_TOKENS) * _FIRST_GUESS_CHARACTERS_PER_TOKEN) for text in texts]
+        rows = []
+        for text, head, ids in zip(texts, heads, self._encode_bare(heads)):
+            while len(head) < len(text) and len(ids) < room + _UNSETTLED_TOKENS:
+                head = _head(text, len(head) * (room + 4 * _UNSETTLED_TOKENS) // max(len(ids), room // 4, 1))
+                ids = self.encode_bare(head)
+            rows.append(self.prefix + ids[:room] + self.suffix)
+        return rows
 
     def encode_bare(self, text: str) -> list[int]:
         """All ids of `text`, with nothing put around them."""
+        return self._encode_bare([text])[0]
+
+    def _encode_bare(self, texts: list[str]) -> list[list[int]]:
         if self._backend is None:
-            return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+            return [list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]) for text in texts]
         # Only the batch methods release the GIL.
         encode_batch = getattr(self._backend, "encode_batch_fast", self._backend.encode_batch)
-        return encode_batch([text], add_special_tokens=False)[0].ids
+        return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
 
     def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """`encode_bare`, and the characters that each token covers."""
@@ -116,6 +123,12 @@ class TextEncoder:
             raise ConfigError("This task needs a fast tokenizer. Load it with AutoTokenizer and use_fast=True.")
         encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
         return encoding.ids, encoding.offsets
+
+
+def _head(text: str, characters: int) -> str:
+    """At least so many characters, up to the end of a word."""
+    end = text.find(" ", characters)
+    return text if end < 0 else text[:end]
 
 
 def _wanted_with(token: str) -> list[str]:

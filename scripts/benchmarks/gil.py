@@ -1,52 +1,68 @@
-"""The share of time for which the worker process holds its GIL, and the ceiling that this puts on one rank."""
+"""The share of the worker process's CPU time that holds the GIL, and the ceiling that this puts on one rank.
+
+A profiling timer interrupts whichever thread is running, and asks it. Looking from outside, by the clock, would also
+count a holder that waits for one of this machine's few cores.
+"""
 
 from __future__ import annotations
 
-import shutil
+import ctypes
+import mmap
+import os
+import statistics
 import subprocess
-import sys
 import time
-from pathlib import Path
+from typing import Any
 
 import psutil
 
 from benchmarks.setting import DataSet, Rows, Setting
 
-_SAMPLES_PER_SECOND = 200
+_SAMPLER = """
+#include <signal.h>
+#include <sys/time.h>
+int PyGILState_Check(void);
+static long *ticks;
+static void tick(int number) { __atomic_fetch_add(ticks + !!PyGILState_Check(), 1, __ATOMIC_RELAXED); }
+void start(long *without_and_with_gil) {
+    ticks = without_and_with_gil;
+    sigaction(SIGPROF, &(struct sigaction){.sa_handler = tick, .sa_flags = SA_RESTART}, 0);
+    setitimer(ITIMER_PROF, &(struct itimerval){{0, 1000}, {0, 1000}}, 0);
+}
+"""
 
 
 def measure(setting: Setting) -> Rows:
-    py_spy = shutil.which("py-spy", path=Path(sys.executable).parent) or shutil.which("py-spy")
-    if not py_spy:
-        raise SystemExit("This part needs py-spy, and the right to attach to a process: pip install py-spy")
     setting.scratch.mkdir(parents=True, exist_ok=True)
-    return [_measure(setting, data, py_spy) for data in setting.sets]
+    library = setting.scratch / "sampler.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=_SAMPLER.encode(), check=True)
+    ticks = (ctypes.c_long * 2).from_buffer(mmap.mmap(-1, mmap.PAGESIZE))
+    samplers = [ctypes.CDLL(str(library))]
+    os.register_at_fork(after_in_child=lambda: [sampler.start(ticks) for sampler in samplers])
+    try:
+        return [_measure(setting, data, ticks) for data in setting.sets]
+    finally:
+        samplers.clear()
 
 
-def _measure(setting: Setting, data: DataSet, py_spy: str) -> dict[str, object]:
-    """One worker, so that no thread holds the GIL while it waits for a core."""
-    others, profile = set(psutil.Process().children()), setting.scratch / "gil.txt"
-    seconds = round(setting.seconds * setting.rounds)
-    with setting.loader(data, workers=1) as loader:
+def _measure(setting: Setting, data: DataSet, ticks: Any) -> dict[str, object]:
+    others, rounds = set(psutil.Process().children()), []
+    with setting.loader(data, data_start_method="fork") as loader:
         batches = iter(loader)
-        for _ in range(10):
+        for _ in range(20):
             next(batches)
         [worker] = set(psutil.Process().children()) - others
-        options = ["--gil", "--nonblocking", "--format=raw", f"--rate={_SAMPLES_PER_SECOND}", f"--duration={seconds}"]
-        command = [py_spy, "record", *options, f"--pid={worker.pid}", f"--output={profile}"]
-        samples, began = 0, time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as spy:
-            while spy.poll() is None:
+        for _ in range(setting.rounds):
+            ticks[:] = 0, 0
+            samples, cpu, end = 0, sum(worker.cpu_times()[:2]), time.perf_counter() + setting.seconds
+            while time.perf_counter() < end:
                 samples += len(next(batches)[0])
-            rate = samples / (time.perf_counter() - began)
-            report = spy.communicate()[0]
-    # A stack that changed while it was read belongs to running Python, so those errors count as holding the GIL.
-    held = sum(int(report.partition(word)[2].split()[0]) for word in ("Samples:", "Errors:"))
-    share = held / (seconds * _SAMPLES_PER_SECOND)
+            rounds.append((ticks[1] / sum(ticks), (sum(worker.cpu_times()[:2]) - cpu) / samples))
+    held = statistics.median(share * seconds for share, seconds in rounds)
     return {
         "data": data.name,
-        "samples/s": rate,
-        "GIL held %": 100 * share,
-        "GIL us/sample": 1e6 * share / rate,
-        "ceiling samples/s": rate / share,
+        "worker CPU us/sample": 1e6 * statistics.median(seconds for _, seconds in rounds),
+        "under the GIL %": 100 * statistics.median(share for share, _ in rounds),
+        "GIL us/sample": 1e6 * held,
+        "ceiling samples/s": 1 / held,
     }
