@@ -132,7 +132,7 @@ def save(path: Path, cluster: Cluster, trained: dict[str, Any], loaders: dict[st
 
 
 def train(args: argparse.Namespace, cluster: Cluster) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    tokenizer: Any = AutoTokenizer.from_pretrained(args.tokenizer)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|endofchunk|>", "<image>"], "pad_token": "<PAD>"})
     loaders = make_loaders(args, cluster, tokenizer)
     laion, mmc4 = loaders.values()

@@ -134,9 +134,10 @@ def dali(setting: Setting, data: DataSet) -> Iterator[Any]:
         shuffle = {"random_shuffle": True, "initial_fill": _SHUFFLE}
         jpeg, text = fn.readers.webdataset(paths=shards, index_paths=indexes, ext=["jpg", "txt"], **shuffle)
         image = fn.decoders.image(jpeg, device="cpu", output_type=types.RGB)
-        image = fn.resize(image, resize_shorter=SIDE, interp_type=types.INTERP_CUBIC, antialias=True)
+        resize = {"resize_shorter": SIDE, "interp_type": types.INTERP_CUBIC, "antialias": True}
+        image = fn.resize_crop_mirror(image, **resize, crop=(SIDE, SIDE), mirror=fn.random.coin_flip())
         levels = {"mean": [255 * value for value in CLIP_MEAN], "std": [255 * value for value in CLIP_STD]}
-        return fn.crop_mirror_normalize(image, crop=(SIDE, SIDE), mirror=fn.random.coin_flip(), **levels), text
+        return fn.crop_mirror_normalize(image, **levels), text
 
     pipeline = pipeline_def(graph)(batch_size=data.batch_size, num_threads=setting.workers, device_id=None)
     pipeline.build()
