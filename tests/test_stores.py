@@ -50,7 +50,6 @@ def loopback_only(monkeypatch):
             monkeypatch.delenv(name)
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.setenv(name, os.devnull)
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # Leaves the faults to us.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     shorten_back_off(monkeypatch)
 
@@ -306,7 +305,41 @@ def test_a_refusal_is_an_error_and_is_not_retried(store):
     assert len(store.server.requests) <= 3
 
 
-@with_stores("http", S3, "hf")
+@with_stores(S3, "gs")
+@pytest.mark.parametrize("fault", [503, 500, 429])
+def test_a_driver_leaves_each_retry_to_us(store, fault):
+    store.server.fault = lambda request: fault if asks_for_bytes(request) else None
+    with pytest.raises(StoreError, match="after 2 attempts"):
+        store.read("000.tar", read_keys, limits=HASTY)
+    assert sum(map(asks_for_bytes, store.server.requests)) == 2
+    store.server.fail_in_turn([fault] * 3, asks_for_bytes)
+    assert store.read("000.tar", read_keys)[1]["retries"] == 3
+
+
+@with_stores(S3)
+def test_retries_that_the_user_gives_the_driver_are_kept(store):
+    store.options["config_kwargs"] = {"retries": {"total_max_attempts": 2}}
+    to_come = store.server.fail_in_turn([500], asks_for_bytes)
+    assert (store.read("000.tar", read_keys)[1]["retries"], to_come) == (0, [])
+
+
+@with_stores("gs")
+def test_an_expired_google_token_is_a_passing_fault(store):
+    respond, answers = store.server.respond, [(401, {}, b'{"error": {"code": 401, "message": "Invalid Credentials"}}')]
+    store.server.respond = lambda request: answers.pop() if answers and asks_for_bytes(request) else respond(request)
+    assert store.read("000.tar", read_keys)[1]["retries"] == 1
+
+
+@with_stores(S3, "gs")
+def test_a_listing_is_retried_up_to_the_limit(store, expected):
+    to_come = store.server.fail_in_turn([503, 500, 503])
+    assert (store.read("*.tar")[0], to_come) == (expected, [])
+    store.server.fault = lambda request: 503
+    with pytest.raises(StoreError, match="Cannot list"):
+        store.read("*.tar", limits=HASTY)
+
+
+@with_stores(*STORES)
 def test_an_unreachable_store_is_an_error(store):
     for process in store.processes:
         process.stop()

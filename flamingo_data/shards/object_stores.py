@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import re
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from concurrent import futures
 from typing import Any, Callable, TypeVar
 
-from flamingo_data import checks
 from flamingo_data.errors import ConfigError, ShardError, StoreError
-from flamingo_data.limits import MB
+from flamingo_data.limits import MB, Limits
+from flamingo_data.shards.drivers import import_driver, open_file_system
 from flamingo_data.shards.locations import TAR_SUFFIXES, has_wildcard, label_of, redact, scheme_of
-from flamingo_data.shards.streams import AccessDenied, PassingFault, Reading, RetryingStream, changed_error
+from flamingo_data.shards.streams import (
+    AccessDenied,
+    PassingFault,
+    Reading,
+    RetryingStream,
+    back_off,
+    changed_error,
+    retries_before_contact,
+)
 
 T = TypeVar("T")
 
-_DRIVERS = {
-    "s3": ("s3fs", "s3"),
-    "s3a": ("s3fs", "s3"),
-    "gs": ("gcsfs", "gcs"),
-    "gcs": ("gcsfs", "gcs"),
-    "hf": ("huggingface_hub", "hf"),
-}
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
 # Requests start small, because a resumed reader wants only the first bytes before it jumps.
@@ -30,28 +32,15 @@ _FIRST_BLOCK_BYTES = MB // 4
 _LARGEST_BLOCK_BYTES = 8 * MB
 
 
-def import_driver(location: str) -> Any:
-    """Return fsspec, having checked that it can read this kind of location."""
-    scheme = scheme_of(location)
-    module, extra = _DRIVERS.get(scheme, ("fsspec", "all"))
-    checks.import_extra(module, extra, f"Reading {scheme}:// shards")
-    fsspec = checks.import_extra("fsspec", extra, f"Reading {scheme}:// shards")
-    try:
-        fsspec.get_filesystem_class(scheme)
-    except (ImportError, ValueError) as error:
-        raise ConfigError(f"Cannot open {label_of(location)}: {error}. Check the scheme.") from None
-    return fsspec
-
-
 class Store:
     """One location in an fsspec file system, with the driver's many exceptions sorted into ours."""
 
     def __init__(self, location: str, storage_options: Mapping[str, Any] | None) -> None:
-        fsspec, options = import_driver(location), {"use_listings_cache": False, **(storage_options or {})}
+        import_driver(location)
+        options = {"use_listings_cache": False, **(storage_options or {})}
         self._label, self._secrets = label_of(location), list(_secrets(options))
         try:
-            # fsspec takes `::` for a chain of file systems, which a name from a listing must not choose.
-            self.files = fsspec.core.url_to_fs(location.partition("::")[0], **options)[0]
+            self.files = open_file_system(location, options)
             self.path: str = self.files._strip_protocol(location)
         except Exception as error:
             raise ConfigError(f"Cannot open {self._label}: {self._describe(error)}. Check storage_options.") from None
@@ -97,6 +86,8 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
 
 def _is_refusal(error: Exception) -> bool:
     status = getattr(error, "code", None) or getattr(getattr(error, "response", None), "status_code", None)
+    if status == 401 and "Invalid Credentials" in str(error):  # Google's word for an expired token, which is renewed.
+        return False
     return (
         isinstance(error, (PermissionError, TypeError))
         or status in (401, 403)
@@ -105,9 +96,22 @@ def _is_refusal(error: Exception) -> bool:
     )
 
 
-def list_shards(location: str, storage_options: Mapping[str, Any] | None) -> list[str]:
+def list_shards(location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
     """The shards that a glob matches or a folder holds."""
-    store = Store(location, storage_options)
+    store, attempt = Store(location, storage_options), 0
+    while True:
+        try:
+            return _list_once(store, location)
+        except PassingFault as fault:
+            if attempt >= retries_before_contact(limits):
+                raise StoreError(
+                    f"Cannot list {label_of(location)}: {fault}. Check the address and the store."
+                ) from None
+        time.sleep(back_off(attempt))
+        attempt += 1
+
+
+def _list_once(store: Store, location: str) -> list[str]:
     is_folder = not has_wildcard(store.path)
     try:
         # No time limit, since a large folder rightly takes minutes. The driver has its own for each request.
@@ -116,8 +120,6 @@ def list_shards(location: str, storage_options: Mapping[str, Any] | None) -> lis
         names = store.ask(lambda path: store.files.glob(f"{path.rstrip('/')}/*" if is_folder else path), None)
     except FileNotFoundError:
         return []
-    except PassingFault as fault:
-        raise StoreError(f"Cannot list {label_of(location)}: {fault}. Check the address and the store.") from None
     if is_folder or store.path.endswith("*"):
         names = [name for name in names if name.lower().endswith(TAR_SUFFIXES)]
     # Listed names lack the scheme, and with some drivers the host.

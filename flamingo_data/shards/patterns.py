@@ -13,8 +13,9 @@ import braceexpand
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.shards import object_stores
+from flamingo_data.shards.drivers import import_driver
 from flamingo_data.shards.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, name_of, scheme_of
+from flamingo_data.shards.object_stores import list_shards
 
 ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 
@@ -41,16 +42,16 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
         if scheme in ("http", "https"):
             _check_web_pattern(pattern)
         elif scheme not in ("file", "pipe"):
-            object_stores.import_driver(pattern)  # A missing extra shows now, and not at the first batch.
+            import_driver(pattern)  # A missing extra shows now, and not at the first batch.
         if scheme in ("pipe", "http", "https"):
             locations += names
-        elif pattern[0] != "{" and _names_files(pattern, names, storage_options):
+        elif pattern[0] != "{" and _names_files(pattern, names, limits, storage_options):
             # The common case needs no look at each of its many names.
             root = "" if scheme != "file" or pattern[0] == "/" else os.path.join(os.getcwd(), "")
             locations += [root + name.removeprefix("./") for name in names] if root else names
         else:
             for name in names:
-                locations += _resolve(name, storage_options)
+                locations += _resolve(name, limits, storage_options)
         _check_count(len(locations), limits)
     if not locations:
         raise ConfigError("No shards were given. Pass a pattern such as '/data/{00000..00099}.tar', or a folder.")
@@ -137,25 +138,25 @@ def _check_web_pattern(pattern: str) -> None:
         raise ConfigError(f"A web server cannot be listed, so {label_of(pattern)} needs a range: {{00000..00099}}.tar.")
 
 
-def _names_files(pattern: str, names: list[str], storage_options: Mapping[str, Any] | None) -> bool:
+def _names_files(pattern: str, names: list[str], limits: Limits, storage_options: Mapping[str, Any] | None) -> bool:
     """As opposed to folders or globs. Many names with an unknown suffix are taken to be what the first one is."""
     if _is_one_tar(pattern):
         return True
     if len(names) <= _MOST_NAMES_LOOKED_AT or has_wildcard(pattern):
         return False
-    return [name_of(found) for found in _resolve(names[0], storage_options)] == [name_of(names[0])]
+    return [name_of(found) for found in _resolve(names[0], limits, storage_options)] == [name_of(names[0])]
 
 
 def _is_one_tar(name: str) -> bool:
     return name.endswith(TAR_SUFFIXES) and not has_wildcard(name)
 
 
-def _resolve(name: str, storage_options: Mapping[str, Any] | None) -> list[str]:
+def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
     scheme, is_one_tar = scheme_of(name), _is_one_tar(name)
     if scheme in ("pipe", "http", "https"):
         return [name]
     if scheme != "file":
-        found = [name] if is_one_tar else object_stores.list_shards(name, storage_options)
+        found = [name] if is_one_tar else list_shards(name, limits, storage_options)
     elif not is_one_tar and os.path.isdir(name):
         found = _local_glob(os.path.join(glob.escape(name), "*"), only_tars=True)
     elif is_one_tar or os.path.exists(name) or not has_wildcard(name):

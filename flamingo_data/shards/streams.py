@@ -13,7 +13,6 @@ from flamingo_data.shards.locations import label_of, redact
 
 _FIRST_BACK_OFF_SECONDS = 0.25
 _LONGEST_BACK_OFF_SECONDS = 20.0
-# A store that never answered is more likely mistyped than down, so it is given up on sooner.
 _RETRIES_BEFORE_FIRST_CONTACT = 4
 _contacted_stores: set[str] = set()
 
@@ -98,10 +97,7 @@ class RetryingStream(Stream):
                 return self._try_piece(most)
             except PassingFault as fault:
                 self.close()
-                pause = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACK_OFF_SECONDS)
-                # Jitter keeps thousands of ranks from returning at the same instant.
-                pause *= random.SystemRandom().uniform(0.75, 1.25)
-                if attempt >= self._most_retries() or self.reading.cancelled.wait(pause):
+                if attempt >= self._most_retries() or self.reading.cancelled.wait(back_off(attempt)):
                     raise self._give_up(redact(str(fault)), attempt + 1) from None
                 attempt += 1
                 self.reading.retries += 1
@@ -110,9 +106,8 @@ class RetryingStream(Stream):
         _contacted_stores.add(self._store)
 
     def _most_retries(self) -> int:
-        retries = self.reading.limits.retries
-        in_doubt = self._store not in _contacted_stores and retries == Limits.retries
-        return _RETRIES_BEFORE_FIRST_CONTACT if in_doubt else retries
+        limits = self.reading.limits
+        return limits.retries if self._store in _contacted_stores else retries_before_contact(limits)
 
     def _give_up(self, fault: str, attempts: int) -> FlamingoDataError:
         return StoreError(
@@ -125,6 +120,17 @@ class RetryingStream(Stream):
         if any(old != new and None not in (old, new) for old, new in zip(self._version, version)):
             raise changed_error(self.location)
         self._version = version
+
+
+def back_off(attempt: int) -> float:
+    """Seconds to wait. Jitter keeps thousands of ranks from returning at the same instant."""
+    pause = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACK_OFF_SECONDS)
+    return pause * random.SystemRandom().uniform(0.75, 1.25)
+
+
+def retries_before_contact(limits: Limits) -> int:
+    """A store that never answered is more likely mistyped than down, so by default it is given up on sooner."""
+    return _RETRIES_BEFORE_FIRST_CONTACT if limits.retries == Limits.retries else limits.retries
 
 
 def changed_error(location: str) -> StoreError:
