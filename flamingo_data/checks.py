@@ -112,3 +112,8 @@ def import_object(name: str, path: str) -> Any:
         raise ConfigError(
             f"{name} {path!r} cannot be imported: {error}. Write it as module:name, with the module on PYTHONPATH."
         ) from error
+
+
+def as_list(value: Any) -> list[Any]:
+    """For a value that may be none, one or several."""
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from flamingo_data.errors import ConfigError
-from flamingo_data.prepare.output import OutputFolder
+from flamingo_data.prepare.output import OutputFolder, unwritten_shards
 from flamingo_data.prepare.writer import write_shard
 from tests.support.commands import ROOT, picture, put, read_samples, refusal, run_json, snapshot
 
@@ -93,7 +93,12 @@ def test_an_interrupted_run_leaves_whole_shards_and_continues(table, tmp_path, v
     assert process.returncode == status
     assert len(read_samples(out)) == 7
     assert not (out / "sizes.json").exists()
+    report = run_json("validate", out, "--jobs", 1, "--write-sizes", status=1)
+    assert (report["unfinished"], len(report["problems"])) == ([str(out)], 1)
+    assert "1 of its shards to go, first 00002.tar" in report["problems"][0]["detail"]
+    assert run_json("validate", out, "--jobs", 1, status=1)["unfinished"]  # A sizes.json does not hide it.
     assert run_json(*words(table, out))["kept"] == 3
+    assert run_json("validate", out, "--jobs", 1)["ok"]
     run_json(*words(table, tmp_path / "clean"))
     assert snapshot(out) == snapshot(tmp_path / "clean")
 
@@ -138,6 +143,19 @@ def test_a_failing_writer_leaves_the_old_shard(tmp_path):
     with pytest.raises(ValueError, match="would not read back"):
         write_shard(tmp_path / "0.tar", [("a", {"txt": b"new"}), ("b.c", {"txt": b"dotted"})])
     assert (os.listdir(tmp_path), read_samples(tmp_path)) == (["0.tar"], {"a": {"txt": b"old"}})
+
+
+@pytest.mark.parametrize("beside_others", [False, True])
+def test_a_finished_run_speaks_for_an_earlier_one_only_if_it_replaces_it(tmp_path, beside_others):
+    folder = OutputFolder(tmp_path, {})
+    folder.claim()
+    folder.begin(["0.tar"], beside_others)
+    folder.begin(["1.tar", "2.tar"], beside_others)
+    folder.write("1.tar", [("a", {"txt": b"a"})])
+    folder.finish(["1.tar", "2.tar"])
+    assert unwritten_shards(tmp_path) == ["0.tar"] * beside_others + ["2.tar"]
+    folder.finish(["1.tar", "2.tar"], given_up=["2.tar"])
+    assert unwritten_shards(tmp_path) == (["0.tar"] if beside_others else None)
 
 
 def test_a_folder_in_format_1_is_continued_and_a_later_format_is_refused(tmp_path):

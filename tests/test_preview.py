@@ -338,6 +338,20 @@ def test_another_tokenizer_gets_the_tokens_that_the_config_adds(config):
     assert preview(path, "--tokenizer", "plain")[0].texts("figcaption") == ["<image>"] * 8
 
 
+@pytest.mark.parametrize("command", [["preview"], ["validate", "--deep", "--jobs", 1]], ids=lambda words: words[0])
+def test_the_tokenizer_option_means_the_same_to_preview_and_validate(config, command):
+    chats.chat_tokenizer(markers=[]).save_pretrained("plain")
+
+    def outcome(tokenizer, *options):
+        return run(*command, config(tokenizer=tokenizer, batches_per_epoch=2), *options)
+
+    assert "Pass --tokenizer" in outcome(None).err
+    for adds_no_tokens in (None, "./absent"):
+        assert outcome(adds_no_tokens, "--tokenizer", "plain").status == 0
+    lacking = {"name": "./absent", "special_tokens": ["<image>"], "pad_token": "<PAD>"}
+    assert "has no <|endofchunk|> token" in outcome(lacking, "--tokenizer", "plain").err
+
+
 def test_a_clusters_config_shows_rank_0_and_saves_no_state(config, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("WORLD_SIZE", "4")

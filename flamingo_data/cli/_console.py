@@ -28,6 +28,11 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
 
 
+def add_tokenizer_option(group: argparse._ActionsContainer) -> None:
+    text = "a folder or a hub name. It gets the tokens that a config adds to its own, or else OpenFlamingo's"
+    group.add_argument("--tokenizer", metavar="NAME", help=text)
+
+
 def positive_int(text: str) -> int:
     """An argparse type."""
     digits = text.replace("_", "")

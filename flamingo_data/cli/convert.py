@@ -14,6 +14,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from flamingo_data.cli._console import add_json_option, counted, positive_int, progress_bar, show_result
+from flamingo_data.cli._written_text import describe
 
 if TYPE_CHECKING:
     from flamingo_data.prepare.convert.conversion import Conversion, Outcome
@@ -116,16 +117,7 @@ def _conversion(args: argparse.Namespace) -> Conversion:
 
 
 def _describe(outcome: Outcome) -> list[str]:
-    if outcome.samples:
-        totals = f"{counted(outcome.samples, 'sample')} in {counted(outcome.shards, 'shard')}"
-        lines = [f"{outcome.output_dir}: {totals}, {outcome.bytes / 1e6:,.1f} MB."]
-    else:
-        lines = ["No sample could be converted."]
-    if outcome.kept:
-        lines.append(f"Kept {counted(outcome.kept, 'shard')} from an earlier run.")
-    for title, counts in (("Samples left out", outcome.skipped), ("Images left out", outcome.skipped_images)):
-        lines += [f"{title}:"] if counts else []
-        lines += [f"  {count:>9,}  {reason}, first {outcome.examples[reason]}" for reason, count in counts.items()]
+    lines = describe(outcome, "converted", {"Images left out": outcome.skipped_images})
     if missing := outcome.missing_inputs:
         more = ", ..." if len(missing) > 20 else ""
         lines.append(f"Did not find {counted(len(missing), 'input')}: {', '.join(missing[:20])}{more}")

@@ -16,10 +16,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
+from flamingo_data.cli._written_text import describe
 from flamingo_data.errors import ConfigError
 
 if TYPE_CHECKING:
-    from flamingo_data.prepare.features.preparation import Map, Outcome
+    from flamingo_data.prepare.features.preparation import Map
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     )
     with progress_bar("Encoding", len(preparation.shards_to_write), "shards") as advance:
         outcome = preparation.run(advance)
-    lines = _describe(outcome)
+    lines = describe(outcome, "encoded", {"Input shards with a fault": outcome.bad_inputs})
     if world_size > 1:
         # The rank that finishes last reports on the whole folder.
         share = f"Rank {rank} of {world_size} made {counted(outcome.written, 'shard')}."
@@ -72,17 +73,3 @@ def _runner(args: argparse.Namespace) -> Map:
     if args.scheduler:
         return partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
     return partial(map_in_processes, workers=args.workers)
-
-
-def _describe(outcome: Outcome) -> list[str]:
-    if outcome.samples:
-        totals = f"{counted(outcome.samples, 'sample')} in {counted(outcome.shards, 'shard')}"
-        lines = [f"{outcome.output_dir}: {totals}, {outcome.bytes / 1e6:,.1f} MB."]
-    else:
-        lines = ["No sample could be encoded."]
-    if outcome.kept:
-        lines.append(f"Kept {counted(outcome.kept, 'shard')} from an earlier run.")
-    for title, counts in (("Samples left out", outcome.skipped), ("Input shards with a fault", outcome.bad_inputs)):
-        lines += [f"{title}:"] if counts else []
-        lines += [f"  {count:>9,}  {reason}, first {outcome.examples[reason]}" for reason, count in counts.items()]
-    return lines

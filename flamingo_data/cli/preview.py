@@ -9,14 +9,13 @@ The page needs no other file and no network. Nothing is written to the config's 
 from __future__ import annotations
 
 import argparse
-import math
 import os
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
+from flamingo_data.cli._console import add_tokenizer_option, counted, positive_int, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import atomic_write
 from flamingo_data.inspection.preview.markup import OPENING
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batches", type=positive_int, default=2, metavar="N", help="batches to take (default: 2)")
     parser.add_argument("--rows", type=positive_int, default=12, metavar="N", help="rows shown of each (default: 12)")
     parser.add_argument("--seed", type=int, metavar="N", help="in place of the config's, to see other samples")
-    parser.add_argument("--tokenizer", metavar="NAME", help="a folder or a hub name, in place of the config's")
+    add_tokenizer_option(parser)
     parser.add_argument("--image-processor", metavar="NAME", help="a folder or a hub name, in place of the config's")
 
 
@@ -40,12 +39,12 @@ def run(args: argparse.Namespace) -> int:
     if args.batches > _MOST_BATCHES:
         raise ConfigError(f"--batches takes at most {_MOST_BATCHES:,}. To measure more data, use 'validate --deep'.")
     output = _checked_output(args.output, args.overwrite)
-    changes = _changes(args)
 
-    from flamingo_data.config.native import Loader
+    from flamingo_data.inspection.loaders import preview_loader
     from flamingo_data.inspection.preview.page import Page
 
-    with Loader.from_config(args.config, **changes) as loader, progress_bar("Loading", args.batches, "batches") as step:
+    loader = preview_loader(args.config, args.batches, args.seed, args.tokenizer, args.image_processor)
+    with loader, progress_bar("Loading", args.batches, "batches") as step:
         page = Page(loader, os.path.basename(args.config), args.rows)
         for batch in islice(loader, args.batches):
             page.add(batch)
@@ -75,31 +74,6 @@ def _checked_output(name: str, overwrite: bool) -> Path:
             if file.read(len(OPENING)) not in (b"", OPENING.encode()):
                 raise ConfigError(f"{name} exists and is not a preview. Choose another --output, or pass --overwrite.")
     return path
-
-
-def _changes(args: argparse.Namespace) -> dict[str, Any]:
-    """One rank, in this process, that saves nothing. The batches do not depend on the number of workers."""
-    from flamingo_data.config.files import read_config
-
-    keys = read_config(args.config)
-    changes = {"workers": 0, "state_dir": None, "pin_memory": False, "image_processor": args.image_processor}
-    for name, default in {"rank": 0, "world_size": _fewest_ranks(keys), "batches_per_epoch": args.batches}.items():
-        if keys.get(name) is None:
-            changes[name] = default
-    if args.seed is not None:
-        changes["seed"] = args.seed
-    if args.tokenizer:  # The tokens that the config adds to its own tokenizer are added to this one.
-        own = keys.get("tokenizer")
-        changes["tokenizer"] = {**(own if isinstance(own, Mapping) else {}), "name": args.tokenizer}
-    return changes
-
-
-def _fewest_ranks(keys: Mapping[str, Any]) -> int:
-    """A config for a cluster may have more lanes than one rank's batch can draw from."""
-    lanes, rows = keys.get("lanes"), keys.get("batch_size")
-    if isinstance(lanes, int) and isinstance(rows, int) and lanes > 0 and not keys.get("evaluate"):
-        return lanes // math.gcd(lanes, rows)
-    return 1
 
 
 def _worded(result: Mapping[str, Any], output: Path) -> str:

@@ -13,7 +13,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from flamingo_data.cli._console import positive_int, progress_bar, show_result
+from flamingo_data.cli._console import add_tokenizer_option, positive_int, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _PAIR = {"laion": "caption", "mmc4": "mmc4"}  # OpenFlamingo's loaders, and their tasks.
 _PLAN_KEYS = ("world_size", "batch_size", "lanes")
-_MARKERS = {"special_tokens": ["<|endofchunk|>", "<image>"], "pad_token": "<PAD>"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,9 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     deep = parser.add_argument_group("running the task")
     deep.add_argument("--deep", action="store_true", help="show yield, skips by reason and padding")
     add_number(deep, "--sample", "try only this many samples of each source (default: all)")
-    deep.add_argument(
-        "--tokenizer", metavar="NAME", help="a folder or a hub name; <image> and <|endofchunk|> are added"
-    )
+    add_tokenizer_option(deep)
     deep.add_argument(
         "--task", help="a type, or YAML such as '{type: mmc4, sim_threshold: 0.3}' (default: told from the samples)"
     )
@@ -74,7 +71,9 @@ def run(args: argparse.Namespace) -> int:
     plans = any(each.is_config or each.samples_per_epoch or each.keys.keys() & set(_PLAN_KEYS) for each in subjects)
     # With no epoch to plan, --workers can only mean what it means to the other commands.
     jobs = args.jobs or (None if plans or args.workers is None else max(1, args.workers))
-    validation = Validation(progress_bar, jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample)
+    validation = Validation(
+        progress_bar, jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample, args.tokenizer
+    )
     report = validation.run(subjects)
     show_result(args, report.as_json(), describe(report))
     return 1 if report.problems else 0
@@ -84,8 +83,6 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     from flamingo_data.inspection.subjects import subject_of_shards
 
     keys = _given(args, "workers", *_PLAN_KEYS)
-    if args.tokenizer:
-        keys["tokenizer"] = {"name": args.tokenizer, **_MARKERS}
     if args.task:
         keys["task"] = _parse_task(args.task)
     configs = [name for name in args.shards if name.lower().endswith((".yaml", ".yml", ".json")) and ":" not in name]

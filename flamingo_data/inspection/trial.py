@@ -11,8 +11,8 @@ from typing import Any, Callable
 import torch
 
 from flamingo_data.errors import NoUsableDataError
-from flamingo_data.inspection.configs import trial_loader
 from flamingo_data.inspection.findings import Trial
+from flamingo_data.inspection.loaders import trial_loader
 from flamingo_data.inspection.subjects import Subject
 from flamingo_data.inspection.yields import measure_yield, select
 from flamingo_data.shards.survey import Problem
@@ -24,8 +24,8 @@ _TASK_ERROR = "task_error"
 class Trier:
     """Making one builds the loader, so that a mistake in its settings shows before any shard is counted."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject, self._loader = subject, trial_loader(subject)
+    def __init__(self, subject: Subject, tokenizer: str | None) -> None:
+        self._subject, self._loader = subject, trial_loader(subject, tokenizer)
         self._blueprint = self._loader._engine.blueprint
 
     def run(

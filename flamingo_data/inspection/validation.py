@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
@@ -12,8 +13,10 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.inspection.cluster import Cluster, EpochPlan, unequal_batches
 from flamingo_data.inspection.findings import Trial
 from flamingo_data.inspection.subjects import Data, Subject
+from flamingo_data.prepare.output import unwritten_shards
 from flamingo_data.processes import default_workers
 from flamingo_data.shards import size_check
+from flamingo_data.shards.locations import scheme_of
 from flamingo_data.shards.shard_set import TarShards
 from flamingo_data.shards.streams import Reading
 from flamingo_data.shards.survey import PROBLEM_KINDS, Problem, survey_shards
@@ -63,6 +66,8 @@ class Validation:
     deep: bool = False
     #: How many samples of each source `deep` tries; None for all.
     sample: int | None = None
+    #: What `--tokenizer` names.
+    tokenizer: str | None = None
 
     def run(self, subjects: Sequence[Subject]) -> Report:
         """Two subjects are OpenFlamingo's pair of loaders, LAION's first."""
@@ -94,7 +99,7 @@ class Validation:
             return None
         from flamingo_data.inspection.trial import Trier  # It imports torch.
 
-        return Trier(subject)
+        return Trier(subject, self.tokenizer)
 
     def _check_sizes_options(self, sources: list[Data]) -> None:
         tars = [shards for source in sources if (shards := _plain_tars(source))]
@@ -114,6 +119,7 @@ class Validation:
             report.bytes += count.bytes
             report.layouts.update(count.layouts)
         if shards := _plain_tars(source):
+            report.problems += _unfinished(shards)
             reading = Reading(subject.limits)
             found = size_check.size_problems(shards, survey, reading, subject.patterns)
             # Writing settles wrong counts, but a lost shard is still reported this last time.
@@ -128,6 +134,18 @@ class Validation:
 def _plain_tars(source: Data) -> TarShards | None:
     """Other kinds of source, also those built on tars, keep their counts elsewhere than in `sizes.json`."""
     return source.shards if type(source.shards) is TarShards else None
+
+
+def _unfinished(shards: TarShards) -> list[Problem]:
+    """Each shard that an interrupted run leaves is whole, so only the folder's records tell."""
+    problems = []
+    for folder in dict.fromkeys(os.path.dirname(each) for each in shards.locations if scheme_of(each) == "file"):
+        with suppress(PermissionError):  # Training needs only the shards, so the records may be private.
+            if (names := unwritten_shards(folder)) is not None:
+                left = f", with {len(names):,} of its shards to go, first {names[0]}" if names else ""
+                detail = f"convert or prepare was interrupted or is still running{left}. Run it again, or wait."
+                problems.append(Problem("unfinished", folder, detail))
+    return problems
 
 
 def _unknown_length(subject: Subject) -> list[Problem]:

@@ -2,6 +2,7 @@
 
     output = OutputFolder(path, settings={"encoder": "t5-small", "inputs": digest})
     output.claim(overwrite=False)
+    output.begin(all_names)
     for name in my_names:
         if not output.receipt(name):
             skipped = Counter()
@@ -25,6 +26,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import atomic_write
 from flamingo_data.prepare.writer import RawSample, write_tar
@@ -35,6 +37,7 @@ FORMAT_VERSION = 1
 
 _RECORDS = ".flamingo_data"
 _SETTINGS = "settings.json"
+_PLAN = "unfinished"  # Starts the name of a list of shards, which is there until a run has dealt with them all.
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")  # As `atomic_write` names them.
 _FIX = "Choose another output folder, or pass --overwrite to delete its shards and start again."
 
@@ -90,11 +93,11 @@ class OutputFolder:
                 self._clear()
                 _save(self._records / _SETTINGS, self._record)
 
-    def start_again(self) -> None:
-        """Claim the folder and delete every shard in it. No other process may be writing."""
+    def begin(self, names: Iterable[str], beside_others: bool = False) -> None:
+        """Mark the folder as unfinished. Unless it is `beside_others`, this plan replaces that of an earlier run."""
+        names = sorted(names)
         with self._lock():
-            self._clear()
-            _save(self._records / _SETTINGS, self._record)
+            _save(self._records / f"{_PLAN}{'-' + digest(names) if beside_others else ''}.json", names)
 
     def receipt(self, name: str) -> Receipt | None:
         """The receipt of a finished shard; None if it still has to be written."""
@@ -138,6 +141,14 @@ class OutputFolder:
                 return receipt
             raise
 
+    def refuse_stale(self, names: Collection[str]) -> None:
+        if names:
+            which = min(names) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+            raise ConfigError(
+                f"{self.path} holds {which}, made from other input or from files that have changed since. "
+                "Choose another output folder, or pass --overwrite to replace the shards that differ."
+            )
+
     def remove(self, name: str) -> None:
         """Delete a shard. `sizes.json` would now be wrong, so it goes too, until `finish` writes it again."""
         for path in (self.path / SIZES_FILE, self.path / name, self._records / f"{name}.json"):
@@ -150,14 +161,20 @@ class OutputFolder:
                 if (partial := _PARTIAL.fullmatch(entry)) and partial[1].removesuffix(".json") in names:
                     (folder / entry).unlink(missing_ok=True)
 
-    def finish(self, names: Iterable[str]) -> Totals:
-        """Write `sizes.json` for every shard finished so far, tidy up, and sum the receipts of `names`."""
+    def finish(self, names: Iterable[str], given_up: Iterable[str] = ()) -> Totals:
+        """Write `sizes.json` for every shard finished so far, tidy up, and sum the receipts of `names`.
+
+        The shards in `given_up` cannot be made, and do not keep the folder marked as unfinished.
+        """
+        names, given_up = list(names), set(given_up)
         with self._lock():
             receipts = self.receipts()
             self.remove_partial_files({*receipts, "sizes", "settings"})
             if sizes := {name: receipt.samples for name, receipt in receipts.items() if receipt.samples}:
                 _save(self.path / SIZES_FILE, sizes)
-        names = list(names)
+            for path, planned in _plans(self._records).items():
+                if all(name in receipts or name in given_up for name in planned):
+                    path.unlink(missing_ok=True)
         done = [receipts[name] for name in names if name in receipts]
         skipped: Counter[str] = Counter()
         for receipt in done:
@@ -213,6 +230,20 @@ class OutputFolder:
             yield
         finally:
             os.close(descriptor)
+
+
+def unwritten_shards(folder: str) -> list[str] | None:
+    """What the runs that began in a folder have yet to write; None if all of them came to their end."""
+    records = Path(folder, _RECORDS)
+    if not (plans := _plans(records)):
+        return None
+    written = set(_names_in(records))
+    return sorted({name for planned in plans.values() for name in planned if f"{name}.json" not in written})
+
+
+def _plans(records: Path) -> dict[Path, list[str]]:
+    plans = {records / name: _load(records / name) for name in _names_in(records) if name.startswith(_PLAN)}
+    return {path: planned for path, planned in plans.items() if isinstance(planned, list)}
 
 
 def _difference(name: str, before: Any, now: Any) -> str:

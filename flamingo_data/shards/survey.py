@@ -19,7 +19,17 @@ from flamingo_data.shards.patterns import ShardSpec, expand_shards
 from flamingo_data.shards.shard_set import ShardSet, TarShards
 from flamingo_data.shards.streams import Reading
 
-PROBLEM_KINDS = ("missing", "empty", "damaged", "unsorted", "unreadable", "bad_samples", "repeated", "wrong_size")
+PROBLEM_KINDS = (
+    "missing",
+    "empty",
+    "damaged",
+    "unsorted",
+    "unreadable",
+    "bad_samples",
+    "repeated",
+    "wrong_size",
+    "unfinished",
+)
 _REMOTE_READERS = 16
 
 

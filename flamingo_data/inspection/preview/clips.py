@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flamingo_data.checks import as_list
 from flamingo_data.inspection.preview.markup import Html, Room, card, clipped, joined, tag
 from flamingo_data.inspection.preview.pictures import Levels, picture
 from flamingo_data.inspection.preview.words import Words
@@ -23,7 +24,7 @@ _HALVES = (("video", "score", "chosen"), ("video_rejected", "score_rejected", "r
 class Videos:
     def __init__(self, normalization: Normalization, extra_images: int, tokenizers: Any, room: Room) -> None:
         self._levels, self._extra_images = Levels.of_normalization(normalization), extra_images
-        self._words = [Words(tokenizer, room) for tokenizer in _listed(tokenizers)]
+        self._words = [Words(tokenizer, room) for tokenizer in as_list(tokenizers)]
 
     def rows(self, batch: Mapping[str, Any]) -> Iterator[Html]:
         length = batch["video"].shape[2] - self._extra_images
@@ -46,7 +47,7 @@ class Videos:
                     yield _strip(video[:, length:], mask[length:].tolist(), self._levels)
 
     def _prompts(self, batch: Mapping[str, Any], row: int) -> Iterator[Html]:
-        ids_and_masks = (_listed(batch.get(name)) for name in ("prompt_ids", "prompt_mask"))
+        ids_and_masks = (as_list(batch.get(name)) for name in ("prompt_ids", "prompt_mask"))
         for words, *tensors in zip(self._words, *ids_and_masks):
             ids, mask = (torch.atleast_2d(tensor[row])[0] for tensor in tensors)  # Extra images repeat the prompt.
             kept = ids[mask.bool()].tolist()
@@ -98,7 +99,3 @@ def _caption(text: str) -> Html:
     if not text:
         return tag("p.note", "No caption: it was dropped, or there is none.")
     return tag("p.text", clipped(text, _LONGEST_CAPTION), dir="auto")
-
-
-def _listed(value: Any) -> Sequence[Any]:
-    return () if value is None else value if isinstance(value, (list, tuple)) else [value]

@@ -4,38 +4,20 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Callable
 
-from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.prepare.output import OutputFolder
+from flamingo_data.prepare.tally import OF_AN_IMAGE, Tally
 from flamingo_data.prepare.writer import RawSample
 from flamingo_data.processes import map_in_processes
-
-_IMAGE = "image:"  # Receipts keep one table of reasons; this marks those that count images and not samples.
 
 
 class DamagedInput(Exception):
     """One job's input file is broken. The other jobs go on."""
-
-
-class Tally:
-    """What one shard leaves out, with the first case of each reason."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[str] = Counter()
-        self.examples: dict[str, str] = {}
-
-    def skip_sample(self, skip: Skip, place: str) -> None:
-        self.counts[skip.reason] += 1
-        self.examples.setdefault(skip.reason, f"{place}: {skip.detail}"[:400])
-
-    def skip_image(self, skip: Skip, place: str) -> None:
-        self.skip_sample(Skip(_IMAGE + skip.reason, skip.detail), place)
 
 
 class Job(ABC):
@@ -96,17 +78,18 @@ class Converter:
 
     def run(self, on_shards: Callable[[int], object] = lambda count: None) -> Outcome:
         jobs = (job for job in self._conversion.jobs() if job.name not in self._finished)
-        damaged = []
+        damaged: dict[str, str] = {}
+        self._output.begin(self._names, beside_others=self._conversion.adds_to_folder)
         try:
             workers = min(self._workers, self.shards_to_write)
             with closing(map_in_processes(partial(_write, self._output), jobs, workers)) as faults:
                 for fault in faults:
-                    damaged += [fault] if fault else []
+                    damaged.update(fault)
                     on_shards(1)
         except BaseException:
             self._output.remove_partial_files(set(self._names))
             raise
-        return self._outcome(sorted(damaged))
+        return self._outcome(damaged)
 
     def _keep_what_fits(self, overwrite: bool) -> set[str]:
         """Return the finished shards of this conversion, having refused or removed those of another."""
@@ -117,20 +100,16 @@ class Converter:
         fingerprints = map_in_processes(_fingerprint, jobs, min(self._workers, len(ours)))
         finished = {name for name, fingerprint in fingerprints if fingerprint == receipts[name].inputs}
         stale = sorted((ours if self._conversion.adds_to_folder else written) - finished)
-        if stale and not overwrite:
-            which = stale[0] + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
-            raise ConfigError(
-                f"{self._output.path} holds {which}, made from other input or from files that have changed since. "
-                "Choose another output folder, or pass --overwrite to replace the shards that differ."
-            )
+        if not overwrite:
+            self._output.refuse_stale(stale)
         for name in stale:
             self._output.remove(name)
         return finished
 
-    def _outcome(self, damaged: list[str]) -> Outcome:
-        totals = self._output.finish(self._names)
-        skipped = {reason: count for reason, count in totals.skipped.items() if not reason.startswith(_IMAGE)}
-        images = {r.removeprefix(_IMAGE): count for r, count in totals.skipped.items() if r.startswith(_IMAGE)}
+    def _outcome(self, damaged: dict[str, str]) -> Outcome:
+        totals = self._output.finish(self._names, given_up=damaged)
+        skipped = {reason: count for reason, count in totals.skipped.items() if not reason.startswith(OF_AN_IMAGE)}
+        images = {why.removeprefix(OF_AN_IMAGE): count for why, count in totals.skipped.items() if why not in skipped}
         return Outcome(
             output_dir=str(self._output.path),
             shards=totals.shards,
@@ -140,9 +119,9 @@ class Converter:
             missing_images=skipped.get("missing_image", 0) + images.get("missing_image", 0),
             skipped=skipped,
             skipped_images=images,
-            examples={reason.removeprefix(_IMAGE): example for reason, example in totals.examples.items()},
+            examples={reason.removeprefix(OF_AN_IMAGE): example for reason, example in totals.examples.items()},
             missing_inputs=self._conversion.missing_inputs,
-            damaged_inputs=damaged,
+            damaged_inputs=sorted(damaged.values()),
         )
 
 
@@ -150,10 +129,11 @@ def _fingerprint(job: Job) -> tuple[str, str]:
     return job.name, job.fingerprint()
 
 
-def _write(output: OutputFolder, job: Job) -> str | None:
+def _write(output: OutputFolder, job: Job) -> dict[str, str]:
+    """If the input is damaged, the shard's name and the fault."""
     tally = Tally()
     try:
         output.write(job.name, job.samples(tally), tally.counts, job.fingerprint(), tally.examples)
     except DamagedInput as fault:
-        return str(fault)
-    return None
+        return {job.name: str(fault)}
+    return {}

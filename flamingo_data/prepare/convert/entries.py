@@ -13,9 +13,10 @@ from typing import Any, Callable, NamedTuple
 import orjson
 
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.prepare.convert.conversion import Conversion, Job, Tally
+from flamingo_data.prepare.convert.conversion import Conversion, Job
 from flamingo_data.prepare.convert.images import ImageFolder
 from flamingo_data.prepare.convert.inputs import find_inputs
+from flamingo_data.prepare.tally import Tally
 from flamingo_data.prepare.writer import RawSample
 from flamingo_data.shards.tables import Column, Row, read_table
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from flamingo_data.errors import Skip
-from flamingo_data.prepare.convert.conversion import Conversion, Tally
+from flamingo_data.prepare.convert.conversion import Conversion
 from flamingo_data.prepare.convert.entries import Entry, conversion_of, find_tables, keyed_rows, parsed, to_json
 from flamingo_data.prepare.convert.images import ImageFolder
+from flamingo_data.prepare.tally import Tally
 
 
 def llava(

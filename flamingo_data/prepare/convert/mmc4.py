@@ -19,10 +19,11 @@ import pybase64
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.limits import Limits
-from flamingo_data.prepare.convert.conversion import Conversion, DamagedInput, Job, Tally
+from flamingo_data.prepare.convert.conversion import Conversion, DamagedInput, Job
 from flamingo_data.prepare.convert.entries import to_json
 from flamingo_data.prepare.convert.images import ImageFolder
 from flamingo_data.prepare.convert.inputs import find_inputs
+from flamingo_data.prepare.tally import Tally
 from flamingo_data.prepare.writer import RawSample
 
 _LISTS = ("text_list", "image_info")

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from flamingo_data.errors import Skip
-from flamingo_data.prepare.convert.conversion import Conversion, Tally
+from flamingo_data.prepare.convert.conversion import Conversion
 from flamingo_data.prepare.convert.downloads import Naming, find_naming, naming_from_table
 from flamingo_data.prepare.convert.entries import Entry, conversion_of, find_tables, keyed_rows, parsed, to_json
 from flamingo_data.prepare.convert.images import ImageFolder
+from flamingo_data.prepare.tally import Tally
 
 _COLUMNS = ("images", "texts")
 

@@ -10,9 +10,10 @@ from functools import partial
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.files import decode_text
-from flamingo_data.prepare.convert.conversion import Conversion, Tally
+from flamingo_data.prepare.convert.conversion import Conversion
 from flamingo_data.prepare.convert.entries import Entry, conversion_of, find_tables, keyed_rows, to_json
 from flamingo_data.prepare.convert.images import IMAGE_EXTENSIONS, ImageFolder
+from flamingo_data.prepare.tally import Tally
 from flamingo_data.shards.tables import column_name
 
 IMAGE_COLUMNS = ("file_name", "filename", "image_path", "file_path", "filepath", "image", "img", "path", "file")

@@ -18,9 +18,9 @@ from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip,
 from flamingo_data.limits import Limits
 from flamingo_data.loader.blueprint import Source
 from flamingo_data.loader.task import Sample
-from flamingo_data.prepare.convert.conversion import Tally
 from flamingo_data.prepare.features.clips import Captioned
 from flamingo_data.prepare.features.visual import VisualEncoder
+from flamingo_data.prepare.tally import Tally
 from flamingo_data.prepare.writer import RawSample
 from flamingo_data.randomness import hash64
 from flamingo_data.shards.records import Record

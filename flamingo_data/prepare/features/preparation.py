@@ -11,9 +11,9 @@ from typing import Any, Callable
 
 from flamingo_data.digests import digest, sampled_digest
 from flamingo_data.errors import ConfigError, NoUsableDataError
-from flamingo_data.prepare.convert.conversion import Tally
 from flamingo_data.prepare.features.extraction import SHARD_FAULT, Extraction
 from flamingo_data.prepare.output import OutputFolder, Receipt
+from flamingo_data.prepare.tally import Tally
 from flamingo_data.shards.locations import name_of, scheme_of
 from flamingo_data.shards.manifest import LocalPath
 from flamingo_data.shards.shard_set import TarShards
@@ -61,6 +61,7 @@ class Preparation:
         if overwrite and self._output.path.exists():
             list(map_items(partial(_try_one_sample, extraction), [range(len(extraction.source.shards))]))
         self._output.claim(overwrite)
+        self._names = [_name(shard) for shard in range(len(extraction.source.shards))]
         self._own = range(rank, len(extraction.source.shards), world_size)
         self._kept = self._keep_what_fits(overwrite)
         self.shards_to_write = [shard for shard in self._own if shard not in self._kept]
@@ -69,6 +70,7 @@ class Preparation:
         limits = self._extraction.limits
         limit, in_a_row = "skips_in_a_row" if self._kept else "skips_at_start", Tally()
         if self.shards_to_write:
+            self._output.begin(self._names)
             with closing(self._map(partial(_write, self._extraction, self._output), self.shards_to_write)) as receipts:
                 for receipt in receipts:
                     on_shards(1)
@@ -89,24 +91,20 @@ class Preparation:
 
     def _keep_what_fits(self, overwrite: bool) -> set[int]:
         """Return this rank's finished shards, having refused or removed those that were made from other input."""
-        receipts, shards = self._output.receipts(), range(len(self._extraction.source.shards))
-        surplus = {name for name, receipt in receipts.items() if receipt.samples} - set(map(_name, shards))
+        receipts = self._output.receipts()
+        surplus = {name for name, receipt in receipts.items() if receipt.samples} - set(self._names)
         found = {shard: receipts[_name(shard)] for shard in self._own if _name(shard) in receipts}
         finished = {shard for shard, receipt in found.items() if receipt.samples and not _faults(receipt.skipped)}
         changed = {shard for shard in finished if not _made_from(found[shard], _fingerprint(self._extraction, shard))}
-        if (stale := sorted({*surplus, *map(_name, changed)})) and not overwrite:
-            which = stale[0] + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
-            raise ConfigError(
-                f"{self._output.path} holds {which}, made from other input or from files that have changed since. "
-                "Choose another output folder, or pass --overwrite to replace the shards that differ."
-            )
+        if not overwrite:
+            self._output.refuse_stale({*surplus, *map(_name, changed)})
         kept = finished - changed
         for name in {*surplus, *(_name(shard) for shard in found if shard not in kept)}:
             self._output.remove(name)
         return kept
 
     def _outcome(self) -> Outcome:
-        totals = self._output.finish(map(_name, range(len(self._extraction.source.shards))))
+        totals = self._output.finish(self._names)
         faults = _faults(totals.skipped)
         return Outcome(
             output_dir=str(self._output.path),

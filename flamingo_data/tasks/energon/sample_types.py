@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 from PIL import Image
 
+from flamingo_data.checks import as_list
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
 from flamingo_data.tasks.energon.fields import FieldMap, Members, SampleLoader
@@ -57,7 +58,7 @@ def _vqa(fields: _Fields, members: Members) -> _Layout:
 def _interleaved(fields: _Fields, members: Members) -> _Layout:
     images: _Layout = {}
     document: dict[str, list[str | None]] = {"texts": [], "images": []}
-    for item in _listed(fields["sequence"]):
+    for item in as_list(fields["sequence"]):
         is_text = isinstance(item, str) and _named_member(item, members) is None
         suffix = f"{len(images)}.jpg"
         if not is_text:
@@ -68,11 +69,11 @@ def _interleaved(fields: _Fields, members: Members) -> _Layout:
 
 
 def _similarity_interleaved(fields: _Fields, members: Members) -> _Layout:
-    images = {f"{number}.jpg": _image(image, members) for number, image in enumerate(_listed(fields["images"]))}
+    images = {f"{number}.jpg": _image(image, members) for number, image in enumerate(as_list(fields["images"]))}
     document = {
-        "texts": _listed(_plain(fields["texts"], members)),
+        "texts": as_list(_plain(fields["texts"], members)),
         "images": list(images),
-        "matched_text_indices": _listed(_plain(fields.get("matched_text_indices"), members)),
+        "matched_text_indices": as_list(_plain(fields.get("matched_text_indices"), members)),
     }
     return {"json": _json(document), **images}
 
@@ -88,12 +89,6 @@ SAMPLE_TYPES = {
         unused=("similarity_matrix", "audio", "video"),
     ),
 }
-
-
-def _listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def _plain(value: Any, members: Members) -> Any:
