@@ -57,7 +57,7 @@ def test_imports_point_down(part):
 
 
 def test_reading_shards_needs_no_torch():
-    modules = [f"flamingo_data.shards.{path.stem}" for path in (PACKAGE / "shards").glob("[a-z]*.py")]
+    modules = [f"flamingo_data.shards.{path.stem}" for path in (PACKAGE / "shards").glob("[a-z]*")]
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'torch' not in sys.modules"], check=True
     )

@@ -9,8 +9,9 @@ from hashlib import blake2b
 from typing import Any
 
 from flamingo_data.errors import ShardError
+from flamingo_data.shards.gzipped import GZIP_MAGIC, GzipStream
 from flamingo_data.shards.locations import TAR_SUFFIXES, label_of, name_of, scheme_of
-from flamingo_data.shards.opening import GZIP_MAGIC, GzipStream, open_bytes
+from flamingo_data.shards.opening import open_bytes
 from flamingo_data.shards.records import Record, group_members
 from flamingo_data.shards.sizes import total_samples
 from flamingo_data.shards.streams import Reading
