@@ -108,7 +108,7 @@ def import_object(name: str, path: str) -> Any:
     module, _, attribute = path.partition(":")
     try:
         return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(
             f"{name} {path!r} cannot be imported: {error}. Write it as module:name, with the module on PYTHONPATH."
         ) from error

@@ -167,7 +167,7 @@ def train(args: argparse.Namespace, cluster: Cluster) -> None:
 
             if args.trace:
                 trace_step(args.trace, cluster, step, loss.item(), [*images, *page_images])
-            if cluster.rank == 0 and step % 10 == 0:
+            if cluster.rank == 0 and (step == 1 or step % 10 == 0):
                 print(f"epoch {epoch}  step {step}  loss {loss.item():.3f}", flush=True)
             if args.checkpoint and step % args.checkpoint_steps == 0:
                 save(args.checkpoint, cluster, trained, loaders)

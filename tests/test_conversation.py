@@ -180,7 +180,7 @@ def test_no_record_makes_a_task_fail(setting):
 def test_an_image_token_that_needs_spaces_around_it_is_refused():
     tokenizer = chat_tokenizer(markers=[])
     tokenizer.add_tokens([AddedToken("<image>", single_word=True)])
-    with pytest.raises(ConfigError, match="touches a word"):
+    with pytest.raises(ConfigError, match="Add it as a special one"):
         ConversationTask(context(tokenizer=tokenizer))
 
 

@@ -79,13 +79,14 @@ def test_a_mid_epoch_state_gives_the_rest_of_the_epoch(make, stream, sets_epoch)
 
 
 @pytest.mark.parametrize("epoch", [None, 0, 1])
-def test_a_state_from_an_epochs_end_gives_the_next_epoch(make, stream, epoch):
-    loader = make()
-    loader.load_state_dict(state_after(make(), 5))
+@pytest.mark.parametrize("mode", ["continue", "restart"])
+def test_a_state_from_an_epochs_end_gives_the_next_epoch(make, epoch, mode):
+    first, loader = make(epoch_mode=mode), make(epoch_mode=mode)
+    loader.load_state_dict(state_after(first, 5))
     if epoch is not None:
         loader.set_epoch(epoch)
     assert loader.batches_done == 0
-    assert list(loader) == stream[5:10]
+    assert list(loader) == list(first)
 
 
 @pytest.mark.parametrize("epoch", [1, 7])

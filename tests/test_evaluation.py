@@ -1,9 +1,10 @@
 import pytest
 
-from flamingo_data import FlamingoDataError, Loader
+from flamingo_data import FlamingoDataError, Loader, Skip
+from flamingo_data.loader.task import BucketedTask
 from tests.support.flamingo import clip_processor
 from tests.support.shards import document, write_tar
-from tests.support.streams import number_loader, number_shards, numbers, take
+from tests.support.streams import Numbers, number_loader, number_shards, numbers, take
 
 
 @pytest.mark.parametrize("sizes", [[23], [9, 1, 30], [4] * 11, [2]])
@@ -47,3 +48,23 @@ def test_nothing_is_dropped_or_flipped_at_random(tokenizer, tmp_path):
 def test_an_empty_pass_is_an_error(tmp_path):
     with pytest.raises(FlamingoDataError, match="bad: 5"):
         list(number_loader(number_shards(tmp_path, [5], lambda n: True), evaluate=True))
+
+
+def test_one_of_several_ranks_says_why_it_has_nothing(tmp_path, caplog):
+    keys = {"evaluate": True, "rank": 1, "world_size": 2}
+    assert list(number_loader(number_shards(tmp_path, [6], lambda n: n % 2), **keys)) == []
+    assert "Rank 1 has no usable sample in this pass: {'bad': 3}" in caplog.messages
+    with pytest.raises(FlamingoDataError, match="missing shards"):
+        list(number_loader(f"{tmp_path}/{{8..9}}.tar", **keys))
+
+
+def test_a_pass_whose_buckets_all_fail_late_is_an_error(tmp_path):
+    class Corrupt(Numbers, BucketedTask):
+        def bucket(self, unfinished):
+            return "all", 2
+
+        def finish(self, unfinished):
+            return Skip("corrupt")
+
+    with pytest.raises(FlamingoDataError, match="corrupt: 5"):
+        list(number_loader(number_shards(tmp_path, [5]), task=Corrupt(), evaluate=True))

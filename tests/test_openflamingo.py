@@ -9,6 +9,7 @@ import pytest
 import torch
 import webdataset
 from PIL import Image
+from tokenizers import normalizers
 
 import flamingo_data
 from flamingo_data import FlamingoDataError, get_data, make_labels
@@ -312,3 +313,11 @@ def test_make_labels_equals_a_walk_through_the_tokens(tokenizer):
             inside = token == image or (inside and token != end)
     assert make_labels(ids, tokenizer).flatten().tolist() == expected
     assert torch.equal(make_labels(ids, tokenizer, interleaved=False) == -100, (ids == image) | (ids == pad))
+
+
+def test_markers_that_a_tokenizer_misses_inside_text_are_refused(captions):
+    tokenizer = make_tokenizer(markers=False)
+    tokenizer.backend_tokenizer.normalizer = normalizers.Prepend("▁")  # As in Llama's.
+    tokenizer.add_tokens([END, IMAGE])
+    with pytest.raises(ValueError, match="Add it as a special one"):
+        get_data(make_args(captions), clip_processor(), tokenizer, "image_text")

@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 
-from flamingo_data import Loader
+from flamingo_data import FlamingoDataError, Loader
 from tests.support.flamingo import clip_processor, grey_levels
-from tests.support.shards import document, level_at, write_tar
+from tests.support.shards import document, jpeg, level_at, write_tar
 from tests.support.streams import frozen, take
 from tests.support.tokenizers import make_tokenizer
 
@@ -99,3 +99,15 @@ def test_a_chunk_longer_than_a_row_is_cut_and_counted(make, tokenizer, tmp_path)
     assert batch["num_images"].tolist() == [1, 1]
     assert any(f"{IMAGE}B.{END}" in text for text in tokenizer.batch_decode(batch["input_ids"]))
     assert loader.stats()["notes"] == {"chunk_cut": 2}
+
+
+def test_packed_captions_refuse_a_state_from_another_tokenizer(make, captions):
+    keys = {"sources": captions, "task": "caption", "packing": True}
+    with pytest.raises(FlamingoDataError, match="packing"):
+        make(**keys, tokenizer=make_tokenizer(bos=True)).load_state_dict(make(**keys).state_dict())
+
+
+def test_rows_of_many_images_make_a_short_block(make, captions):
+    loader = make(sources=captions, task="caption", packing={"max_tokens": 256, "max_images": 32}, batch_size=1)
+    take(loader, 1)
+    assert loader.stats()["bytes_read"] < 300 * len(jpeg())

@@ -68,7 +68,7 @@ class Resize(transforms.Resize):
         transforms.Compose([Resize((20, 20)), transforms.ToTensor()]),
         transforms.Compose([transforms.Resize(20), transforms.CenterCrop(30), transforms.ToTensor()]),
         v2.Compose([v2.Grayscale(), v2.Resize((8, 8)), v2.PILToTensor()]),
-        lambda image: np.asarray(image.resize((5, 4)), np.float16),
+        lambda image: np.asarray(image.resize((5, 4)), np.float16).transpose(2, 0, 1),
     ],
 )
 @pytest.mark.parametrize("workers", [0, 1])
@@ -85,6 +85,8 @@ def test_any_other_processor_is_called_as_it_is(processor, workers, tokenizer, t
     [
         (transforms.Resize(8), {}, "ToTensor"),
         (3, {}, "must be a callable"),
+        (np.array, {}, "channels, height, width"),
+        (transforms.Normalize(MEAN, STD), {}, "fails on an RGB PIL image"),
         (transforms.PILToTensor(), {"uint8_images": True}, "uint8_images needs"),
     ],
 )

@@ -189,3 +189,43 @@ def test_batches_are_pinned(documents, tokenizer):
     [batch] = Loader(task="mmc4", sources=documents, batch_size=2, batches_per_epoch=1, tokenizer=tokenizer)
     assert batch["images"].is_pinned()
     assert batch["input_ids"].is_pinned()
+
+
+UNGUARDED = """
+from tests.support.streams import Numbers, number_loader
+task = Numbers()
+task.vocabulary = bytes(1 << 22)
+list(number_loader("0.tar", task=task, workers=1, start_method="spawn"))
+"""
+
+
+def test_a_spawned_worker_that_dies_at_once_is_an_error(tmp_path):
+    (tmp_path / "train.py").write_text(UNGUARDED)
+    variables = {**os.environ, "PYTHONPATH": str(ROOT)}
+    run = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert "belongs under if __name__ == '__main__'" in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_has_begun_goes_on_in_a_forked_process(workers, shards):
+    class Wrapper(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(take(loader, 60))
+
+    loader = number_loader(shards, workers=workers, window_samples=2)
+    take(loader, 1)
+    forked = torch.utils.data.DataLoader(Wrapper(), None, num_workers=1, timeout=30, multiprocessing_context="fork")
+    assert numbers(forked) == numbers(take(loader, 60))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_that_the_trainer_handles_does_nothing_in_the_worker(number, shards, tmp_path):
+    loader = number_loader(shards, workers=1, start_method="fork")
+    before = signal.signal(number, lambda *_: (tmp_path / "checkpoint").touch())
+    try:
+        [worker] = started_by(lambda: take(loader, 1))
+    finally:
+        signal.signal(number, before)
+    worker.send_signal(number)
+    assert len(take(loader, 20)) == 20
+    assert not (tmp_path / "checkpoint").exists()

@@ -203,6 +203,7 @@ class TestStateDir:
         stream = frozen(take(make().dataloader, 12))
         for epoch in (2, 1):
             data = make()
+            data.set_epoch(epoch + 1)
             data.set_epoch(epoch)
             assert frozen(list(data.dataloader)) == stream[4 * epoch : 4 * epoch + 4]
         assert frozen(list(make(epoch=2).dataloader)) == stream[8:]

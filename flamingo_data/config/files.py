@@ -60,7 +60,7 @@ def read_config(config: Config) -> dict[str, Any]:
 def _explain(error: Exception, text: str) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
         return str(error).partition("\n")[0]
-    line = text.split("\n")[error.problem_mark.line]
+    line = "".join(text.splitlines()[error.problem_mark.line :][:1])
     hints = {
         "\t": "Indent with spaces, not tabs.",
         "\\": "Write paths with /, or in single quotes.",

@@ -144,7 +144,7 @@ class _Packing:
     max_tokens: int | None = None
     max_images: int | None = None
     split_documents: bool = False
-    block_rows: int = 32
+    block_rows: int = 64
 
     def __post_init__(self) -> None:
         checks.flag("packing.split_documents", self.split_documents)

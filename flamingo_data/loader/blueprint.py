@@ -86,7 +86,7 @@ class Blueprint:
             "epoch_mode": self.epoch_mode if self.training else "evaluate",
             "window_samples": self.window_samples,
             "window_bytes": self.window_bytes,
-            "packing": packer and [self.block_rows, *packer.budget()],
+            "packing": packer and [self.block_rows, *packer.packing_options()],
             "weights": [source.weight for source in self.sources] if len(self.sources) > 1 else None,
         }
         for index, source in enumerate(self.sources):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from flamingo_data.loader.positions import Position
 from flamingo_data.loader.producers import InlineProducer, ProcessProducer
 from flamingo_data.loader.state import State, StateCodec
 from flamingo_data.loader.state_dir import StateDir
-from flamingo_data.loader.stats import Statistics
+from flamingo_data.loader.stats import Statistics, logger
 from flamingo_data.media.buffers import BufferPool
 
 
@@ -99,6 +100,7 @@ class Engine:
             epoch = self.progress.epoch
             self.load_state_dict(self._state_dir.load(epoch - 1, self.layout))
             self._epochs.set(epoch)
+            self._epochs.move_to(self.progress)  # The user loaded nothing, so the next `set_epoch` means what it says.
 
     def _next(self) -> tuple[Any, bool]:
         began = time.perf_counter()
@@ -123,13 +125,17 @@ class Engine:
         except BaseException:
             self.close()  # Iterating again starts a new producer after the last batch that was handed over.
             raise
+        if not batches:
+            logger.warning(
+                "Rank %d has no usable sample in this pass: %s", self.layout.rank, dict(delivery.tally.skipped)
+            )
         self._statistics.record(delivery.tally, batches, time.perf_counter() - began)
         return delivery.batch, progress.finished
 
     def _next_stop(self) -> object:
-        """What a producer must agree on to give the next batch. A stream that continues knows nothing of epochs."""
+        """What a producer must agree on to give the next batch. After a fork, it has lost its threads."""
         upcoming = self._epochs.upcoming()
-        return self.layout, upcoming.position, None if self.blueprint.continues else upcoming.done
+        return os.getpid(), self.layout, upcoming.position, None if self.blueprint.continues else upcoming.done
 
     def _receive(self) -> Delivery:
         if self._producer is None or self._producer_at != self._next_stop():

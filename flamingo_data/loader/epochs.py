@@ -30,8 +30,8 @@ class Epochs:
         if self._loaded_epoch is not None and epoch == now.epoch:
             return
         follows = epoch == now.epoch + 1 and not now.position.is_fresh
-        if self._blueprint.continues and epoch == self._loaded_epoch:
-            self.progress = now._replace(epoch=epoch)  # That epoch was over, and an empty one would be no use.
+        if epoch == self._loaded_epoch:  # That epoch was over, and an empty one would be no use.
+            self.progress = now._replace(epoch=epoch) if self._blueprint.continues else now
         elif epoch == now.epoch:
             self.progress = Progress(epoch, 0, False, now.start, now.start)
         elif follows or not self._blueprint.continues:

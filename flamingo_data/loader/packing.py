@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from operator import add, le
+from operator import add, le, lt
 
 from flamingo_data.loader.feed import Outcome
 from flamingo_data.loader.lane import Lane
@@ -39,11 +39,11 @@ class PackedLane:
         return self._start._replace(taken=self._taken)
 
     def _next_block(self) -> list[list[Outcome]]:
-        budget = self._task.budget()
+        budget, block = self._task.budget(), self._task.block_budget(self._block_rows)
         pieces: list[Outcome] = []
         costs: list[Amounts] = []
         total: Amounts = [0] * len(budget)
-        while all(used < self._block_rows * most for used, most in zip(total, budget)) and (taken := self._lane.take()):
+        while all(map(lt, total, block)) and (taken := self._lane.take()):
             for index, piece in enumerate(taken.result if isinstance(taken.result, Pieces) else [taken.result]):
                 pieces.append(taken._replace(result=piece, is_first_piece=index == 0))
                 costs.append(self._task.cost(piece))

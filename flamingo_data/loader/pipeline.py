@@ -24,6 +24,7 @@ from flamingo_data.loader.task import PackableTask
 from flamingo_data.loader.watchdog import Watchdog
 
 Rows = list[list[Outcome]]
+_EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look-ahead.
 
 
 class Delivery(NamedTuple):
@@ -59,13 +60,15 @@ class _Stream:
                 stack.callback(feed.close)
 
         starts = list(zip(self._lanes, (position.lanes[number] for number in layout.own_lanes)))
+        self._late_watchdogs: list[Watchdog] = []
         self._packed: list[PackedLane] = []
         self._bucketed: list[BucketedLane] = []
         if blueprint.block_rows and isinstance(task := blueprint.collator, PackableTask):
             rows, shuffled = blueprint.block_rows, blueprint.training
             self._packed = [PackedLane(lane, task, rows, start.taken, shuffled) for lane, start in starts]
         elif blueprint.bucketed:
-            watchdog = self._watchdog(0, position.is_fresh)
+            watchdog = self._watchdog(0, position.is_fresh)  # For clips that turn out bad when they are decoded.
+            self._late_watchdogs.append(watchdog)
             self._bucketed = [BucketedLane(lane, blueprint, pool, start, watchdog) for lane, start in starts]
 
     def _plan(self, source: int) -> Plan:
@@ -100,7 +103,7 @@ class _Stream:
 
     def _samples_ahead(self, source: int, share: float) -> int:
         """Enough for the lane's part of the next batch or block if half is filtered, and to keep all workers busy."""
-        rows = max(self._layout.rows_per_lane, self._blueprint.block_rows or 0)
+        rows = max(self._layout.rows_per_lane, _EXAMPLES_PER_PACKED_ROW * (self._blueprint.block_rows or 0))
         job_size = self._blueprint.sources[source].task.samples_per_job
         return math.ceil(2 * share * max(rows, self._pool.workers * job_size / len(self._layout.own_lanes)))
 
@@ -121,7 +124,7 @@ class _Stream:
             delivery = following
         if delivery.batch is not None:
             delivery.tally.add(following.tally)
-        for watchdog in self._watchdogs:
+        for watchdog in (*self._watchdogs, *self._late_watchdogs):
             watchdog.pass_ended(self._layout.world_size == 1)
         yield delivery._replace(ends_pass=True)
 

@@ -8,6 +8,7 @@ import pickle
 import queue
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,16 +18,13 @@ from typing import Any
 import torch
 
 from flamingo_data.errors import WorkerError
-from flamingo_data.loader.blueprint import Blueprint
-from flamingo_data.loader.layout import Layout
 from flamingo_data.loader.pipeline import Delivery, produce
-from flamingo_data.loader.positions import Position
 from flamingo_data.loader.transport import Slot, finish
-from flamingo_data.loader.worker import SLOTS, Failure, work
+from flamingo_data.loader.worker import SLOTS, Failure, Order, work
 from flamingo_data.media.buffers import BufferPool
 
-Order = tuple[Blueprint, Layout, Position, int]  # What `produce` takes.
 _SECONDS_TO_EXIT = 5
+_SECONDS_OF_COURTESY = 0.002
 
 
 class InlineProducer:
@@ -53,33 +51,43 @@ class ProcessProducer:
         method = start_method or multiprocessing.get_start_method(allow_none=True)
         self._method = method or multiprocessing.get_all_start_methods()[0]
         context: Any = multiprocessing.get_context(self._method)
+        # As an argument, a large order would block `start` for ever if a spawned child died before reading it.
+        self._unsent = None if self._method == "fork" else self._pickled(order)
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=work, args=(theirs, *order), name="flamingo_data", daemon=True)
+        handled = [int(number) for number in signal.valid_signals() if callable(signal.getsignal(number))]
+        arguments = theirs, None if self._unsent else order, handled
+        self._process = context.Process(target=work, args=arguments, name="flamingo_data", daemon=True)
         with theirs:
             self._start()
         self._ready: queue.SimpleQueue[Delivery | BaseException] = queue.SimpleQueue()
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._wanted.put(True)
+        self._is_ahead = False
         device = torch.cuda.current_device() if buffers.pinned else None
         self._thread = threading.Thread(
             target=self._receive, args=(buffers, device), name="flamingo_data.receiver", daemon=True
         )
         self._thread.start()
 
-    def _start(self) -> None:
+    def _pickled(self, order: Order) -> bytes:
         try:
-            # The pool is all the parallelism there is, and the tokenizer's own threads would not survive a fork.
-            with _environment("TOKENIZERS_PARALLELISM", "false"):
-                self._process.start()
+            return pickle.dumps(order)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise WorkerError(
                 f"The task or image processor cannot be sent to a worker process started by {self._method}: {error}. "
                 "Define it at the top level of a module, or use the start method 'fork', or 0 workers."
             ) from error
+
+    def _start(self) -> None:
+        try:
+            # The pool is all the parallelism there is, and the tokenizer's own threads would not survive a fork.
+            with _environment("TOKENIZERS_PARALLELISM", "false"):
+                self._process.start()
         except OSError as error:
             raise WorkerError(f"The worker process cannot start: {error}.{self._guard_hint()}") from error
 
     def next(self) -> Delivery:
+        self._is_ahead = not self._ready.empty()
         delivery = self._ready.get()
         if isinstance(delivery, BaseException):
             raise delivery
@@ -102,7 +110,12 @@ class ProcessProducer:
             with suppress(OSError, RuntimeError):  # A dead worker is reported when its first batch fails to come.
                 for slot in slots:
                     send_handle(self._connection, slot.descriptor, self._process.pid)
+                if self._unsent:
+                    self._connection.send_bytes(self._unsent)
+            self._unsent = None
             while self._wanted.get():
+                if self._is_ahead:  # Let the trainer leave `next()` and drop its last batch before taking the GIL.
+                    time.sleep(_SECONDS_OF_COURTESY)
                 self._ready.put(self._unpack(slots[0], buffers))
                 slots.rotate(-1)
         except BaseException as error:

@@ -135,6 +135,14 @@ class PackableTask(Task):
         """What fits in a row. The first amount is the one to fill, such as tokens."""
 
     @abstractmethod
+    def block_budget(self, rows: int) -> tuple[int, ...]:
+        """A block of about `rows` rows ends once it has one of these amounts."""
+
+    @abstractmethod
+    def packing_options(self) -> list[Any]:
+        """What decides the rows, beyond `options`."""
+
+    @abstractmethod
     def cost(self, example: Any) -> tuple[int, ...]: ...
 
     @abstractmethod

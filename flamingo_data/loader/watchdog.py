@@ -14,7 +14,7 @@ from flamingo_data.loader.stats import Tally
 # A tiny data set can lose a whole pass to random drops, but not this many samples in a row.
 _SKIPS_BEYOND_CHANCE = 64
 # A failing pipe takes seconds to give up, so counting up to `limits.shards_in_a_row` would look like a hang.
-_SLOW_FAILURES = 8
+_SLOW_FAILURES = 16
 _PATIENCE_AT_START_SECONDS = 5
 
 
@@ -65,7 +65,7 @@ class Watchdog:
 
     def pass_ended(self, is_only_rank: bool) -> None:
         """One of several ranks may rightly get nothing from a small data set."""
-        if self.starting and (is_only_rank or self._skips >= _SKIPS_BEYOND_CHANCE):
+        if self.starting and (is_only_rank or self._tally.shard_errors or self._skips >= _SKIPS_BEYOND_CHANCE):
             self._give_up("a whole pass")
 
     def _give_up(self, extent: str) -> NoReturn:

@@ -27,6 +27,8 @@ from flamingo_data.loader.pipeline import Delivery, produce
 from flamingo_data.loader.positions import Position
 from flamingo_data.loader.transport import Slot
 
+Order = tuple[Blueprint, Layout, Position, int]  # What `produce` takes.
+
 SLOTS = 3
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER = 0.5
@@ -45,12 +47,12 @@ class Failure(NamedTuple):
     traceback: str
 
 
-def work(connection: Connection, blueprint: Blueprint, layout: Layout, position: Position, done: int) -> None:
-    """Fill the slots in turn. The trainer sends one message for each slot that it has emptied."""
-    _settle_in()
+def work(connection: Connection, order: Order | None, handled_signals: list[int]) -> None:
+    """Fill the slots in turn. The trainer sends them, then `order` if it is None, then a message for each emptied."""
+    _settle_in(handled_signals)
     try:
         slots = deque(Slot(recv_handle(connection)) for _ in range(SLOTS))
-        for count, delivery in enumerate(produce(blueprint, layout, position, done)):
+        for count, delivery in enumerate(produce(*(order or pickle.loads(connection.recv_bytes())))):
             if count >= SLOTS:
                 connection.recv_bytes()
             outline, size = slots[0].store(delivery.batch)
@@ -76,13 +78,11 @@ def _format(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, error.__traceback__))
 
 
-def _settle_in() -> None:
+def _settle_in(handled_signals: list[int]) -> None:
     # Terminals and schedulers signal the whole group. The trainer decides what that means, and may still want batches.
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
-    handled = signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
-    signal.signal(signal.SIGTERM, signal.SIG_IGN if handled else signal.SIG_DFL)
+    for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *handled_signals):
+        signal.signal(number, signal.SIG_DFL if number == signal.SIGCHLD else signal.SIG_IGN)
     gc.freeze()  # A collection would touch, and so copy, every page inherited from the trainer.
     torch.set_num_threads(1)
     _keep_freed_memory()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Callable, Optional
 
 import numpy as np
@@ -54,7 +55,13 @@ class ImageTransform:
             )
         # Twice the target leaves the antialiasing filter something to work on.
         self.least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
-        probe = self.apply(_probe(*_PROBE_SIZES[0]))
+        with _probing():
+            probe = self.apply(_probe(*_PROBE_SIZES[0]))
+        if probe.ndim < 3 or probe.shape[-3] not in (1, 3, 4):
+            raise ConfigError(
+                f"The image processor must return (channels, height, width), not the shape {probe.shape}. "
+                "Move the channels to the front, or use it in a Task of your own."
+            )
         self._blank = probe.shape, probe.dtype
 
     def load(self, data: Bytes, limits: Limits, flip: bool = False) -> Processed:
@@ -143,10 +150,21 @@ def _checked_recipe(processor: Any) -> Recipe | None:
     if not callable(processor):
         raise ConfigError(f"image_processor must be a callable from a PIL image to a tensor, not {processor!r}.")
     recipe = recognise(processor)
-    if recipe and all(_agrees(recipe, processor, _probe(*size)) for size in _PROBE_SIZES):
-        return recipe
+    with _probing():
+        if recipe and all(_agrees(recipe, processor, _probe(*size)) for size in _PROBE_SIZES):
+            return recipe
     logger.info("The image processor is not a plain resize, crop and normalise, so it is called as it is.")
     return None
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"The image processor fails on an RGB PIL image: {type(error).__name__}: {error}") from error
 
 
 def _agrees(recipe: Recipe, processor: Any, pixels: Pixels) -> bool:

@@ -89,6 +89,9 @@ class DataInfo:
     def stats(self) -> dict[str, Any]:
         return self.dataloader.stats()
 
+    def close(self) -> None:
+        self.dataloader.close()
+
 
 def get_data(args: Any, image_processor: Any, tokenizer: Any, dataset_type: str, epoch: int = 0) -> DataInfo:
     """The loader for `dataset_type`, which is "image_text" or "mmc4", as OpenFlamingo's `args` describe it."""

@@ -34,6 +34,8 @@ class CaptionTask(TokenTask):
 
     def prepare_all(self, samples: list[Sample]) -> list[Any]:
         """Step by step for the whole job. Python that runs between two decodes finds cold caches, and holds the GIL."""
+        if type(self).prepare is not CaptionTask.prepare:
+            return super().prepare_all(samples)
         results = [attempt(self._text, sample, sample) for sample in samples]
         usable = [index for index, text in enumerate(results) if isinstance(text, str)]
         for index, ids in zip(usable, self.encoder.encode_all([results[index] for index in usable], self.max_tokens)):

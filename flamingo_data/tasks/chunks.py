@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from itertools import chain
 from typing import Callable
 
 import numpy as np
@@ -15,6 +15,9 @@ from flamingo_data.text.labels import IGNORED, inside_chunks
 
 #: Goes in front of the text that an image belongs to.
 OPENING = END_OF_CHUNK + IMAGE
+_NEARLY_FULL = 0.9
+
+Chunks = list[list[int]]
 
 
 class ChunkFormat:
@@ -61,17 +64,28 @@ class ChunkFormat:
                 note("chunk_cut")
                 start = min(len(chunk) - room, starts[0] if starts and not index else 0)
                 chunks[index] = chunk[start : start + room]
-        pieces = _group(chunks, room - len(self._eos_ids), max_images)
+        pieces = [list(chain(*run)) for run in _packable_runs(chunks, room - len(self._eos_ids), max_images)]
         return [encoder.prefix + (piece + self._eos_ids)[:room] + encoder.suffix for piece in pieces]
 
 
-def _group(chunks: Sequence[list[int]], max_tokens: int, max_images: int) -> list[list[int]]:
-    pieces: list[list[int]] = []
-    images = 0
+def _packable_runs(chunks: Chunks, max_tokens: int, max_images: int) -> list[Chunks]:
+    """A document that fits stays whole. Otherwise each run nearly fills a row, or leaves half of one for others."""
+    runs = _runs(chunks, max_tokens, max_images)
+    if len(runs) == 1:
+        return runs
+    return [
+        part
+        for run in runs
+        for part in (
+            [run] if sum(map(len, run)) >= _NEARLY_FULL * max_tokens else _runs(run, max_tokens // 2, max_images)
+        )
+    ]
+
+
+def _runs(chunks: Chunks, max_tokens: int, max_images: int) -> list[Chunks]:
+    runs: list[Chunks] = []
     for chunk in chunks:
-        if not pieces or images == max_images or len(pieces[-1]) + len(chunk) > max_tokens:
-            pieces.append([])
-            images = 0
-        pieces[-1] += chunk
-        images += 1
-    return pieces
+        if not runs or len(runs[-1]) == max_images or sum(map(len, runs[-1])) + len(chunk) > max_tokens:
+            runs.append([])
+        runs[-1].append(chunk)
+    return runs

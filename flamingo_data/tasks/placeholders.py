@@ -54,8 +54,6 @@ class Placeholders:
             raise ConfigError("placeholder.use_im_start_end needs three placeholder.tokens: start, patch and end.")
         self.marker = self.tokens[len(self.tokens) // 2]
         self._marker_id = encoder.token_id(self.marker)
-        if self._marker_id not in encoder.encode_bare(f"a{self.marker}a"):
-            raise ConfigError(f"The tokenizer splits {self.marker} where it touches a word. Add it as a special token.")
         self.token_ids = [encoder.token_id(token) for token in self.tokens]
         #: Every image's ids, or None if they depend on its size.
         self.fixed_ids = self._fixed_ids() if patch_size else self.token_ids

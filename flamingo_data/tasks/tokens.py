@@ -17,6 +17,7 @@ from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.labels import IGNORED
 
 _FEWEST_CAPTION_TOKENS = 4
+_BLOCK_IMAGES_PER_ROW = 4
 
 
 @dataclass
@@ -71,6 +72,14 @@ class TokenTask(PackableTask):
 
     def budget(self) -> tuple[int, ...]:
         return self.shape.max_tokens, self.shape.max_images
+
+    def block_budget(self, rows: int) -> tuple[int, ...]:
+        # Every lane holds a block of decoded images, so rows of many images make for a shorter block.
+        tokens, images = self.budget()
+        return rows * tokens, min(rows * images, _BLOCK_IMAGES_PER_ROW * max(rows, images))
+
+    def packing_options(self) -> list[Any]:
+        return [*self.budget(), self.encoder.fingerprint()]
 
     def cost(self, example: Example) -> tuple[int, ...]:
         return len(example.ids), len(example.images)

@@ -62,10 +62,10 @@ class TextEncoder:
         return blake2b(repr(behaviour).encode(), digest_size=6).hexdigest()
 
     def token_id(self, token: str) -> int:
-        """The id of a token that the task cannot do without."""
-        if token not in self._vocabulary or self._vocabulary[token] not in self.encode_bare(token):
+        """The id of a token that the task cannot do without. It must be found even where it touches a word."""
+        if token not in self._vocabulary or self.encode_bare(f"a{token}b{token}").count(self._vocabulary[token]) != 2:
             raise ConfigError(
-                f"The tokenizer has no {token} token. Add it before making the loader, and resize the model's "
+                f"The tokenizer has no {token} token. Add it as a special one before making the loader, and resize the model's "
                 f"embeddings: tokenizer.add_special_tokens({{'additional_special_tokens': {_wanted_with(token)}}})"
             )
         return self._vocabulary[token]

@@ -24,7 +24,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
     turns = int(1e6 * step_seconds / _python_loop(10**6))
 
     waits: list[float] = []
-    boundary_waits, slowdowns = [], []
+    boundary_waits, slowdowns, stopped = [], [], []
     epoch = {f"train_num_samples_{name}": _STEPS_PER_EPOCH * data.batch_size for name in ("laion", "mmc4")}
     with setting.loader(data, **epoch) as loader:
         for _ in loader:
@@ -32,6 +32,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
         for _ in range(setting.rounds * _EPOCHS):
             time.sleep(4 * step_seconds)  # The loader fills its queues and falls idle.
             alone = [_python_loop(turns) for _ in range(_STEPS_PER_EPOCH // 2)]
+            began, ran = time.perf_counter(), time.thread_time()
             for epoch_number in range(2):
                 beside, asked = [], time.perf_counter()
                 loader.set_epoch(loader.epoch + 1)
@@ -41,6 +42,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
                     asked = time.perf_counter()
                 if epoch_number:  # This boundary came with no pause before it.
                     boundary_waits.append(waits[-len(beside)])
+            stopped.append(1 - (time.thread_time() - ran) / (time.perf_counter() - began))
             slowdowns.append(statistics.mean(beside) / statistics.mean(alone) - 1)
     return {
         "data": data.name,
@@ -49,6 +51,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
         "at epoch start ms": 1000 * statistics.median(boundary_waits),
         "longest wait ms": 1000 * max(waits),
         "Python slowed by %": 100 * statistics.median(slowdowns),
+        "trainer not running %": 100 * statistics.median(stopped),
     }
 
 

@@ -72,10 +72,11 @@ class Mmc4Task(TokenTask):
 
     def _tokenise(self, layout: Layout, sample: Sample, is_chat: bool) -> tuple[list[list[int]], list[int]]:
         """The ids of each piece, and its number of images."""
-        if len(layout.images) == 1 and not is_chat:  # Spares the tokenizer half of such documents.
+        if len(layout.images) == 1 and self.min_num_images:  # Spares the tokenizer half of such documents.
             self._check_count(1, sample, is_chat)
         text = self.format.document(layout.text)
         if self.splits:
+            sample.notes.clear()  # Of a layout that a corrupt image has undone.
             pieces = self.format.split(text, self.max_tokens, self.max_num_images, sample.note)
         else:
             pieces = [self.encoder.encode(text, self.max_tokens)]
