@@ -65,8 +65,9 @@ class TextEncoder:
         """The id of a token that the task cannot do without. It must be found even where it touches a word."""
         if token not in self._vocabulary or self.encode_bare(f"a{token}b{token}").count(self._vocabulary[token]) != 2:
             raise ConfigError(
-                f"The tokenizer has no {token} token. Add it as a special one before making the loader, and resize the model's "
-                f"embeddings: tokenizer.add_special_tokens({{'additional_special_tokens': {_wanted_with(token)}}})"
+                f"The tokenizer has no {token} token. Add it as a special one before making the loader, and resize "
+                "the model's embeddings: "
+                f"tokenizer.add_special_tokens({{'additional_special_tokens': {_wanted_with(token)}}})"
             )
         return self._vocabulary[token]
 
