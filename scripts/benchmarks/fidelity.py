@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from itertools import islice
 
 import torch
 from PIL import Image
@@ -12,8 +11,6 @@ from benchmarks.setting import Rows, Setting, processor
 from flamingo_data.limits import Limits
 from flamingo_data.media.recipes import CLIP_STD
 from flamingo_data.media.transform import ImageTransform
-from flamingo_data.shards.shard_set import TarShards
-from flamingo_data.shards.streams import Reading
 
 _IMAGES = 100
 
@@ -21,7 +18,7 @@ _IMAGES = 100
 def measure(setting: Setting) -> Rows:
     rows = []
     for data in (data for data in setting.sets if data.kind == "image_text"):
-        files = [record.read()["jpg"] for record in islice(TarShards(data.shards).read(0, 0, Reading()), _IMAGES)]
+        files = [image for image, _ in data.pairs(_IMAGES)]
         theirs = torch.stack([processor()(Image.open(io.BytesIO(file))) for file in files])
         for name, fast in ("default", False), ("fast_decode", True):
             transform = ImageTransform(processor(), fast_decode=fast)

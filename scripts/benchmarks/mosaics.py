@@ -12,8 +12,6 @@ from PIL import Image
 
 from benchmarks.setting import DataSet
 from flamingo_data.prepare.writer import RawSample, write_shard
-from flamingo_data.shards.shard_set import TarShards
-from flamingo_data.shards.streams import Reading
 
 _SHARDS, _SAMPLES_PER_SHARD = 4, 100
 _TILE = 256
@@ -21,8 +19,7 @@ _TILE = 256
 
 def write_mosaics(source: DataSet, folder: Path) -> DataSet:
     folder.mkdir(parents=True, exist_ok=True)
-    records = itertools.islice(TarShards(source.shards).read(0, 0, Reading()), 200)
-    pairs = [(Image.open(io.BytesIO(members["jpg"])), members["txt"]) for members in (r.read() for r in records)]
+    pairs = [(Image.open(io.BytesIO(image)), caption) for image, caption in source.pairs(200)]
 
     def samples(shard: int) -> Iterator[RawSample]:
         rng = random.Random(shard)

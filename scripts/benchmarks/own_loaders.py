@@ -11,6 +11,7 @@ from typing import Any
 from benchmarks.setting import DataSet, Setting, load_tokenizer
 from flamingo_data import Sample, Skip
 from flamingo_data.limits import Limits
+from flamingo_data.loader.task import IMAGE_SUFFIXES
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.shards.shard_set import TarShards
@@ -37,11 +38,15 @@ class _DecodeOnly(ImageTransform):
         return decode_image(data, limits).pixels
 
 
+def _decode(sample: Sample) -> object:
+    return decode_image(sample.member(IMAGE_SUFFIXES, "no_image"), sample.limits)
+
+
 def decode_only(setting: Setting, data: DataSet) -> Iterator[Any]:
     """Threads that read in order and decode. Documents are also matched and tokenised, to know which images count."""
     task = Mmc4Task(TaskContext(load_tokenizer(setting.tokenizer)))
     task.transform = _DecodeOnly()
-    decode = task.prepare if data.kind == "mmc4" else lambda sample: decode_image(sample["jpg"], sample.limits)
+    decode = task.prepare if data.kind == "mmc4" else _decode
     counted: queue.SimpleQueue[int] = queue.SimpleQueue()
     stop = threading.Event()
 

@@ -75,7 +75,7 @@ def tuned_webdataset(setting: Setting, data: DataSet) -> Iterator[Any]:
         wds.ResampledShards(data.shards),
         wds.tarfile_to_samples(),
         wds.shuffle(_SHUFFLE, initial=_SHUFFLE),
-        wds.map(lambda sample: (_transform(sample["jpg"]), sample["txt"].decode())),
+        wds.map(lambda sample: (_transform(sample["jpg"]), sample["txt"].decode()), wds.ignore_and_continue),
         wds.batched(data.batch_size, collation_fn=functools.partial(_collate, setting)),
     )
     yield from _normalised(wds.WebLoader(pipeline, batch_size=None, num_workers=setting.workers))
@@ -98,7 +98,10 @@ def energon(setting: Setting, data: DataSet) -> Iterator[Any]:
 
     @energon.stateless  # type: ignore[untyped-decorator]
     def cook(sample: dict[str, Any]) -> Any:
-        image, caption = _transform(sample["jpg"]), sample["txt"].decode()
+        try:
+            image, caption = _transform(sample["jpg"]), sample["txt"].decode()
+        except (KeyError, ValueError):
+            raise energon.SkipSample from None
         return energon.CaptioningSample(**energon.basic_sample_keys(sample), image=image, caption=caption)
 
     class Encoder(energon.TaskEncoder):
@@ -131,8 +134,8 @@ def dali(setting: Setting, data: DataSet) -> Iterator[Any]:
                 creator.create_index()
 
     def graph() -> Any:
-        shuffle = {"random_shuffle": True, "initial_fill": _SHUFFLE}
-        jpeg, text = fn.readers.webdataset(paths=shards, index_paths=indexes, ext=["jpg", "txt"], **shuffle)
+        options = {"random_shuffle": True, "initial_fill": _SHUFFLE, "missing_component_behavior": "skip"}
+        jpeg, text = fn.readers.webdataset(paths=shards, index_paths=indexes, ext=["jpg", "txt"], **options)
         image = fn.decoders.image(jpeg, device="cpu", output_type=types.RGB)
         resize = {"resize_shorter": SIDE, "interp_type": types.INTERP_CUBIC, "antialias": True}
         image = fn.resize_crop_mirror(image, **resize, crop=(SIDE, SIDE), mirror=fn.random.coin_flip())

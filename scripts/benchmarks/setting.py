@@ -33,6 +33,21 @@ class DataSet:
     def batch_size(self) -> int:
         return 32 if self.kind == "mmc4" else 64
 
+    def pairs(self, count: int) -> list[tuple[bytes, bytes]]:
+        """The first images that decode, with their captions."""
+        from flamingo_data import Loader, Sample, Task
+        from flamingo_data.loader.task import IMAGE_SUFFIXES
+
+        class Pairs(Task):
+            def prepare(self, sample: Sample) -> tuple[bytes, bytes]:
+                sample.image()
+                return sample.member(IMAGE_SUFFIXES, "no_image"), sample.text().encode()
+
+            def collate(self, examples: list[Any]) -> Any:
+                return examples
+
+        return next(iter(Loader(task=Pairs(), sources=self.shards, batch_size=count, evaluate=True, workers=0)))
+
     def repeated(self, times: int, folder: Path) -> DataSet:
         """The same shards under more names."""
         folder.mkdir(parents=True, exist_ok=True)

@@ -39,10 +39,14 @@ def measure(setting: Setting) -> Rows:
 def _compare(runners: dict[str, Connection[Any, Any]], data: DataSet, rounds: int) -> Rows:
     runs: dict[str, Rows] = {name: [] for name in runners if data.kind in CONTENDERS[name].kinds}
     for _ in range(rounds):
-        for name in runs:
-            runners[name].send(data)
-            runs[name].append(runners[name].recv())
-            print(f"{data.name} {name}: {runs[name][-1]['samples/s']:,.0f}/s", file=sys.stderr)
+        for name in list(runs):
+            try:
+                runners[name].send(data)
+                runs[name].append(runners[name].recv())
+                print(f"{data.name} {name}: {runs[name][-1]['samples/s']:,.0f}/s", file=sys.stderr)
+            except EOFError:  # DALI, for one, stops at a corrupt image.
+                print(f"{name} failed on {data.name}, as shown above, and is left out from here on.", file=sys.stderr)
+                del runs[name], runners[name]
     rows = []
     for name, results in runs.items():
         row: dict[str, Any] = {"data": data.name, "loader": name}
