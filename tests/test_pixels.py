@@ -17,7 +17,7 @@ from flamingo_data.media.transform import ImageTransform
 from tests.support.flamingo import MEAN, STD, clip_processor, grey_levels
 from tests.support.shards import encode, picture, write_tar
 
-SIZES = [(256, 256), (512, 384), (384, 683), (225, 227), (100, 61), (1, 1), (1500, 1100), (900, 10)]
+SIZES = [(256, 256), (512, 384), (384, 683), (225, 227), (100, 61), (2, 2), (1500, 1100), (900, 10)]
 
 
 def open_clip_processor():
@@ -93,6 +93,14 @@ def test_any_other_processor_is_called_as_it_is(processor, workers, tokenizer, t
 def test_an_unusable_processor_is_refused_at_once(processor, options, message, tokenizer, tmp_path):
     with pytest.raises(FlamingoDataError, match=message):
         load(tmp_path, [b""], processor, tokenizer, **options)
+
+
+def test_an_image_of_one_pixel_passes_through_an_unfused_hugging_face_processor(tokenizer, tmp_path):
+    processor = clip_from_transformers()
+    processor.resample = Image.Resampling.NEAREST
+    assert not ImageTransform(processor).recipe
+    images, _ = load(tmp_path, [encode(Image.new("RGB", (1, 1), (90, 90, 90)))], processor, tokenizer)
+    assert grey_levels(images).round().unique().tolist() == [90]
 
 
 def test_uint8_images_normalise_to_the_same_batch(documents, tokenizer):

@@ -134,6 +134,8 @@ def _stack(
 def _call(processor: Any, pixels: Pixels) -> Processed:
     image = Image.fromarray(pixels)
     if is_from_transformers(processor):
+        if image.height in (1, 3):  # transformers 4 would take the rows for channels.
+            image = image.resize((2 * image.width, 2 * image.height), Image.Resampling.NEAREST)
         result = processor(image, return_tensors="pt")["pixel_values"][0]
     else:
         result = processor(image)
