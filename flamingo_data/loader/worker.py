@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -20,8 +19,8 @@ from typing import NamedTuple
 import torch
 
 from flamingo_data.errors import FlamingoDataError, WorkerError
-from flamingo_data.limits import MB
 from flamingo_data.loader.blueprint import Blueprint
+from flamingo_data.loader.heap import Heap
 from flamingo_data.loader.layout import Layout
 from flamingo_data.loader.pipeline import Delivery, produce
 from flamingo_data.loader.positions import Position
@@ -30,7 +29,6 @@ from flamingo_data.loader.transport import Slot
 Order = tuple[Blueprint, Layout, Position, int]  # What `produce` takes.
 
 SLOTS = 3
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER = 0.5
 
 
@@ -85,23 +83,17 @@ def _settle_in(handled_signals: list[int]) -> None:
         signal.signal(number, signal.SIG_DFL if number == signal.SIGCHLD else signal.SIG_IGN)
     gc.freeze()  # A collection would touch, and so copy, every page inherited from the trainer.
     torch.set_num_threads(1)
-    _keep_freed_memory()
-    threading.Thread(target=_leave_with_the_trainer, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_keep_watch, args=(os.getppid(), Heap()), daemon=True).start()
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc hands each image's memory back to the system, and pays in page faults for the next image."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_TRIM_THRESHOLD, 32 * MB)
-        mallopt(_M_MMAP_THRESHOLD, 32 * MB)
-
-
-def _leave_with_the_trainer(parent_pid: int) -> None:
+def _keep_watch(parent_pid: int, heap: Heap) -> None:
+    """Leave with the trainer, and until then keep the heap small."""
     trainer = multiprocessing.parent_process()
     assert trainer
     # The trainer's other children may hold its end of the sentinel open, so the process number is watched too.
     while trainer.is_alive() and os.getppid() == parent_pid:
         trainer.join(_SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER)
+        heap.trim_if_grown()
     _leave()
 
 

@@ -1,0 +1,34 @@
+"""Tunes glibc's allocator in the worker process. With another C library it does nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from contextlib import suppress
+from pathlib import Path
+
+from flamingo_data.limits import MB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 32 * MB
+_GROWTH_BETWEEN_TRIMS = 48 * MB
+
+
+class Heap:
+    def __init__(self) -> None:
+        """By default glibc hands each image's memory back to the system, and pays in page faults for the next."""
+        self._libc, self._trimmed_to = ctypes.CDLL(None), 0
+        with suppress(AttributeError):
+            self._libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+            self._libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+
+    def trim_if_grown(self) -> None:
+        """A streamed window is freed in shuffled order, which leaves holes that glibc would keep for good."""
+        with suppress(AttributeError, OSError):
+            if _resident_bytes() > self._trimmed_to + _GROWTH_BETWEEN_TRIMS:
+                self._libc.malloc_trim(0)
+                self._trimmed_to = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
