@@ -10,7 +10,7 @@ from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.inspection.findings import Trial
 from flamingo_data.inspection.subjects import Subject
-from flamingo_data.loader.layout import Layout, default_lanes, divisors
+from flamingo_data.loader.layout import Layout, divisors
 from flamingo_data.openflamingo.counts import count_batches
 from flamingo_data.shards.survey import Problem
 
@@ -47,9 +47,7 @@ class Cluster:
         self._batch_size = None if _has_buckets(subject.keys) else whole("batch_size")
         if self._batch_size is None and not _has_buckets(subject.keys):
             raise ConfigError(f"The plan for {subject.name} needs its batch size. Pass --batch-size.")
-        lanes = whole("lanes")
-        rows = self._batch_size or max(1, (lanes or 1) // self._world_size)  # With buckets a lane gives whole batches.
-        self._lanes = Layout(lanes or default_lanes(rows, self._world_size), 0, self._world_size, rows).lanes
+        self._lanes = Layout.chosen(whole("lanes"), 0, self._world_size, self._batch_size).lanes
         self._rows_are_samples = bool(self._batch_size) and subject.keys.get("packing") in (None, False)
         if not self._rows_are_samples and (subject.samples_per_epoch or not self._batches):
             raise ConfigError(f"With packing or buckets, {subject.name} must give an epoch as batches_per_epoch.")

@@ -95,10 +95,8 @@ def _records(source: Source, selection: Selection, reading: Reading) -> Generato
 def _judge(source: Source, blueprint: Blueprint, item: tuple[int, Record]) -> _Verdict:
     shard, record = item
     place = shard, record.offset
-    if record.problem:
-        return _Verdict(place, record.key, record.problem)
     try:
-        members = source.renamed(record.read())
+        members = source.read(record)
     except Skip as skip:
         return _Verdict(place, record.key, skip)
 

@@ -10,6 +10,7 @@ from typing import Any
 from flamingo_data import checks
 from flamingo_data.limits import MB, Limits
 from flamingo_data.loader.task import BucketedTask, PackableTask, Task
+from flamingo_data.shards.records import Record
 from flamingo_data.shards.shard_set import ShardSet
 
 WINDOW_SAMPLES = 5_000
@@ -27,7 +28,11 @@ class Source:
     #: The suffix that the task asks for, to the suffixes in the shards that may stand for it.
     members: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    def renamed(self, members: dict[str, bytes]) -> dict[str, bytes]:
+    def read(self, record: Record) -> dict[str, bytes]:
+        """A record's members under the suffixes that the task asks for. An unusable record raises its `Skip`."""
+        if record.problem:
+            raise record.problem
+        members = record.read()
         if not self.members:
             return members
         found = {wanted: [members[name] for name in names if name in members] for wanted, names in self.members.items()}

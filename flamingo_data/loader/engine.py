@@ -15,7 +15,7 @@ import torch
 from flamingo_data import checks
 from flamingo_data.loader.blueprint import Blueprint
 from flamingo_data.loader.epochs import Epochs, Progress
-from flamingo_data.loader.layout import Layout, default_lanes
+from flamingo_data.loader.layout import Layout
 from flamingo_data.loader.pipeline import Delivery
 from flamingo_data.loader.positions import Position
 from flamingo_data.loader.producers import InlineProducer, ProcessProducer
@@ -40,12 +40,11 @@ class Engine:
         pin_memory: bool = True,
     ) -> None:
         lanes = None if lanes is None else checks.whole_number("lanes", lanes)
-        if blueprint.bucketed:  # A lane gives whole batches.
-            batch_size = max(1, (lanes or 1) // world_size)
-        count = (lanes or default_lanes(batch_size, world_size)) if blueprint.training else world_size
+        rows = None if blueprint.bucketed else batch_size
         if start_method is not None:
             checks.choice("start_method", start_method, multiprocessing.get_all_start_methods())
-        self.blueprint, self.layout = blueprint, Layout(count, rank, world_size, batch_size)
+        self.blueprint = blueprint
+        self.layout = Layout.chosen(lanes if blueprint.training else world_size, rank, world_size, rows)
         self._state_dir, self._start_method = state_dir, start_method
         self._buffers = BufferPool(pinned=checks.flag("pin_memory", pin_memory) and torch.cuda.is_available())
         self._codec, self._statistics = StateCodec(blueprint, lanes), Statistics()

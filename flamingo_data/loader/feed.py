@@ -148,11 +148,9 @@ class Feed:
 
         def read(record: Record) -> Sample | Skip:
             try:
-                members = record.problem or source.renamed(record.read())
+                members = source.read(record)
             except Skip as skip:
                 return skip.with_traceback(None)
-            if isinstance(members, Skip):
-                return members
             random_key = f"{key}/{record.offset}"
             return Sample(record.key, members, shard=shard, limits=limits, training=training, random_key=random_key)
 

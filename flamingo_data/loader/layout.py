@@ -24,6 +24,12 @@ class Layout:
                 f"world size must divide the lanes, and the lanes the global batch. Valid lanes: {listed(valid)}."
             )
 
+    @classmethod
+    def chosen(cls, lanes: int | None, rank: int, world_size: int, batch_size: int | None) -> Layout:
+        """With the default lanes unless given. Buckets have no batch size: there a lane gives whole batches."""
+        rows = batch_size or max(1, (lanes or 1) // world_size)
+        return cls(lanes or _default_lanes(rows, world_size), rank, world_size, rows)
+
     @property
     def own_lanes(self) -> range:
         return range(self.rank, self.lanes, self.world_size)
@@ -34,7 +40,7 @@ class Layout:
         return self.batch_size * self.world_size // self.lanes
 
 
-def default_lanes(batch_size: int, world_size: int) -> int:
+def _default_lanes(batch_size: int, world_size: int) -> int:
     return world_size * max(count for count in range(1, _MOST_DEFAULT_LANES_PER_RANK + 1) if batch_size % count == 0)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flamingo_data import checks
 from flamingo_data.errors import StateError
 from flamingo_data.loader.blueprint import Blueprint
 from flamingo_data.loader.epochs import Progress
@@ -43,7 +44,7 @@ class StateCodec:
 
     def decode(self, given: State | Sequence[State], layout: Layout) -> tuple[Progress, Layout]:
         """Read this rank's state, or all ranks' states. The layout takes on the saved number of lanes."""
-        states = list(given) if isinstance(given, (list, tuple)) else [given]
+        states = checks.as_list(given)
         if not states or not all(isinstance(state, Mapping) and "format" in state for state in states):
             raise StateError(
                 "This is no loader state. Pass what state_dict() returned, or a list of all ranks' states."

@@ -44,7 +44,7 @@ def preprocess_laion_text(sample: Sequence[str], tokenizer: Any, max_tokens: int
         texts = [text_format.caption(encoder.clean(caption).strip()) for caption in sample]
     except Skip as skip:
         raise ValueError(f"A caption was rejected: {skip}") from None
-    return _text([encoder.encode(text, max_tokens) for text in texts], encoder.required_pad_id(), None)
+    return _text(encoder.encode_all(texts, max_tokens), encoder.required_pad_id(), None)
 
 
 def preprocess_interleaved(

@@ -6,12 +6,12 @@ import json
 import os
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from hashlib import blake2b
 from typing import Any, Protocol
 
 import yaml
 
 from flamingo_data import checks
+from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import decode_text
 from flamingo_data.limits import Limits
@@ -67,8 +67,6 @@ class EnergonFolder:
     def text(self, name: str) -> str | None:
         """A file in `.nv-meta`, if it exists."""
         data = read_small_file(self.location(f".nv-meta/{name}"), Reading(self.limits), self.storage_options)
-        if data is not None and len(data) >= self.limits.text_bytes:
-            raise ConfigError(self.limits.exceeded("text_bytes", f"{self.label(name)} is large") + ".")
         try:
             return None if data is None else decode_text(data)
         except UnicodeDecodeError as error:
@@ -119,8 +117,7 @@ class EnergonShards(TarShards):
 
     def fingerprint(self) -> str:
         exclusions = sorted((name, sorted(keys)) for name, keys in self._excluded_keys.items())
-        contents = ascii([self._names, exclusions, self._translation.fingerprint()])
-        return f"{len(self)}:{blake2b(contents.encode(), digest_size=8).hexdigest()}"
+        return f"{len(self)}:{digest([self._names, exclusions, self._translation.fingerprint()])}"
 
     def read(self, shard: int, offset: int, reading: Reading) -> Generator[Record, None, None]:
         excluded = self._excluded_keys.get(self._names[shard], ())

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from flamingo_data.errors import ShardError
+from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.shards.http import HttpStream
 from flamingo_data.shards.hub import HubStream
 from flamingo_data.shards.local import LocalFile
-from flamingo_data.shards.locations import scheme_of
+from flamingo_data.shards.locations import label_of, scheme_of
 from flamingo_data.shards.object_stores import ObjectStream
 from flamingo_data.shards.pipes import PipeStream
 from flamingo_data.shards.streams import ByteSource, Reading
@@ -30,10 +30,14 @@ def open_bytes(location: str, reading: Reading, storage_options: Mapping[str, An
 
 
 def read_small_file(location: str, reading: Reading, storage_options: Mapping[str, Any] | None = None) -> bytes | None:
-    """Up to `limits.text_bytes` of a file beside the shards, or None if there is no such file."""
+    """A file beside the shards, or None if there is no such file. It must be under `limits.text_bytes`."""
     try:
         with closing(open_bytes(location, reading, storage_options)) as source:
             data = source.read(0, reading.limits.text_bytes)
-            return None if source.failure else data
+            if source.failure:
+                return None
     except ShardError:
         return None
+    if len(data) >= reading.limits.text_bytes:
+        raise ConfigError(reading.limits.exceeded("text_bytes", f"{label_of(location)} is large") + ".")
+    return data

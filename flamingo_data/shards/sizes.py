@@ -85,8 +85,6 @@ class _Folder:
             with suppress(ShardError), closing(open_bytes(self._shard, self._reading, self._storage_options)) as shard:
                 shard.read(0, 1)
             return None
-        if data is not None and len(data) >= self._reading.limits.text_bytes:
-            raise ConfigError(self._reading.limits.exceeded("text_bytes", f"{label_of(location)} is large") + ".")
         try:
             return None if data is None else json.loads(decode_text(data))
         except (ValueError, RecursionError) as error:

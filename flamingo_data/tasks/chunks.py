@@ -24,7 +24,7 @@ class ChunkFormat:
     def __init__(self, encoder: TextEncoder) -> None:
         self._encoder = encoder
         self.image_id, self.end_id = encoder.token_id(IMAGE), encoder.token_id(END_OF_CHUNK)
-        self._eos_ids = [encoder.tokenizer.eos_token_id] if encoder.eos else []
+        self._eos_ids = encoder.eos_ids
         #: Room for `<image>` and one token of text.
         self.fewest_tokens = len(encoder.prefix + encoder.encode_bare(IMAGE) + encoder.suffix) + 1
 

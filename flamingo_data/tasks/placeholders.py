@@ -135,7 +135,7 @@ class Placeholders:
 
 
 def _checked_tokens(tokens: Any) -> list[str]:
-    listed = list(tokens) if isinstance(tokens, (list, tuple)) else [tokens]
+    listed = checks.as_list(tokens)
     if len(listed) not in (1, 3):
         raise ConfigError(f"placeholder.tokens must be one token, or three: start, patch and end. It is {tokens!r}.")
     return [checks.string("placeholder.tokens", token) for token in listed]

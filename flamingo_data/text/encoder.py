@@ -29,6 +29,7 @@ class TextEncoder:
         self.tokenizer = copy.deepcopy(tokenizer)
         self._vocabulary: dict[str, int] = self.tokenizer.get_vocab()
         self.eos: str = self.tokenizer.eos_token or ""
+        self.eos_ids: list[int] = [self.tokenizer.eos_token_id] if self.eos else []
         self.pad_id: int | None = self.tokenizer.pad_token_id
 
         bare, whole = (self.tokenizer(_PROBE, add_special_tokens=add)["input_ids"] for add in (False, True))

@@ -24,19 +24,22 @@ def as_utf8(data: bytes) -> bytes:
 
 def parse_json(data: bytes, limits: Limits) -> Any:
     _check_size(data, limits)
-    too_deep = limits.exceeded("json_depth", "the JSON is nested deeply")
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
         try:  # The standard library is slower, but also reads the NaN that it writes.
             value = json.loads(_decoded(data))
         except RecursionError:
-            raise BadSample("json_too_deep", too_deep) from None
+            raise _too_deep(limits) from None
         except ValueError as error:
             raise BadSample("malformed_json", str(error)) from None
     if data.count(b"[") + data.count(b"{") > limits.json_depth and _is_deeper(value, limits.json_depth):
-        raise BadSample("json_too_deep", too_deep)
+        raise _too_deep(limits)
     return value
+
+
+def _too_deep(limits: Limits) -> BadSample:
+    return BadSample("json_too_deep", limits.exceeded("json_depth", "the JSON is nested deeply"))
 
 
 def _check_size(data: bytes, limits: Limits) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from flamingo_data.checkpoints import dtype_name
 from flamingo_data.inspection.preview.markup import Html, Room, card, clipped, joined, tag
 from flamingo_data.inspection.preview.pictures import is_picture, picture
 from flamingo_data.inspection.preview.words import Words
@@ -52,7 +53,7 @@ def describe(leaf: Any) -> dict[str, Any]:
     """Plain data: `type`, `shape`, and for real numbers `range` and the count of `non_finite` ones."""
     if not isinstance(leaf, torch.Tensor):
         return {"type": type(leaf).__name__, "shape": [len(leaf)] if isinstance(leaf, (list, tuple)) else []}
-    facts: dict[str, Any] = {"type": str(leaf.dtype).removeprefix("torch."), "shape": list(leaf.shape)}
+    facts: dict[str, Any] = {"type": dtype_name(leaf.dtype), "shape": list(leaf.shape)}
     if leaf.is_floating_point():
         finite = (leaf := leaf if leaf.element_size() > 1 else leaf.float()).isfinite()
         if non_finite := leaf.numel() - int(finite.count_nonzero()):

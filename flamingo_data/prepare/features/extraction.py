@@ -103,10 +103,8 @@ class Extraction:
             tally.skip_sample(Skip(SHARD_FAULT + fault.reason, fault.detail), self.source.shards.label(shard))
 
     def _decode(self, shard: int, record: Record) -> _Item | Skip:
-        if record.problem:
-            return record.problem
         try:
-            members, random_key = self.source.renamed(record.read()), f"{self.seed}/{shard}/{record.key}"
+            members, random_key = self.source.read(record), f"{self.seed}/{shard}/{record.key}"
             clip = self.source.task.prepare(Sample(record.key, members, limits=self.limits, random_key=random_key))
             text = self.text.clean(clip.caption)
         except Skip as skip:

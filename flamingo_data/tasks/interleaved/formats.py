@@ -50,7 +50,7 @@ class NevaFormat:
         self._placeholders, self._shape, self._splits = placeholders, shape, splits
         self._spans = SpanEncoder(encoder, placeholders.tokens)
         self._prefix = encoder.prefix
-        self._eos_ids = [encoder.tokenizer.eos_token_id] if encoder.eos else []
+        self._eos_ids = encoder.eos_ids
         placeholders.check_room(shape.max_tokens - len(self._prefix))
 
     def pieces(self, texts: list[str], expansions: Sequence[list[int]], with_eos: bool, note: Note) -> list[Cut]:

@@ -61,7 +61,7 @@ class Tokenizers:
 
     def __init__(self, tokenizers: Any, max_tokens: int | Sequence[int] | None) -> None:
         self._is_list = isinstance(tokenizers, (list, tuple))
-        given = tokenizers if self._is_list else [] if tokenizers is None else [tokenizers]
+        given = checks.as_list(tokenizers)
         self._encoders = [TextEncoder(tokenizer) for tokenizer in given]
         self._pad_ids = [encoder.required_pad_id() for encoder in self._encoders]
         lengths = max_tokens if isinstance(max_tokens, (list, tuple)) else [max_tokens] * len(given)
