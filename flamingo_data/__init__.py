@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "config.native": ["Loader"],
+    "loader": ["Loader"],
     "errors": ["BadSample", "FlamingoDataError", "Skip"],
-    "loader.ranks": ["gather_states"],
-    "loader.stats": ["flatten_stats", "sum_stats"],
-    "loader.task": ["Sample", "Task"],
-    "openflamingo.arguments": ["add_data_args"],
-    "openflamingo.datasets": [
+    "runtime.ranks": ["gather_states"],
+    "stream.stats": ["flatten_stats", "sum_stats"],
+    "task": ["Sample", "Task"],
+    "integrations.openflamingo.arguments": ["add_data_args"],
+    "integrations.openflamingo.datasets": [
         "DataInfo",
         "SharedEpoch",
         "get_data",
@@ -26,7 +26,7 @@ _EXPORTS = {
         "get_laion_dataset",
         "get_mmc4_dataset",
     ],
-    "openflamingo.preprocess": [
+    "integrations.openflamingo.preprocess": [
         "filter_no_caption_or_no_image",
         "preprocess_gpt_interleaved",
         "preprocess_image",
@@ -40,28 +40,32 @@ _MODULES = {name: module for module, names in _EXPORTS.items() for name in names
 __all__ = list(_MODULES)
 
 if TYPE_CHECKING:
-    from flamingo_data.config.native import Loader as Loader
     from flamingo_data.errors import BadSample as BadSample
     from flamingo_data.errors import FlamingoDataError as FlamingoDataError
     from flamingo_data.errors import Skip as Skip
-    from flamingo_data.loader.ranks import gather_states as gather_states
-    from flamingo_data.loader.stats import flatten_stats as flatten_stats
-    from flamingo_data.loader.stats import sum_stats as sum_stats
-    from flamingo_data.loader.task import Sample as Sample
-    from flamingo_data.loader.task import Task as Task
-    from flamingo_data.openflamingo.arguments import add_data_args as add_data_args
-    from flamingo_data.openflamingo.datasets import DataInfo as DataInfo
-    from flamingo_data.openflamingo.datasets import SharedEpoch as SharedEpoch
-    from flamingo_data.openflamingo.datasets import get_data as get_data
-    from flamingo_data.openflamingo.datasets import get_dataset_fn as get_dataset_fn
-    from flamingo_data.openflamingo.datasets import get_dataset_size as get_dataset_size
-    from flamingo_data.openflamingo.datasets import get_laion_dataset as get_laion_dataset
-    from flamingo_data.openflamingo.datasets import get_mmc4_dataset as get_mmc4_dataset
-    from flamingo_data.openflamingo.preprocess import filter_no_caption_or_no_image as filter_no_caption_or_no_image
-    from flamingo_data.openflamingo.preprocess import preprocess_gpt_interleaved as preprocess_gpt_interleaved
-    from flamingo_data.openflamingo.preprocess import preprocess_image as preprocess_image
-    from flamingo_data.openflamingo.preprocess import preprocess_interleaved as preprocess_interleaved
-    from flamingo_data.openflamingo.preprocess import preprocess_laion_text as preprocess_laion_text
+    from flamingo_data.integrations.openflamingo.arguments import add_data_args as add_data_args
+    from flamingo_data.integrations.openflamingo.datasets import DataInfo as DataInfo
+    from flamingo_data.integrations.openflamingo.datasets import SharedEpoch as SharedEpoch
+    from flamingo_data.integrations.openflamingo.datasets import get_data as get_data
+    from flamingo_data.integrations.openflamingo.datasets import get_dataset_fn as get_dataset_fn
+    from flamingo_data.integrations.openflamingo.datasets import get_dataset_size as get_dataset_size
+    from flamingo_data.integrations.openflamingo.datasets import get_laion_dataset as get_laion_dataset
+    from flamingo_data.integrations.openflamingo.datasets import get_mmc4_dataset as get_mmc4_dataset
+    from flamingo_data.integrations.openflamingo.preprocess import (
+        filter_no_caption_or_no_image as filter_no_caption_or_no_image,
+    )
+    from flamingo_data.integrations.openflamingo.preprocess import (
+        preprocess_gpt_interleaved as preprocess_gpt_interleaved,
+    )
+    from flamingo_data.integrations.openflamingo.preprocess import preprocess_image as preprocess_image
+    from flamingo_data.integrations.openflamingo.preprocess import preprocess_interleaved as preprocess_interleaved
+    from flamingo_data.integrations.openflamingo.preprocess import preprocess_laion_text as preprocess_laion_text
+    from flamingo_data.loader import Loader as Loader
+    from flamingo_data.runtime.ranks import gather_states as gather_states
+    from flamingo_data.stream.stats import flatten_stats as flatten_stats
+    from flamingo_data.stream.stats import sum_stats as sum_stats
+    from flamingo_data.task import Sample as Sample
+    from flamingo_data.task import Task as Task
     from flamingo_data.text.embedding import TextEmbedder as TextEmbedder
     from flamingo_data.text.labels import make_labels as make_labels
 else:

@@ -28,7 +28,7 @@ from torchvision import transforms
 from transformers import AutoTokenizer
 
 from flamingo_data import add_data_args, gather_states, get_data, make_labels, sum_stats
-from flamingo_data.prepare.demo import write_demo_data
+from flamingo_data.tools.demo import write_demo_data
 
 IMAGE_SIZE, PATCH, WIDTH, HEADS, LAYERS = 64, 16, 64, 4, 2
 PATCHES = (IMAGE_SIZE // PATCH) ** 2

@@ -13,14 +13,19 @@ import flamingo_data
 PACKAGE = Path(flamingo_data.__file__).parent
 LAYERS = [
     ["cli", "__main__"],
-    ["inspection"],
-    ["openflamingo"],
-    ["config"],
-    ["prepare"],
-    ["tasks"],
+    ["tools"],
+    ["integrations"],
     ["loader"],
+    ["config"],
+    ["tasks"],
+    ["runtime"],
+    ["stream"],
+    ["state"],
+    ["task"],
+    ["order"],
     ["media", "text"],
-    ["shards"],
+    ["sources"],
+    ["stores"],
 ]
 BASE = ["checkpoints", "checks", "digests", "errors", "files", "limits", "processes", "randomness"]
 DEPTH = {name: depth for depth, names in enumerate([*LAYERS, BASE]) for name in names}
@@ -57,7 +62,8 @@ def test_imports_point_down(part):
 
 
 def test_reading_shards_needs_no_torch():
-    modules = [f"flamingo_data.shards.{path.stem}" for path in (PACKAGE / "shards").glob("[a-z]*")]
+    paths = [path for room in ("sources", "stores") for path in (PACKAGE / room).glob("[a-z]*")]
+    modules = [f"flamingo_data.{path.parent.name}.{path.stem}" for path in paths]
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'torch' not in sys.modules"], check=True
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from flamingo_data.prepare.demo import write_demo_data
+from flamingo_data.tools.demo import write_demo_data
 
 SCRIPT = Path(__file__).parent.parent / "scripts" / "benchmark.py"
 

@@ -16,8 +16,8 @@ from PIL import Image
 
 from flamingo_data.errors import ShardError
 from flamingo_data.limits import Limits
-from flamingo_data.shards.shard_set import TarShards
-from flamingo_data.shards.streams import Reading
+from flamingo_data.sources.source import TarSource
+from flamingo_data.stores.streams import ReadContext
 from tests.support.passes import read_pass
 from tests.support.shards import b64, document, encode, jpeg, large_jpeg, picture, tar_bytes, write_tar
 
@@ -59,7 +59,7 @@ def spoilt_tar(rng):
 def read_all(path, offset=0):
     records, reason = [], None
     try:
-        records.extend(TarShards([str(path)]).read(0, offset, Reading(Limits(member_bytes=1 << 20))))
+        records.extend(TarSource([str(path)]).read(0, offset, ReadContext(Limits(member_bytes=1 << 20))))
     except ShardError as error:
         reason = error.reason
     return [(record.offset, record.key, None if record.problem else record.read()) for record in records], reason

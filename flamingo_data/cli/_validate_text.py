@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from flamingo_data.cli._console import counted
-from flamingo_data.inspection.cluster import EpochPlan
-from flamingo_data.inspection.findings import Trial, Yield
-from flamingo_data.inspection.validation import Report
-from flamingo_data.loader.layout import listed
-from flamingo_data.shards.survey import PROBLEM_KINDS, Problem
+from flamingo_data.order.layout import listed
+from flamingo_data.tools.validate.cluster import EpochPlan
+from flamingo_data.tools.validate.findings import Trial, Yield
+from flamingo_data.tools.validate.survey import PROBLEM_KINDS, Problem
+from flamingo_data.tools.validate.validation import Report
 
 _LISTED_PROBLEMS = 20
 _LISTED_LAYOUTS = 5

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from flamingo_data.cli._console import counted
 
 if TYPE_CHECKING:
-    from flamingo_data.prepare.convert.conversion import Outcome as Converted
-    from flamingo_data.prepare.features.preparation import Outcome as Prepared
+    from flamingo_data.tools.convert.conversion import Outcome as Converted
+    from flamingo_data.tools.features.preparation import Outcome as Prepared
 
 
 def describe(outcome: Converted | Prepared, verb: str, other_losses: Mapping[str, Mapping[str, int]]) -> list[str]:

@@ -17,7 +17,7 @@ from flamingo_data.cli._console import add_json_option, counted, positive_int, p
 from flamingo_data.cli._written_text import describe
 
 if TYPE_CHECKING:
-    from flamingo_data.prepare.convert.conversion import Conversion, Outcome
+    from flamingo_data.tools.convert.conversion import Conversion, Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,8 +89,8 @@ def _add_shard_options(parser: argparse.ArgumentParser, samples: int) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from flamingo_data.prepare.convert.conversion import Converter
     from flamingo_data.processes import default_workers
+    from flamingo_data.tools.convert.conversion import Converter
 
     converter = Converter(_conversion(args), args.output_dir, args.workers or default_workers(), args.overwrite)
     with progress_bar("Converting", converter.shards_to_write, "shards") as advance:
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _conversion(args: argparse.Namespace) -> Conversion:
-    from flamingo_data.prepare.convert import llava, mmc4, obelics, pairs
+    from flamingo_data.tools.convert import llava, mmc4, obelics, pairs
 
     if args.format == "mmc4":
         return mmc4.mmc4(args.inputs, args.image_dir, allow_outside=args.allow_outside)

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from flamingo_data.prepare.demo import write_demo_data
+    from flamingo_data.tools.demo import write_demo_data
 
     place = nullcontext(args.output) if args.output else tempfile.TemporaryDirectory(prefix="flamingo-demo-")
     with place as folder, _without_warnings(), progress_bar("Demo", 2 + len(_DATASETS), "steps") as advance:
@@ -64,8 +64,8 @@ def _stream_both(
 ) -> dict[str, Any]:
     from transformers import PreTrainedTokenizerFast
 
+    from flamingo_data.integrations.openflamingo.datasets import get_data
     from flamingo_data.media.recipes import Recipe
-    from flamingo_data.openflamingo.datasets import get_data
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tokenizer_folder)
     args = argparse.Namespace(laion_shards=laion, mmc4_shards=mmc4, mmc4_textsim_threshold=0.24, **_EPOCH)

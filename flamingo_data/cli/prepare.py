@@ -20,7 +20,7 @@ from flamingo_data.cli._written_text import describe
 from flamingo_data.errors import ConfigError
 
 if TYPE_CHECKING:
-    from flamingo_data.prepare.features.preparation import Map
+    from flamingo_data.tools.features.preparation import Map
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from flamingo_data.config.preparation import read_preparation
-    from flamingo_data.loader.ranks import find_rank
-    from flamingo_data.prepare.features.preparation import Preparation
+    from flamingo_data.runtime.ranks import find_rank
+    from flamingo_data.tools.features.config import read_preparation
+    from flamingo_data.tools.features.preparation import Preparation
 
     rank, world_size = (0, 1) if args.scheduler else find_rank()
     extraction, output_dir = read_preparation(args.config)
@@ -67,8 +67,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _runner(args: argparse.Namespace) -> Map:
-    from flamingo_data.prepare.features.cluster import map_on_cluster
     from flamingo_data.processes import map_in_processes
+    from flamingo_data.tools.features.cluster import map_on_cluster
 
     if args.scheduler:
         return partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)

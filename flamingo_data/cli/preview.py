@@ -18,8 +18,8 @@ from typing import Any
 from flamingo_data.cli._console import add_tokenizer_option, counted, positive_int, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import atomic_write
-from flamingo_data.inspection.preview.markup import OPENING
-from flamingo_data.shards.locations import label_of, scheme_of
+from flamingo_data.stores.locations import label_of, scheme_of
+from flamingo_data.tools.preview.markup import OPENING
 
 _MOST_BATCHES = 1000
 
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--batches takes at most {_MOST_BATCHES:,}. To measure more data, use 'validate --deep'.")
     output = _checked_output(args.output, args.overwrite)
 
-    from flamingo_data.inspection.loaders import preview_loader
-    from flamingo_data.inspection.preview.page import Page
+    from flamingo_data.tools.loaders import preview_loader
+    from flamingo_data.tools.preview.page import Page
 
     loader = preview_loader(args.config, args.batches, args.seed, args.tokenizer, args.image_processor)
     with loader, progress_bar("Loading", args.batches, "batches") as step:

@@ -17,7 +17,7 @@ from flamingo_data.cli._console import add_tokenizer_option, positive_int, progr
 from flamingo_data.errors import ConfigError
 
 if TYPE_CHECKING:
-    from flamingo_data.inspection.subjects import Subject
+    from flamingo_data.tools.validate.subjects import Subject
 
 _PAIR = {"laion": "caption", "mmc4": "mmc4"}  # OpenFlamingo's loaders, and their tasks.
 _PLAN_KEYS = ("world_size", "batch_size", "lanes")
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from flamingo_data.cli._validate_text import describe
-    from flamingo_data.inspection.validation import Validation
+    from flamingo_data.tools.validate.validation import Validation
 
     if not args.deep and (given := _given(args, "sample", "tokenizer", "task")):
         raise ConfigError(f"--{next(iter(given))} only has an effect with --deep. Add --deep.")
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _subjects(args: argparse.Namespace) -> list[Subject]:
-    from flamingo_data.inspection.subjects import subject_of_shards
+    from flamingo_data.tools.validate.subjects import subject_of_shards
 
     keys = _given(args, "workers", *_PLAN_KEYS)
     if args.task:
@@ -92,7 +92,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     if len(configs) + bool(patterns) + bool(pair) != 1:
         raise ConfigError("Pass exactly one of: SHARDS, a config, or OpenFlamingo's --laion-shards and --mmc4-shards.")
     if configs:
-        from flamingo_data.inspection.configs import subject_of_config
+        from flamingo_data.tools.validate.configs import subject_of_config
 
         return [subject_of_config(configs[0], keys, args.samples_per_epoch)]
     if args.mmc4_textsim_threshold is not None and not args.mmc4_shards:
@@ -101,7 +101,7 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
 
 
 def _one_of_the_pair(name: str, args: argparse.Namespace, keys: dict[str, Any]) -> Subject | None:
-    from flamingo_data.inspection.subjects import subject_of_shards
+    from flamingo_data.tools.validate.subjects import subject_of_shards
 
     options = (f"{name}_shards", f"batch_size_{name}", f"train_num_samples_{name}")
     if not _given(args, *options):

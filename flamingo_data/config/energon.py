@@ -10,8 +10,8 @@ from typing import Any
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.shards.energon import EnergonFolder, EnergonShards
-from flamingo_data.shards.shard_set import ShardSet
+from flamingo_data.sources.energon import EnergonFolder, EnergonSource
+from flamingo_data.sources.source import Source
 from flamingo_data.tasks.energon.fields import FieldMap, SampleLoader
 from flamingo_data.tasks.energon.sample_types import SAMPLE_TYPES, SampleType, Translator
 
@@ -25,7 +25,7 @@ def energon_source(
     dataset_config: str = "dataset.yaml",
     split_config: str | None = None,
     run_sample_loader: bool = False,
-) -> ShardSet:
+) -> Source:
     location = checks.string("energon", os.fspath(energon) if isinstance(energon, os.PathLike) else energon)
     folder = EnergonFolder(location, limits, storage_options)
     settings = folder.required_settings(checks.string("dataset_config", dataset_config))
@@ -40,7 +40,7 @@ def energon_source(
         else _sample_loader(loader_file, folder, may_run, where)
     )
     split_file = None if split_config is None else checks.string("split_config", split_config)
-    return EnergonShards(folder, split, split_file, Translator(type_name, fields))
+    return EnergonSource(folder, split, split_file, Translator(type_name, fields))
 
 
 def _type_name(settings: dict[str, Any], where: str) -> str:

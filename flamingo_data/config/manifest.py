@@ -9,11 +9,11 @@ from typing import Any
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.shards.locations import label_of, scheme_of
-from flamingo_data.shards.manifest import ManifestShards
-from flamingo_data.shards.manifest_rows import FILE_COLUMNS, manifest_rows
-from flamingo_data.shards.shard_set import ShardSet
-from flamingo_data.shards.tables import column_name
+from flamingo_data.sources.manifest import ManifestSource
+from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
+from flamingo_data.sources.source import Source
+from flamingo_data.sources.tables import column_name
+from flamingo_data.stores.locations import label_of, scheme_of
 
 
 def manifest_source(
@@ -24,7 +24,7 @@ def manifest_source(
     data_folder: str | os.PathLike[str] | None = None,
     file_column: str | None = None,
     rows_per_shard: int = 256,
-) -> ShardSet:
+) -> Source:
     """Read the whole manifest now, so that a fault in it shows before training starts."""
     path = _location("manifest", manifest)
     if scheme_of(path) != "file":
@@ -36,7 +36,7 @@ def manifest_source(
         raise ConfigError(f"data_folder {folder} is not a folder. Check the path.")
     columns = FILE_COLUMNS if file_column is None else [column_name(checks.string("file_column", file_column))]
     rows = manifest_rows(path, folder, columns, limits)
-    return ManifestShards(path, rows, checks.whole_number("rows_per_shard", rows_per_shard), storage_options)
+    return ManifestSource(path, rows, checks.whole_number("rows_per_shard", rows_per_shard), storage_options)
 
 
 def _location(name: str, value: Any) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.loader.blueprint import Source
-from flamingo_data.shards.patterns import ShardSpec, expand_shards
-from flamingo_data.shards.shard_set import ShardSet, TarShards
+from flamingo_data.sources.patterns import ShardSpec, expand_shards
+from flamingo_data.sources.source import Source, TarSource
+from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
 
@@ -28,7 +28,7 @@ _COMMON_KEYS = ("name", "weight", "task", "members", "storage_options")
 
 def make_sources(
     settings: Any, task: Any, context: TaskContext, limits: Limits, storage_options: StorageOptions | None
-) -> list[Source]:
+) -> list[SourceSpec]:
     """`task` serves the sources that have none of their own. A source of weight 0 is left out."""
     settings = settings if isinstance(settings, (list, tuple)) else [settings]
     if len(settings) > 1 and all(isinstance(setting, (str, os.PathLike)) for setting in settings):
@@ -46,7 +46,9 @@ def make_sources(
         if own_task is None:
             raise ConfigError(f"{where} has no task. Set one for all sources, such as 'task: caption', or give it one.")
         name = checks.string(f"{where}.name", common.get("name", where))
-        sources.append(Source(name, shards, own_task, weight, _members(f"{where}.members", common.get("members", {}))))
+        sources.append(
+            SourceSpec(name, shards, own_task, weight, _members(f"{where}.members", common.get("members", {})))
+        )
     if not sources:
         raise ConfigError("sources needs at least one entry with a weight above 0, such as {shards: data/*.tar}.")
     return sources
@@ -54,7 +56,7 @@ def make_sources(
 
 def make_shard_set(
     setting: Any, limits: Limits, storage_options: StorageOptions | None, where: str = "the source"
-) -> ShardSet:
+) -> Source:
     options = _as_mapping(where, setting)
     kinds = [kind for kind in _KINDS if kind in options]
     if kinds in ([], ["shards"]):
@@ -68,8 +70,8 @@ def make_shard_set(
     )
 
 
-def tar_source(limits: Limits, storage_options: StorageOptions | None, *, shards: ShardSpec) -> ShardSet:
-    return TarShards(expand_shards(shards, limits, storage_options), storage_options)
+def tar_source(limits: Limits, storage_options: StorageOptions | None, *, shards: ShardSpec) -> Source:
+    return TarSource(expand_shards(shards, limits, storage_options), storage_options)
 
 
 def _as_mapping(where: str, setting: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
-from flamingo_data.loader.task import Task
+from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
 
 # By name, so that a task's libraries load only when it is used.

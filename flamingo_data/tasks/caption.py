@@ -8,8 +8,8 @@ from typing import Any, Callable
 
 from flamingo_data import checks
 from flamingo_data.errors import Skip
-from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample, attempt
 from flamingo_data.media.transform import Processed
+from flamingo_data.task import IMAGE_SUFFIXES, Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample
+from flamingo_data.task import IMAGE_SUFFIXES, Sample
 
 _EXTENSIONS = (*IMAGE_SUFFIXES, "gif", "bmp", "tif", "tiff", "avif")
 _NUMBERED = re.compile(rf"([0-9]{{1,9}})\.(?:{'|'.join(_EXTENSIONS)})")

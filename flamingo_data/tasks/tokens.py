@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from flamingo_data import checks
-from flamingo_data.loader.task import PackableTask, Task
 from flamingo_data.media.buffers import Deferred
 from flamingo_data.media.transform import Processed
+from flamingo_data.task import PackableTask, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.labels import IGNORED
 

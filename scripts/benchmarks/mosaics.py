@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.setting import DataSet
-from flamingo_data.prepare.writer import RawSample, write_shard
+from flamingo_data.tools.writing.writer import RawSample, write_shard
 
 _SHARDS, _SAMPLES_PER_SHARD = 4, 100
 _TILE = 256

@@ -11,11 +11,11 @@ from typing import Any
 from benchmarks.setting import DataSet, Setting, load_tokenizer
 from flamingo_data import Sample, Skip
 from flamingo_data.limits import Limits
-from flamingo_data.loader.task import IMAGE_SUFFIXES
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.transform import ImageTransform
-from flamingo_data.shards.shard_set import TarShards
-from flamingo_data.shards.streams import Reading
+from flamingo_data.sources.source import TarSource
+from flamingo_data.stores.streams import ReadContext
+from flamingo_data.task import IMAGE_SUFFIXES
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.mmc4 import Mmc4Task
 
@@ -51,9 +51,9 @@ def decode_only(setting: Setting, data: DataSet) -> Iterator[Any]:
     stop = threading.Event()
 
     def work(first: int) -> None:
-        shards, count = TarShards(data.shards), 0
+        shards, count = TarSource(data.shards), 0
         for shard in itertools.count(first):
-            for record in shards.read(shard % len(shards), 0, Reading()):
+            for record in shards.read(shard % len(shards), 0, ReadContext()):
                 if stop.is_set():
                     return
                 try:

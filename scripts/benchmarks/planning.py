@@ -7,7 +7,7 @@ import time
 
 from benchmarks.setting import Rows, Setting
 from flamingo_data import Loader, Sample, Task
-from flamingo_data.loader.plan import TrainingPlan
+from flamingo_data.order.shards import TrainingPlan
 
 _SHARDS, _RANKS, _LANES = 250_000, 4_096, 4 * 4_096
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.setting import DataSet, Rows, Setting
 from flamingo_data.limits import MB
-from flamingo_data.loader.positions import LanePosition
+from flamingo_data.state.positions import LanePosition
 
 _LANES, _DEPTH = 4, 0.85
 

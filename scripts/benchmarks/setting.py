@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from flamingo_data.limits import MB, Limits
-from flamingo_data.shards.patterns import expand_shards
+from flamingo_data.sources.patterns import expand_shards
 
 Rows = list[dict[str, Any]]
 SIDE = 224
@@ -36,7 +36,7 @@ class DataSet:
     def pairs(self, count: int) -> list[tuple[bytes, bytes]]:
         """The first images that decode, with their captions."""
         from flamingo_data import Loader, Sample, Task
-        from flamingo_data.loader.task import IMAGE_SUFFIXES
+        from flamingo_data.task import IMAGE_SUFFIXES
 
         class Pairs(Task):
             def prepare(self, sample: Sample) -> tuple[bytes, bytes]:

@@ -8,7 +8,7 @@ import time
 import webdataset
 
 from benchmarks.setting import DataSet, Rows, Setting
-from flamingo_data.shards.survey import survey_shards
+from flamingo_data.tools.validate.survey import survey_shards
 
 
 def measure(setting: Setting) -> Rows:

@@ -14,8 +14,8 @@ from PIL import Image
 
 from benchmarks.setting import Rows, Setting
 from flamingo_data.files import atomic_write
-from flamingo_data.loader.task import Sample
 from flamingo_data.media.pixels import Crop, resize
+from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.video import make_video_task
 

@@ -15,9 +15,9 @@ import tokenizers
 import transformers
 from PIL import Image
 
-from flamingo_data.loader.task import Sample, attempt
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.recipes import Recipe
+from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.templates import TEMPLATES
 from tests.support.shards import encode

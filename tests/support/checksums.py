@@ -5,7 +5,7 @@ import random
 import zlib
 
 from flamingo_data import Loader, Task
-from flamingo_data.shards import streams
+from flamingo_data.stores import streams
 from tests.support.shards import write_shards
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.loader.task import Sample
 from flamingo_data.media.aspect import Aspect
+from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.conversation.turns import ASSISTANT, SYSTEM, USER, Turn, read_turns
 from flamingo_data.tasks.interleaved import InterleavedTask

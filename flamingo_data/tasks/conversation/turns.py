@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.loader.task import Sample
 from flamingo_data.randomness import hash64
+from flamingo_data.task import Sample
 from flamingo_data.text.encoder import IMAGE
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"

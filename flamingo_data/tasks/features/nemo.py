@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from flamingo_data.errors import BadSample
-from flamingo_data.loader.task import Sample
+from flamingo_data.task import Sample
 from flamingo_data.tasks.features.stored import Features, check_array
 
 _ARRAY_PARTS = {

@@ -10,7 +10,7 @@ import torch
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample
-from flamingo_data.loader.task import Sample
+from flamingo_data.task import Sample
 
 FORMAT_VERSION = 1
 SUFFIX = "safetensors"

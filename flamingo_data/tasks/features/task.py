@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from flamingo_data import checks
 from flamingo_data.checkpoints import dtype_name, float_dtype
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.loader.task import Sample, Task
 from flamingo_data.media.buffers import BufferPool, Deferred
+from flamingo_data.task import Sample, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.features import nemo, stored
 from flamingo_data.text.embedding import MOST_TOKENS

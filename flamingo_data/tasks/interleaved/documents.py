@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.loader.task import Sample
+from flamingo_data.task import Sample
 from flamingo_data.tasks.members import image_suffixes
 from flamingo_data.text.encoder import TextEncoder
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.loader.task import Pieces, Sample
 from flamingo_data.media.aspect import Aspect
 from flamingo_data.media.transform import Processed
+from flamingo_data.task import Pieces, Sample
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.interleaved.documents import Document, read_document
 from flamingo_data.tasks.interleaved.formats import NevaFormat, OpenFlamingoFormat

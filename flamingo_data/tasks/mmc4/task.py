@@ -8,8 +8,8 @@ from typing import Any
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.loader.task import Pieces, Sample
 from flamingo_data.media.transform import Processed
+from flamingo_data.task import Pieces, Sample
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.mmc4.embedded import Payload, Record

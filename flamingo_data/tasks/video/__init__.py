@@ -7,8 +7,8 @@ from typing import Any
 
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
-from flamingo_data.loader.task import Task
 from flamingo_data.media.video import load_av
+from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.video.buckets import Buckets, frame_size
 from flamingo_data.tasks.video.prompts import Captions, Tokenizers

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.loader.task import Sample
 from flamingo_data.randomness import hash64
+from flamingo_data.task import Sample
 from flamingo_data.tasks.video.footage import Measures
 
 _PIXEL_BUDGETS = {

@@ -12,11 +12,11 @@ import numpy as np
 
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
-from flamingo_data.loader.task import IMAGE_SUFFIXES, Sample
 from flamingo_data.media.decoding import Pixels, check_size, decode_image
 from flamingo_data.media.pixels import Crop, resize
 from flamingo_data.media.video import Clip
-from flamingo_data.shards.manifest import VIDEO_SUFFIXES, LocalPath
+from flamingo_data.sources.manifest import VIDEO_SUFFIXES, LocalPath
+from flamingo_data.task import IMAGE_SUFFIXES, Sample
 
 IMAGE_FPS = 120
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.loader.task import Sample
-from flamingo_data.shards.manifest_rows import CAPTION_COLUMNS
-from flamingo_data.shards.tables import column_name
+from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
+from flamingo_data.sources.tables import column_name
+from flamingo_data.task import Sample
 from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text
 from flamingo_data.text.encoder import TextEncoder

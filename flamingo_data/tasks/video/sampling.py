@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import ClassVar, NamedTuple, Union
 
 from flamingo_data.errors import Skip
-from flamingo_data.loader.task import Sample
+from flamingo_data.task import Sample
 from flamingo_data.tasks.video.footage import Footage
 
 _SAME_RATE_WITHIN = 0.1

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.loader.task import BucketedTask, Sample, Task
-from flamingo_data.shards.manifest import REJECTED
+from flamingo_data.sources.manifest import REJECTED
+from flamingo_data.task import BucketedTask, Sample, Task
 from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_first_frames, collate_frames
 from flamingo_data.tasks.video.buckets import Bucket, Buckets
 from flamingo_data.tasks.video.footage import IMAGE_FPS, Footage, Measures, Media, fields_of, is_number, stated_measures

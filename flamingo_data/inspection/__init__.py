@@ -1,1 +1,0 @@
-"""Answers questions about data before it is trained on."""

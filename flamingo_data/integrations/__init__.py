@@ -1,0 +1,1 @@
+"""Thin adapters from other projects' interfaces to `Loader`."""

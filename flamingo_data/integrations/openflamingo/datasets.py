@@ -1,0 +1,186 @@
+"""`get_data` and the objects that it returns."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable
+
+import webdataset
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError
+from flamingo_data.integrations.openflamingo.arguments import Arguments
+from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches
+from flamingo_data.integrations.openflamingo.counts import count_batches
+from flamingo_data.limits import Limits
+from flamingo_data.runtime.controls import Controls
+from flamingo_data.runtime.engine import Engine
+from flamingo_data.runtime.ranks import find_rank
+from flamingo_data.sources.patterns import ShardSpec, expand_shards
+from flamingo_data.sources.source import TarSource
+from flamingo_data.state.folder import StateDir
+from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.spec import EPOCH_MODES, ERROR_POLICIES, LoaderSpec, SourceSpec
+from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.tokens import TokenTask
+
+
+class SharedEpoch:
+    """An epoch number that child processes can read."""
+
+    def __init__(self, epoch: int = 0) -> None:
+        self._value = multiprocessing.RawValue("q", epoch)
+
+    def get_value(self) -> int:
+        return self._value.value
+
+    def set_value(self, epoch: int) -> None:
+        self._value.value = epoch
+
+
+class _LoaderEpoch(SharedEpoch):
+    """The epoch of one of our loaders, which keeps its worker in step by itself."""
+
+    def __init__(self, loader: Controls) -> None:
+        self._loader = loader
+
+    def get_value(self) -> int:
+        return self._loader.epoch
+
+    def set_value(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+
+class FlamingoLoader(Controls, webdataset.WebLoader):
+    """A `WebLoader` whose first stage is our engine in place of a `DataLoader`."""
+
+    def __init__(self, engine: Engine, num_batches: int, num_samples: int) -> None:
+        webdataset.DataPipeline.__init__(self, engine.__iter__)
+        self._engine, self.num_batches, self.num_samples = engine, num_batches, num_samples
+
+    def __len__(self) -> int:
+        return self.num_batches
+
+
+@dataclass
+class DataInfo:
+    dataloader: Any
+    sampler: Any = None
+    shared_epoch: SharedEpoch | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.shared_epoch is not None:
+            self.shared_epoch.set_value(epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    @property
+    def batches_done(self) -> int:
+        return self.dataloader.batches_done
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.dataloader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        self.dataloader.load_state_dict(state)
+
+    def stats(self) -> dict[str, Any]:
+        return self.dataloader.stats()
+
+    def close(self) -> None:
+        self.dataloader.close()
+
+
+def get_data(args: Any, image_processor: Any, tokenizer: Any, dataset_type: str, epoch: int = 0) -> DataInfo:
+    """The loader for `dataset_type`, which is "image_text" or "mmc4", as OpenFlamingo's `args` describe it."""
+    return get_dataset_fn(dataset_type)(args, image_processor, tokenizer, epoch)
+
+
+def get_dataset_fn(dataset_type: str) -> Callable[..., DataInfo]:
+    functions = {"image_text": get_laion_dataset, "mmc4": get_mmc4_dataset}
+    return functions[checks.choice("dataset_type", dataset_type, functions)]
+
+
+def get_laion_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: int = 0, floor: bool = False) -> DataInfo:
+    given = Arguments(args)
+    task = LaionBatches(
+        _context(given, image_processor, tokenizer),
+        max_tokens=given.checked("laion_max_tokens", checks.whole_number),
+        flip_probability=given.checked("data_flip_probability", checks.probability),
+    )
+    return _data_info(given, "laion", "image_text", task, epoch, floor)
+
+
+def get_mmc4_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: int = 0, floor: bool = False) -> DataInfo:
+    given = Arguments(args)
+    task = Mmc4Batches(
+        _context(given, image_processor, tokenizer),
+        sim_threshold=given.checked("mmc4_textsim_threshold", checks.number),
+        min_num_images=given.checked("mmc4_min_num_images", checks.whole_number, 0, default=1),
+        max_num_images=given.checked("mmc4_max_num_images", checks.whole_number, default=6),
+        max_tokens=given.checked("mmc4_max_tokens", checks.whole_number),
+        flip_probability=given.checked("data_flip_probability", checks.probability),
+    )
+    return _data_info(given, "mmc4", "mmc4", task, epoch, floor)
+
+
+def get_dataset_size(shards: ShardSpec) -> tuple[int | None, int]:
+    """The number of samples, if it is recorded beside the shards, and the number of shards."""
+    shard_set = TarSource(expand_shards(shards, Limits()))
+    return shard_set.count_samples(ReadContext()), len(shard_set)
+
+
+def _context(given: Arguments, image_processor: Any, tokenizer: Any) -> TaskContext:
+    return TaskContext(tokenizer, image_processor, fast_decode=given.checked("data_fast_decode", checks.flag))
+
+
+def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, epoch: int, floor: bool) -> DataInfo:
+    task.encoder.required_pad_id()  # Fails now, and not at the first batch.
+    limits, storage_options = Limits.of(given.get("data_limits")), given.get("data_storage_options")
+    shards = TarSource(expand_shards(given.required(f"{name}_shards"), limits, storage_options), storage_options)
+    batch_size = given.checked(f"batch_size_{name}", checks.whole_number)
+    workers = given.checked("workers", checks.whole_number, 0, default=1)
+    rank, world_size = find_rank(given.get("rank"), given.get("world_size"))
+
+    flag = f"train_num_samples_{name}"
+    samples = given.checked(flag, checks.whole_number) if given.get(flag) else shards.count_samples(ReadContext(limits))
+    if samples is None:
+        raise ConfigError(
+            f"The size of {name}_shards is not recorded beside them. Pass --{flag}, the samples in an epoch, "
+            "or record the size with 'flamingo-data validate SHARDS --write-sizes'."
+        )
+    num_batches = count_batches(samples, batch_size, world_size, workers, floor)
+    if not num_batches:
+        raise ConfigError(
+            f"An epoch would have no batches: {samples} samples do not give a batch of {batch_size} to each of "
+            f"{max(1, workers)} workers on {world_size} ranks. Raise --{flag}, or lower the batch size or the workers."
+        )
+
+    spec = LoaderSpec(
+        [SourceSpec(f"{name}_shards", shards, task)],
+        collator=task,
+        epoch_length=num_batches,
+        seed=given.checked("seed", checks.whole_number, None, default=0),
+        workers=workers,
+        resampled=given.checked("dataset_resampled", checks.flag, default=False),
+        epoch_mode=given.checked("data_epoch_mode", checks.choice, EPOCH_MODES),
+        window_bytes=given.checked("data_window_bytes", checks.whole_number),
+        limits=limits,
+        on_shard_error=given.checked("data_on_shard_error", checks.choice, ERROR_POLICIES),
+        on_task_error=given.checked("data_on_task_error", checks.choice, ERROR_POLICIES),
+    )
+    state_dir = given.get("data_state_dir")
+    engine = Engine(
+        spec,
+        batch_size=batch_size,
+        rank=rank,
+        world_size=world_size,
+        lanes=given.get("data_lanes"),
+        epoch=epoch,
+        state_dir=StateDir(state_dir, dataset_type) if state_dir else None,
+        start_method=given.get("data_start_method"),
+    )
+    loader = FlamingoLoader(engine, num_batches, num_batches * batch_size * world_size)
+    return DataInfo(loader, shared_epoch=_LoaderEpoch(loader))

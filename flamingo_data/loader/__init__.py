@@ -1,1 +1,0 @@
-"""The engine: plan, lanes, mixing, pool, state, ranks and statistics. It knows no task."""

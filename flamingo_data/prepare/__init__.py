@@ -1,1 +1,0 @@
-"""Writes shards: converters and feature extraction."""

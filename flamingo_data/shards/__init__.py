@@ -1,1 +1,0 @@
-"""Shard lists, stores and the tar reader. Imports no torch."""

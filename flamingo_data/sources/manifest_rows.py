@@ -1,0 +1,118 @@
+"""The rows of a video manifest, with the same names and types whichever layout and file format it has."""
+
+from __future__ import annotations
+
+import ast
+import csv
+import json
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from flamingo_data.errors import ConfigError
+from flamingo_data.files import encoding_of, read_text_file
+from flamingo_data.limits import Limits
+from flamingo_data.sources.tables import read_table
+from flamingo_data.stores.locations import scheme_of
+
+FILE_COLUMNS = ("file", "path", "file_name", "video", "video_path")
+CAPTION_COLUMNS = ("captions", "cap", "caption", "text")
+
+_COUNTS = ("num_frames", "height", "width")
+_NUMBERS = (*_COUNTS, "fps", "duration", "score", "score_rejected")
+_STRUCTURES = ("cut", "crop", "resolution")
+_THOUSANDS = re.compile(r"\d{1,3}([,.' ]\d{3})+")
+_ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.gz)?[\"\s,;]*$", re.IGNORECASE)
+_LONGEST_LITERAL = 100_000
+
+
+def manifest_rows(
+    path: str, data_folder: str | None, file_columns: Sequence[str], limits: Limits
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each row's folder and its fields. The column that names its clip becomes `file`."""
+    home = os.path.dirname(os.path.abspath(path))
+    base = data_folder or home
+    tables = _combined_tables(path, home, base, limits) if _is_combine_list(path) else [(base, path)]
+    for folder, table in tables:
+        for row in read_table(table, [file_columns], limits):
+            row["file"] = row.take(file_columns)
+            yield folder, {name: _typed(name, cell) for name, cell in row.items()}
+
+
+def _is_combine_list(path: str) -> bool:
+    """Such a list has no header, and its first line ends with the name of a table."""
+    try:
+        with open(path, "rb") as file:
+            head = file.read(4096)
+    except OSError:
+        return False  # The table reader words the error.
+    lines = _entries(head.decode(encoding_of(head), errors="replace"))
+    return bool(lines and not lines[0][1].startswith(("{", "[", "PAR1")) and _ANNOTATION_LINE.search(lines[0][1]))
+
+
+def _entries(text: str) -> list[tuple[int, str]]:
+    lines = ((number, line.lstrip("\ufeff").strip()) for number, line in enumerate(text.splitlines(), 1))
+    return [(number, line) for number, line in lines if line.strip(",;\x1a") and not line.startswith(("#", "sep="))]
+
+
+def _combined_tables(path: str, home: str, base: str, limits: Limits) -> Iterator[tuple[str, str]]:
+    for number, line in _entries(read_text_file(path, limits.text_bytes)):
+        splits = (next(csv.reader([line[:8192]], delimiter=mark, skipinitialspace=True)) for mark in ",\t;")
+        filled = ([cell.strip() for cell in cells if cell.strip()] for cells in splits)
+        pair = next((cells for cells in filled if len(cells) == 2), None)
+        if pair is None:
+            raise ConfigError(f"{path}, line {number} must be 'folder,annotation_file', not {line[:200]!r}.")
+        folder, table = (cell.replace("\\", "/") for cell in pair)
+        if scheme_of(folder) != "file":
+            raise ConfigError(f"{path}, line {number} must name a folder. Give a store's address as data_folder.")
+        yield os.path.join(base, folder), os.path.join(home, table)
+
+
+def _typed(name: str, cell: Any) -> Any:
+    """A spreadsheet's cell as JSON would hold it. What does not convert stays, for the task to refuse."""
+    if name in _STRUCTURES:
+        cell = _literal(cell) if isinstance(cell, str) else cell
+        if isinstance(cell, dict):
+            return {side: _as_number(pixels, whole=True) for side, pixels in cell.items()}
+        return [_as_number(position, whole=True) for position in cell] if isinstance(cell, (list, tuple)) else cell
+    if name in _NUMBERS:
+        return _as_number(cell, whole=name in _COUNTS)
+    if isinstance(cell, str) and cell.startswith("["):  # Any column may be named as the one that lists captions.
+        captions = _literal(cell)
+        if isinstance(captions, list) and all(isinstance(caption, str) for caption in captions):
+            return captions
+    return cell
+
+
+def _as_number(cell: Any, whole: bool) -> Any:
+    try:
+        return _number(cell, whole) if isinstance(cell, str) else cell
+    except (ValueError, ZeroDivisionError):
+        return cell
+
+
+def _number(text: str, whole: bool) -> float:
+    """Also `1,080`, `29,97` and ffprobe's `30000/1001`."""
+    if whole and text.isdecimal():
+        return int(text)
+    text = unicodedata.normalize("NFKC", text).strip()
+    if whole and _THOUSANDS.fullmatch(text) and not text.endswith(".000"):
+        return int(re.sub(r"\D", "", text))
+    numerator, _, denominator = text.replace(",", ".").partition("/")
+    value = float(numerator) / float(denominator or 1)
+    return int(value) if whole and value.is_integer() else value
+
+
+def _literal(text: str) -> Any:
+    """A list or mapping as JSON or as pandas writes it; otherwise the text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= _LONGEST_LITERAL:
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About backslashes, as if this were source code.
+            return ast.literal_eval(text)
+    return text

@@ -1,0 +1,91 @@
+"""Tells a table's format by its content, and streams its rows."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import itertools
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Union
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError
+from flamingo_data.files import encoding_of
+from flamingo_data.limits import Limits
+from flamingo_data.sources.tables.delimited import delimited_rows
+from flamingo_data.sources.tables.json_records import JsonRecords
+from flamingo_data.sources.tables.rows import Row, check_header, column_name
+
+#: A column's name, or several names of which one is enough.
+Column = Union[str, Sequence[str]]
+
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[{\]])')
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_table(
+    path: str | os.PathLike[str], required: Sequence[Column] = (), limits: Limits | None = None
+) -> Iterator[Row]:
+    """Yield the rows of a CSV, TSV, JSON list, JSONL or Parquet file. Text formats may be gzipped.
+
+    The content decides the format and the delimiter. `required` columns must be in the header (in JSON, in the
+    first record); they also tell the header from title lines above it. Every fault is a `ConfigError`.
+    """
+    name, limits = os.fspath(path), limits or Limits()
+    wanted = [[column_name(each) for each in ([c] if isinstance(c, str) else c)] for c in required]
+    try:
+        with open(name, "rb") as file:
+            yield from _rows(name, file, wanted, limits)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ConfigError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {name}: {error.strerror or error}. Check the path.") from None
+    except UnicodeError as error:
+        raise ConfigError(f"{name} is not valid text ({error}). Save it as UTF-8.") from None
+
+
+def _rows(name: str, file: Any, wanted: list[list[str]], limits: Limits) -> Iterator[Row]:
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        file = gzip.GzipFile(fileobj=file)
+    head = file.peek(4096)[:4096]
+    if head.startswith(_WORKBOOKS):
+        raise ConfigError(f"{name} is a workbook or a zip file. Save the sheet as 'CSV UTF-8', or unpack the file.")
+    if head.startswith(b"PAR1") or name.lower().endswith(".parquet"):
+        yield from _named(name, _parquet_records(name), wanted)
+        return
+    encoding = encoding_of(head)
+    # Bad bytes are let through, to be reported with the number of their line.
+    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+        is_json = name.lower().removesuffix(".gz").endswith((".json", ".jsonl", ".ndjson"))
+        if is_json or _JSON_START.match(head.decode(encoding, errors="ignore")):
+            yield from _named(name, JsonRecords(name, text, limits), wanted)
+        else:
+            yield from delimited_rows(name, text, wanted, limits)
+
+
+def _named(name: str, records: Iterable[tuple[str, Any]], wanted: list[list[str]]) -> Iterator[Row]:
+    for where, record in records:
+        place = f"{name}, {where}"
+        if not isinstance(record, dict):
+            raise ConfigError(f"{place} holds {record!r:.40}. Each record must be an object with named fields.")
+        row = Row(((column_name(key), value) for key, value in record.items()), place)
+        if row and (wanted or len(row) < len(record)):
+            check_header(place, [column_name(key) for key in record], wanted)
+            wanted = []
+        if row:
+            yield row
+
+
+def _parquet_records(name: str) -> Iterator[tuple[str, Any]]:
+    arrow = checks.import_extra("pyarrow", "parquet", "ReadContext Parquet")
+    parquet = checks.import_extra("pyarrow.parquet", "parquet", "ReadContext Parquet")
+    try:
+        with open(name, "rb") as file:
+            batches = parquet.ParquetFile(file).iter_batches(batch_size=1024, use_threads=False)
+            records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            yield from ((f"row {number}", record) for number, record in enumerate(records, 1))
+    except arrow.ArrowException as error:
+        raise ConfigError(f"{name} is not a whole Parquet file ({error}). Copy it again.") from None

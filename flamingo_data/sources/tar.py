@@ -1,0 +1,187 @@
+"""A tar reader that can start at any member: ustar, GNU and PAX, and archives joined with `cat`.
+
+`tarfile` takes about ten times as long for each member, and that time is spent under the GIL.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import Union
+from zlib import adler32
+
+from flamingo_data.errors import BadSample, ShardError
+from flamingo_data.limits import MB, Limits
+from flamingo_data.stores.local import Extent, LocalFile
+from flamingo_data.stores.streams import ByteSource
+
+BLOCK = 512
+#: A member's bytes, their place on disk, the reason they are unusable, or None for a link.
+Content = Union[bytes, Extent, BadSample, None]
+
+_HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
+_ZERO_BLOCK = bytes(BLOCK)
+_REGULAR = (b"0", b"\0", b"7")
+_WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
+_NO_FILE = (b"5", b"D", b"V")  # A folder, its listing in an incremental archive, a volume label.
+_SPARSE = b"S"
+_LONG_NAME = b"L"
+_EXTENDED = (b"x", b"X", _LONG_NAME, b"K", b"g")
+_MEANINGFUL_PAX = re.compile(rb"path=|size=")
+_PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
+# Enough for a caption, its metadata and the next image's headers in one read.
+_LOCAL_READ_BYTES = 8 * 1024
+_STREAM_READ_BYTES = 64 * 1024
+# Well above the padding of any blocking factor in use.
+_MOST_ZERO_BYTES = 4 * MB
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip file; repack it as a tar",
+    b"\x28\xb5\x2f\xfd": "zstd data; read it with 'pipe:zstd -dc NAME'",
+    b"\xfd7zXZ": "xz data; read it with 'pipe:xz -dc NAME'",
+    b"BZh": "bzip2 data; read it with 'pipe:bzip2 -dc NAME'",
+    b"PAR1": "a Parquet file; convert it to shards",
+    b"version https://git-lfs": "a Git LFS pointer; run 'git lfs pull'",
+    b"<": "an HTML or XML page, probably a failed download; fetch it again",
+}
+
+
+def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -> Iterator[tuple[str, int, Content]]:
+    """Yield each file's name, the offset of its first header, and its content.
+
+    `head` is the first block of `source`, which is already read. A fault raises `ShardError`.
+    """
+    file = source if isinstance(source, LocalFile) else None
+    read_bytes = _LOCAL_READ_BYTES if file else _STREAM_READ_BYTES
+    buffer, base = head, 0
+    member_offset, zeros = offset, 0
+    extended: dict[bytes, bytes] = {}
+    # Python's tarfile puts the same PAX header before every member, only to give its time. It is parsed once.
+    idle_header, idle_size = b"", 0
+
+    def take(start: int, size: int) -> bytes:
+        nonlocal buffer, base
+        data = buffer[start - base : start - base + size]
+        if len(data) == size:
+            return data
+        start += len(data)
+        padded = size - len(data) + -size % BLOCK
+        base, buffer = start, source.read(start, max(padded, read_bytes))
+        return data + buffer[: size - len(data)]
+
+    while len(header := take(offset, BLOCK)) == BLOCK:
+        if header == _ZERO_BLOCK:
+            offset = member_offset = offset + BLOCK
+            zeros += BLOCK
+            if zeros > _MOST_ZERO_BYTES:
+                raise ShardError("damaged", "it runs into zeros, as an unfinished download does; copy it again")
+            continue
+        if header == idle_header and not _MEANINGFUL_PAX.search(take(offset + BLOCK, idle_size)):
+            offset, zeros = offset + 2 * BLOCK, 0
+            continue
+        name, size_field, checksum_field, kind, magic, prefix = _HEADER.unpack_from(header)
+        size = _number(size_field)
+        if size < 0 or not _checksum_matches(header, checksum_field):
+            raise _not_a_header(header, offset)
+        start, zeros = offset + BLOCK, 0
+
+        if kind in _EXTENDED:
+            if size > limits.header_bytes:
+                raise ShardError("damaged", limits.exceeded("header_bytes", f"a tar header has {size:,} bytes"))
+            data = take(start, size)
+            if kind == _LONG_NAME:
+                extended[b"path"] = data.partition(b"\0")[0]
+            elif kind != b"g" and _MEANINGFUL_PAX.search(data):
+                extended.update(_pax_fields(data, offset))
+            elif kind == b"x" and 0 < size <= BLOCK:
+                idle_header, idle_size = header, size
+            offset = start + size + -size % BLOCK
+            continue
+
+        if kind == _SPARSE:  # A long map of holes goes on in blocks that the size leaves out.
+            goes_on = header[482]
+            while goes_on:
+                goes_on, start = any(take(start, BLOCK)[504:505]), start + BLOCK
+        name = name.partition(b"\0")[0]
+        if prefix[0] and magic == b"ustar\0":
+            name = prefix.partition(b"\0")[0] + b"/" + name
+        if extended:
+            name, size = extended.get(b"path", name), int(extended.get(b"size", size))
+            if b"sparse" in extended:
+                name, kind = extended.get(b"GNU.sparse.name", name), _SPARSE
+            extended = {}
+
+        content: Content = None
+        if kind in _WITHOUT_DATA:
+            size = 0
+        elif file and start + size > file.size:
+            content = _cut_member()
+        elif size > limits.member_bytes:
+            content = BadSample("member_too_large", limits.exceeded("member_bytes", f"a member has {size:,} bytes"))
+        elif kind not in _REGULAR:
+            content = BadSample("unsupported_member", "a member is no plain file; pack it without --sparse")
+        elif file and start + size > base + len(buffer):
+            content = Extent(file, start, size)
+        elif len(content := take(start, size)) < size:
+            content = _cut_member()
+
+        if kind not in _NO_FILE:
+            yield name.decode(errors="backslashreplace"), member_offset, content
+        offset = member_offset = start + size + -size % BLOCK
+        if file and offset > file.size:
+            break
+
+    if source.failure:
+        raise source.failure
+    if not head:
+        raise ShardError("empty", "it has zero bytes; write or copy it again")
+    if len(head) < BLOCK:
+        raise _not_a_header(head, 0)
+    if not zeros:
+        raise ShardError("damaged", "it is cut short, with no end-of-archive marker; copy it again")
+
+
+def _cut_member() -> BadSample:
+    return BadSample("truncated_sample", "the shard is cut short inside this sample")
+
+
+def _number(field: bytes) -> int:
+    """A header's number, or -1 if it is none."""
+    try:
+        return int(field.rstrip(b"\0 ") or b"0", 8)
+    except ValueError:
+        if field[0] == 0x80:  # GNU's base 256, for sizes from 8 GB.
+            return int.from_bytes(field[1:], "big")
+        digits = field.partition(b"\0")[0]
+        return _number(digits) if digits and digits != field else -1
+
+
+def _checksum_matches(header: bytes, field: bytes) -> bool:
+    # The low half of Adler-32 is one plus the sum of the bytes, modulo 65521, at a tenth of the cost of `sum`.
+    # The field itself counts as eight spaces.
+    stored = _number(field)
+    if ((adler32(header) & 0xFFFF) - (adler32(field) & 0xFFFF) + 256 - stored) % 65521 == 0:
+        return True
+    return stored == 256 + sum(struct.unpack("148b8x356b", header))  # Some old tars sum signed bytes.
+
+
+def _pax_fields(data: bytes, offset: int) -> dict[bytes, bytes]:
+    fields, position = {}, 0
+    while record := _PAX_RECORD.match(data, position):
+        end = position + int(record[1])
+        key, value = record[2], data[record.end() : end - 1]
+        if end <= record.end() or (key == b"size" and not (value.isdigit() and len(value) < 19)):
+            raise ShardError("damaged", f"the PAX header at byte {offset:,} is corrupt; copy the shard again")
+        if key.startswith(b"GNU.sparse."):
+            fields[b"sparse"] = value
+        if key in (b"path", b"size", b"GNU.sparse.name"):
+            fields[key] = value
+        position = end
+    return fields
+
+
+def _not_a_header(block: bytes, offset: int) -> ShardError:
+    if offset:
+        return ShardError("damaged", f"there is no valid tar header at byte {offset:,}; copy the shard again")
+    known = (what for magic, what in _OTHER_FORMATS.items() if block.lstrip().startswith(magic))
+    return ShardError("damaged", f"it is {next(known, 'not a tar archive, or is cut short in its first header')}")

@@ -1,0 +1,65 @@
+"""Cuts the endless stream into epochs, and knows how far the trainer has come."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from flamingo_data.state.positions import Position
+from flamingo_data.stream.spec import LoaderSpec
+
+
+class Progress(NamedTuple):
+    epoch: int
+    #: Batches received in this epoch, and whether they were all.
+    done: int
+    finished: bool
+    position: Position
+    start: Position
+
+
+class Epochs:
+    def __init__(self, spec: LoaderSpec, fresh: Position) -> None:
+        self._spec = spec
+        self.progress = Progress(0, 0, False, fresh, fresh)
+        #: True if the position is a guess, made for an epoch that the stream has not reached.
+        self.jumped = False
+        self._loaded_epoch: int | None = None
+
+    def set(self, epoch: int) -> None:
+        now = self.progress
+        if self._loaded_epoch is not None and epoch == now.epoch:
+            return
+        follows = epoch == now.epoch + 1 and not now.position.is_fresh
+        if epoch == self._loaded_epoch:  # That epoch was over, and an empty one would be no use.
+            self.progress = now._replace(epoch=epoch) if self._spec.continues else now
+        elif epoch == now.epoch:
+            self.progress = Progress(epoch, 0, False, now.start, now.start)
+        elif follows or not self._spec.continues:
+            self.progress, self._loaded_epoch = self._beginning(epoch), None
+        else:
+            fresh = now.position.restarted(epoch)
+            self.progress, self._loaded_epoch = Progress(epoch, 0, False, fresh, fresh), None
+            self.jumped = epoch != 0
+
+    def upcoming(self) -> Progress:
+        """Where iterating would go on from."""
+        return self._beginning(self.progress.epoch + 1) if self.progress.finished else self.progress
+
+    def advance(self, position: Position, batches: int, ends_pass: bool) -> Progress:
+        """The progress after one more delivery."""
+        done = self.progress.done + batches
+        finished = ends_pass or done == self._spec.epoch_length
+        return Progress(self.progress.epoch, done, finished, position, self.progress.start)
+
+    def move_to(self, progress: Progress) -> None:
+        self.progress, self.jumped, self._loaded_epoch = progress, False, None
+
+    def restore(self, progress: Progress) -> None:
+        self.move_to(progress)
+        self.progress, self._loaded_epoch = self.upcoming(), progress.epoch
+
+    def _beginning(self, epoch: int) -> Progress:
+        position = self.progress.position
+        if not self._spec.continues:
+            position = position.restarted(epoch if self._spec.training else 0)
+        return Progress(epoch, 0, False, position, position)

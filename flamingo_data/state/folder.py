@@ -1,0 +1,58 @@
+"""A folder in which each rank keeps the states that end its epochs."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from flamingo_data.errors import ConfigError, StateError
+from flamingo_data.files import atomic_write, decode_text
+from flamingo_data.order.layout import Layout
+
+
+class StateDir:
+    def __init__(self, path: str | os.PathLike[str], name: str) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise ConfigError(f"The state folder must be a path, not {path!r}.")
+        self._path, self._name = Path(path).expanduser().absolute(), name
+        try:  # Now, and not at the end of the first epoch.
+            self._path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._cannot_write(error) from None
+
+    def save(self, state: dict[str, Any], layout: Layout) -> None:
+        try:
+            with atomic_write(self._file(state["epoch"], layout.rank, layout.world_size)) as file:
+                file.write(json.dumps(state).encode())
+        except OSError as error:
+            raise self._cannot_write(error) from None
+
+    def load(self, epoch: int, layout: Layout) -> list[Any]:
+        """The states that end `epoch`: this rank's own, or all from another world size, whichever is newer."""
+        choices = [[self._file(epoch, layout.rank, layout.world_size)]]
+        for first in self._path.glob(f"{self._name}-epoch{epoch:05d}-rank00000-of-[0-9]*[0-9].json"):
+            if (world_size := int(first.stem.rpartition("-")[2])) != layout.world_size:
+                choices.append([self._file(epoch, rank, world_size) for rank in range(world_size)])
+        complete = [files for files in choices if all(file.exists() for file in files)]
+        if not complete:
+            raise StateError(
+                f"Cannot start epoch {epoch + 1}: the state that ends epoch {epoch} is missing; it would be "
+                f"{choices[0][0]}. Resume from an earlier epoch, point at the run's own state folder, or unset the "
+                "state folder to start a new order."
+            )
+        return [_read(file) for file in max(complete, key=lambda files: files[0].stat().st_mtime_ns)]
+
+    def _file(self, epoch: int, rank: int, world_size: int) -> Path:
+        return self._path / f"{self._name}-epoch{epoch:05d}-rank{rank:05d}-of-{world_size:05d}.json"
+
+    def _cannot_write(self, error: OSError) -> StateError:
+        return StateError(f"Cannot save the loader's state in {self._path}: {error.strerror}. Choose another folder.")
+
+
+def _read(file: Path) -> Any:
+    try:
+        return json.loads(decode_text(file.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise StateError(f"Cannot read the state {file}: {error}. Resume from an earlier epoch.") from None

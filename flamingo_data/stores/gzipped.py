@@ -1,0 +1,59 @@
+"""Unpacks a gzipped shard as it is read."""
+
+from __future__ import annotations
+
+import zlib
+from contextlib import suppress
+
+from flamingo_data.errors import ShardError
+from flamingo_data.limits import MB
+from flamingo_data.stores.streams import ByteSource, Stream
+
+GZIP_MAGIC = b"\x1f\x8b\x08"
+
+
+class GzipStream(Stream):
+    """Offsets count unpacked bytes. `head` is what was already read from `packed`."""
+
+    def __init__(self, packed: ByteSource, head: bytes) -> None:
+        super().__init__()
+        self._packed, self._pending, self._packed_position = packed, head, len(head)
+        self._inflater = zlib.decompressobj(wbits=31)
+
+    def _next_piece(self, most: int) -> bytes:
+        while True:
+            if self._inflater.eof:  # Joined gzip files are one stream; zeros may pad them.
+                self._pending = self._pending.lstrip(b"\0")
+                if self._pending:
+                    self._inflater = zlib.decompressobj(wbits=31)
+            if not self._inflater.eof and (piece := self._inflate(most)):
+                return piece
+            if not self._pending and not self._refill():
+                return b""
+
+    def _inflate(self, most: int) -> bytes:
+        before = self._inflater.copy()
+        try:
+            piece = self._inflater.decompress(self._pending, most)
+        except zlib.error as error:
+            # zlib drops a failed call's output. Going again byte by byte saves it, so that where the data ends
+            # does not depend on the size of the reads, which differs after a resume.
+            self.failure, saved = ShardError("damaged", f"its gzip data is corrupt ({error}); copy it again"), []
+            with suppress(zlib.error):
+                for index in range(len(self._pending)):
+                    saved.append(before.decompress(self._pending[index : index + 1]))
+            if not any(saved):
+                raise self.failure from None
+            return b"".join(saved)
+        self._pending = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
+        return piece
+
+    def _refill(self) -> bool:
+        self._pending = self._packed.read(self._packed_position, MB // 16)
+        self._packed_position += len(self._pending)
+        if not self._pending and (self._packed.failure or not self._inflater.eof):
+            raise self._packed.failure or ShardError("damaged", "its gzip data is cut short; copy it again")
+        return bool(self._pending)
+
+    def close(self) -> None:
+        self._packed.close()

@@ -1,0 +1,45 @@
+"""Opens a location of any kind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.stores.http import HttpStream
+from flamingo_data.stores.hub import HubStream
+from flamingo_data.stores.local import LocalFile
+from flamingo_data.stores.locations import label_of, scheme_of
+from flamingo_data.stores.object_stores import ObjectStream
+from flamingo_data.stores.pipes import PipeStream
+from flamingo_data.stores.streams import ByteSource, ReadContext
+
+
+def open_bytes(location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None = None) -> ByteSource:
+    scheme = scheme_of(location)
+    if scheme == "file":
+        return LocalFile(location, reading)
+    if scheme == "pipe":
+        return PipeStream(location, reading)
+    if scheme in ("http", "https"):
+        return HttpStream(location, reading)
+    if scheme == "hf":
+        return HubStream(location, reading, storage_options)
+    return ObjectStream(location, reading, storage_options)
+
+
+def read_small_file(
+    location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None = None
+) -> bytes | None:
+    """A file beside the shards, or None if there is no such file. It must be under `limits.text_bytes`."""
+    try:
+        with closing(open_bytes(location, reading, storage_options)) as source:
+            data = source.read(0, reading.limits.text_bytes)
+            if source.failure:
+                return None
+    except ShardError:
+        return None
+    if len(data) >= reading.limits.text_bytes:
+        raise ConfigError(reading.limits.exceeded("text_bytes", f"{label_of(location)} is large") + ".")
+    return data

@@ -1,0 +1,85 @@
+"""Stops a source that gives nothing usable, and says why."""
+
+from __future__ import annotations
+
+import time
+from typing import NoReturn
+
+from flamingo_data.errors import NoUsableDataError, ShardError, Skip
+from flamingo_data.limits import Limits
+from flamingo_data.order.shards import Entry
+from flamingo_data.stream.spec import SourceSpec
+from flamingo_data.stream.stats import Tally
+
+# A tiny data set can lose a whole pass to random drops, but not this many samples in a row.
+_SKIPS_BEYOND_CHANCE = 64
+# A failing pipe takes seconds to give up, so counting up to `limits.shards_in_a_row` would look like a hang.
+_SLOW_FAILURES = 16
+_PATIENCE_AT_START_SECONDS = 5
+
+
+class Watchdog:
+    """Counts what one source has given since its last accepted sample."""
+
+    def __init__(self, source: SourceSpec, entries_per_pass: int | None, limits: Limits, starting: bool) -> None:
+        """`entries_per_pass` is None for a finite pass, which cannot spin and so is only checked at its end."""
+        self._source, self._entries_per_pass, self._limits = source, entries_per_pass, limits
+        #: True until the first sample of a fresh stream is accepted.
+        self.starting = starting
+        self._reset()
+
+    def _reset(self) -> None:
+        self._tally = Tally()
+        self._skips = self._barren_count = 0
+        self._barren: set[Entry] = set()
+        self._first_failure = 0.0
+
+    def accepted(self) -> None:
+        self.starting = False
+        if self._skips or self._barren_count:
+            self._reset()
+
+    def skipped(self, skip: Skip, shard: str, key: str) -> None:
+        self._tally.skip(skip, shard, key)
+        self._skips += 1
+        limit = "skips_at_start" if self.starting else "skips_in_a_row"
+        if self._entries_per_pass and self._skips >= getattr(self._limits, limit):
+            self._give_up(f"{self._skips:,} samples in a row (limits.{limit})")
+
+    def barren(self, entry: Entry, fault: ShardError | None) -> None:
+        """An entry has ended without one accepted sample."""
+        self._barren.add(entry)
+        self._barren_count += 1
+        if fault:
+            self._tally.shard_error(fault)
+            self._first_failure = self._first_failure or time.monotonic()
+        if not self._entries_per_pass:
+            return
+        if len(self._barren) == self._entries_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
+            self._give_up("a whole pass")
+        if self._barren_count >= self._limits.shards_in_a_row:
+            self._give_up(f"{self._barren_count:,} shards in a row (limits.shards_in_a_row)")
+        patience = _PATIENCE_AT_START_SECONDS if self.starting else self._limits.stall_seconds
+        if len(self._tally.shard_errors) >= _SLOW_FAILURES and time.monotonic() > self._first_failure + patience:
+            self._give_up(f"{self._barren_count:,} shards in a row")
+
+    def pass_ended(self, is_only_rank: bool) -> None:
+        """One of several ranks may rightly get nothing from a small data set."""
+        if self.starting and (is_only_rank or self._tally.shard_errors or self._skips >= _SKIPS_BEYOND_CHANCE):
+            self._give_up("a whole pass")
+
+    def _give_up(self, extent: str) -> NoReturn:
+        tally = self._tally
+        lines = [f"No usable sample in {extent} of {self._source.name}."]
+        for reason, count in tally.skipped.most_common():
+            shard, key, detail, _ = tally.incidents[reason][0]
+            lines.append(f"  {reason}: {count:,}, such as {key!r} in {shard}" + (f": {detail}" if detail else ""))
+        for reason, shards in tally.failed_shards().items():
+            lines.append(f"  {reason} shards: {len(shards):,}, such as {shards[0].shard}: {shards[0].detail}")
+        if tally.skipped:
+            lines.append(self._source.task.advice(tally.skipped))
+        elif tally.shard_errors:
+            lines.append("Check the shard pattern. 'flamingo-data validate SHARDS' lists every faulty shard.")
+        else:
+            lines.append("There are far fewer samples than lanes. Use more data, or fewer ranks or lanes.")
+        raise NoUsableDataError("\n".join(lines).strip())

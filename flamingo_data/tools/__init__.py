@@ -1,0 +1,1 @@
+"""What the commands do: convert, extract features, validate, preview, and the demo."""

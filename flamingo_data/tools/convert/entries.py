@@ -1,0 +1,132 @@
+"""What the converters of tables and folders share: a run of entries, cut into shards of a fixed length."""
+
+from __future__ import annotations
+
+import base64
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, Callable, NamedTuple
+
+import orjson
+
+from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.sources.tables import Column, Row, read_table
+from flamingo_data.tools.convert.conversion import Conversion, Job
+from flamingo_data.tools.convert.images import ImageFolder
+from flamingo_data.tools.convert.inputs import find_inputs
+from flamingo_data.tools.writing.tally import Tally
+from flamingo_data.tools.writing.writer import RawSample
+
+
+class Entry(NamedTuple):
+    """One sample to be, before any of its files is opened."""
+
+    key: str
+    #: Where messages should point.
+    place: str
+    record: dict[str, Any]
+    #: For each file that the sample needs, the names that it may have.
+    files: Sequence[tuple[str, ...]]
+
+
+#: Makes an entry's members, or raises `Skip`.
+Build = Callable[[Entry, ImageFolder, Tally], dict[str, bytes]]
+
+
+@dataclass
+class _Run(Job):
+    name: str
+    entries: list[Entry]
+    images: ImageFolder
+    build: Build
+
+    def fingerprint(self) -> str:
+        digest = blake2b(digest_size=16)
+        for entry in self.entries:
+            digest.update(to_json([entry.key, entry.record, [self.images.stamp(*names) for names in entry.files]]))
+        return digest.hexdigest()
+
+    def samples(self, tally: Tally) -> Iterator[RawSample]:
+        for entry in self.entries:
+            try:
+                yield entry.key, self.build(entry, self.images, tally)
+            except Skip as skip:
+                tally.skip_sample(skip, entry.place)
+
+
+def conversion_of(
+    name: str,
+    entries: Callable[[], Iterable[Entry]],
+    build: Build,
+    images: ImageFolder,
+    *,
+    samples_per_shard: int,
+    shuffle: bool,
+) -> Conversion:
+    """A skipped entry leaves its shard shorter, so no shard depends on what another one found."""
+    _check_image_folder(entries(), images)
+
+    def jobs() -> Iterator[Job]:
+        rest = iter(sorted(entries(), key=_place_in_shuffle) if shuffle else entries())
+        for number, run in enumerate(iter(lambda: list(itertools.islice(rest, samples_per_shard)), [])):
+            yield _Run(f"{number:05d}.tar", run, images, build)
+
+    return Conversion({"format": name, "samples_per_shard": samples_per_shard, "shuffle": shuffle}, jobs)
+
+
+def _check_image_folder(entries: Iterable[Entry], images: ImageFolder) -> None:
+    """Refuse a wrong folder before any shard is written or replaced."""
+    first_fault = ""
+    for entry in entries:
+        for names in filter(None, entry.files):
+            try:
+                images.find(*names)
+                return
+            except Skip as skip:
+                first_fault = first_fault or f"{entry.place}: {skip.detail}"
+    if first_fault:
+        raise ConfigError(f"None of the images is in {images.path} ({first_fault:.400}). Check --image-dir.")
+
+
+def find_tables(patterns: Sequence[str]) -> list[str]:
+    tables, missing = find_inputs(patterns, (".csv", ".tsv", ".json", ".jsonl", ".parquet"))
+    if missing:
+        raise ConfigError(f"There is no table at {missing[0]}. Check the path.")
+    return tables
+
+
+def keyed_rows(tables: Sequence[str], required: Sequence[Column]) -> Iterator[tuple[str, Row]]:
+    """A row's key is its number from 0, since neither the ids nor the images of public data sets are unique."""
+    number = -1
+    for number, row in enumerate(row for table in tables for row in read_table(table, required)):
+        yield f"{number:09d}", row
+    if number < 0:
+        raise ConfigError(f"{tables[0]} has no rows. Is it the right file?")
+
+
+def parsed(cell: Any) -> Any:
+    """A cell's value, where a flat table can only hold a list as JSON text."""
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        try:
+            return json.loads(cell)
+        except (ValueError, RecursionError):
+            return cell
+    return cell
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, default=_as_text)
+    except TypeError:  # Lone surrogates and huge numbers are passed on, for the task to judge.
+        return json.dumps(value, default=_as_text).encode()
+
+
+def _as_text(value: Any) -> str:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _place_in_shuffle(entry: Entry) -> bytes:
+    return blake2b(entry.key.encode(), digest_size=8).digest()

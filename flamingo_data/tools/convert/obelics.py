@@ -1,0 +1,79 @@
+"""OBELICS rows: parallel lists of texts and image URLs, and a folder of the downloaded images."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from flamingo_data.errors import Skip
+from flamingo_data.tools.convert.conversion import Conversion
+from flamingo_data.tools.convert.downloads import Naming, find_naming, naming_from_table
+from flamingo_data.tools.convert.entries import Entry, conversion_of, find_tables, keyed_rows, parsed, to_json
+from flamingo_data.tools.convert.images import ImageFolder
+from flamingo_data.tools.writing.tally import Tally
+
+_COLUMNS = ("images", "texts")
+
+
+def obelics(
+    inputs: Sequence[str],
+    image_dir: str,
+    *,
+    image_names: str | None = None,
+    image_table: str | None = None,
+    samples_per_shard: int,
+    shuffle: bool = False,
+    allow_outside: bool = False,
+) -> Conversion:
+    tables, images = find_tables(inputs), ImageFolder(image_dir, allow_outside)
+
+    def urls() -> Iterator[str]:
+        return (url for _, row in keyed_rows(tables, _COLUMNS) for url in _urls(row))
+
+    naming = naming_from_table(image_table) if image_table else find_naming(image_names, images, urls)
+    entries = partial(_entries, tables, naming)
+    return conversion_of("obelics", entries, _members, images, samples_per_shard=samples_per_shard, shuffle=shuffle)
+
+
+def _urls(record: dict[str, Any]) -> list[str]:
+    urls = parsed(record.get("images"))
+    return [url for url in urls if isinstance(url, str)] if isinstance(urls, list) else []
+
+
+def _entries(tables: list[str], naming: Naming) -> Iterator[Entry]:
+    for key, row in keyed_rows(tables, _COLUMNS):
+        yield Entry(key, row.place, dict(row), [naming(url) for url in _urls(row)])
+
+
+def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+    urls, texts, metadata = (parsed(entry.record.get(column)) for column in ("images", "texts", "metadata"))
+    if not (isinstance(urls, list) and isinstance(texts, list) and len(urls) == len(texts)):
+        raise Skip("bad_record", "'images' and 'texts' must be lists of one length")
+    if any({type(url), type(text)} != {str, type(None)} for url, text in zip(urls, texts)):
+        raise Skip("bad_record", "each position must be text in one of 'images' and 'texts', and null in the other")
+
+    members: dict[str, bytes] = {}
+    suffixes: dict[int, str | None] = {}  # By the positions that stay.
+    texts, files, last_text = list(texts), iter(entry.files), None
+    for position, url in enumerate(urls):
+        if url is not None:
+            try:
+                suffix, image = images.read_image(*next(files))
+            except Skip as skip:
+                tally.skip_image(skip, f"{entry.place}, {url:.200}")
+                continue
+            suffixes[position] = name = f"{len(members)}.{suffix}"
+            members[name], last_text = image, None
+        elif last_text is not None and urls[position - 1] is not None:
+            texts[last_text] += "\n\n" + texts[position]  # Close the gap that a missing image left.
+        else:
+            suffixes[position], last_text = None, position
+    if not suffixes:
+        raise Skip("empty_document", "it has no text, and no image was found")
+
+    document = {**entry.record, "images": list(suffixes.values())}
+    document.update(texts=[texts[position] for position in suffixes], urls=[urls[position] for position in suffixes])
+    if isinstance(metadata, list) and len(metadata) == len(urls):
+        document["metadata"] = to_json([metadata[position] for position in suffixes]).decode()
+    return {"json": to_json(document), **members}

@@ -1,0 +1,124 @@
+"""Images with captions, from a folder of caption files or from a table."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.files import decode_text
+from flamingo_data.sources.tables import column_name
+from flamingo_data.tools.convert.conversion import Conversion
+from flamingo_data.tools.convert.entries import Entry, conversion_of, find_tables, keyed_rows, to_json
+from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder
+from flamingo_data.tools.writing.tally import Tally
+
+IMAGE_COLUMNS = ("file_name", "filename", "image_path", "file_path", "filepath", "image", "img", "path", "file")
+_CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "description", "title")
+_CAPTION_EXTENSIONS = (".txt", ".caption")
+# A dot would end the key, and webdataset passes over names that start with two underscores.
+_UNFIT_FOR_A_KEY = re.compile("[%.\0-\x1f\udc80-\udcff]|^_(?=_)")
+
+
+def pairs(
+    inputs: Sequence[str],
+    image_dir: str | None = None,
+    *,
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    samples_per_shard: int,
+    shuffle: bool = False,
+    allow_outside: bool = False,
+) -> Conversion:
+    convert = partial(conversion_of, "pairs", samples_per_shard=samples_per_shard, shuffle=shuffle)
+    folders = [name for name in inputs if os.path.isdir(os.path.expanduser(name))]
+    if folders and len(inputs) > 1:
+        raise ConfigError("Pass one folder, or any number of tables. For several folders, pass their common parent.")
+    if folders and not (image_dir or image_column or caption_column):
+        images = ImageFolder(folders[0], allow_outside)
+        return convert(partial(_folder_entries, images), _from_files, images)
+    tables = find_tables(inputs)
+    homes = {os.path.dirname(os.path.abspath(table)) for table in tables}
+    if len(homes) > 1 and not image_dir:
+        raise ConfigError("The tables lie in different folders. Pass --image-dir, where their image paths start.")
+    image_columns = [column_name(image_column)] if image_column else IMAGE_COLUMNS
+    caption_columns = [column_name(caption_column)] if caption_column else _CAPTION_COLUMNS
+    entries = partial(_table_entries, tables, image_columns, caption_columns)
+    return convert(entries, _from_row, ImageFolder(image_dir or homes.pop(), allow_outside))
+
+
+def _table_entries(tables: list[str], image_columns: Sequence[str], caption_columns: Sequence[str]) -> Iterator[Entry]:
+    for key, row in keyed_rows(tables, [image_columns, caption_columns]):
+        image, caption = row.take(image_columns), row.take(caption_columns)
+        files = [(image.strip(),)] if isinstance(image, str) else []
+        yield Entry(key, row.place, {"caption": caption, "others": dict(row)}, files)
+
+
+def _from_row(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+    caption, others = entry.record["caption"], entry.record["others"]
+    if not entry.files:
+        raise Skip("no_image_path", "the image column holds no file name")
+    if isinstance(caption, (list, dict, bytes)):
+        raise Skip("caption_not_text", f"the caption is a {type(caption).__name__}; give each caption its own row")
+    is_blank = caption is None or caption != caption  # pandas writes NaN for an empty cell.
+    text = _encoded("" if is_blank else str(caption))
+    suffix, image = images.read_image(*entry.files[0])
+    return {suffix: image, "txt": text, **({"json": to_json(others)} if others else {})}
+
+
+def _folder_entries(images: ImageFolder) -> Iterator[Entry]:
+    captioned = False
+    for folder, names in images.walk():
+        for stem, files in _match_files(names):
+            paths = {role: folder + name for role, name in files.items()}
+            captioned = captioned or {"image", "txt"} <= set(files)
+            key = _UNFIT_FOR_A_KEY.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", folder + stem)
+            yield Entry(key, next(iter(paths.values())), paths, [(path,) for path in paths.values()])
+    if not captioned:
+        raise ConfigError(
+            f"{images.path} holds no image with a caption file beside it, such as cat.jpg and cat.txt. "
+            "If the captions are in a table, pass the table as --input."
+        )
+
+
+def _match_files(names: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield a name for each sample of one folder, and its files by role."""
+    by_parts = {(stem, extension.lower()): stem + extension for stem, extension in map(os.path.splitext, names)}
+    pictures = [name for name in names if name.lower().endswith(IMAGE_EXTENSIONS)]
+    claims = Counter([*pictures, *(os.path.splitext(name)[0] for name in pictures)])
+    unused = dict.fromkeys(name for name in names if name.lower().endswith(_CAPTION_EXTENSIONS))
+    for name in pictures:
+        stem, files = os.path.splitext(name)[0], {"image": name}
+        for role, extensions in (("txt", _CAPTION_EXTENSIONS), ("json", (".json",))):
+            for parts in ((base, extension) for base in (name, stem) for extension in extensions):
+                if parts in by_parts:
+                    files.setdefault(role, by_parts[parts])
+                    unused.pop(by_parts[parts], None)
+        yield (stem if claims[stem] == 1 else name), files
+    yield from ((name, {"txt": name}) for name in unused)
+
+
+def _from_files(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+    paths = entry.record
+    if "image" not in paths:
+        raise Skip("missing_image", "no image has this name")
+    if "txt" not in paths:
+        raise Skip("missing_caption", "no .txt or .caption file has this name")
+    try:
+        text = _encoded(decode_text(images.read(paths["txt"])))
+    except UnicodeDecodeError:
+        raise Skip("caption_not_utf8", f"save {paths['txt']} as UTF-8") from None
+    suffix, image = images.read_image(paths["image"])
+    return {suffix: image, "txt": text, **({"json": images.read(paths["json"])} if "json" in paths else {})}
+
+
+def _encoded(caption: str) -> bytes:
+    if not caption.strip():
+        raise Skip("empty_caption", "the caption is blank")
+    try:
+        return caption.strip().encode()
+    except UnicodeEncodeError:
+        raise Skip("caption_not_utf8", "the caption holds half of a surrogate pair") from None

@@ -1,0 +1,100 @@
+"""Takes batches from a loader, and puts the page together."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from importlib import resources
+from itertools import islice
+from typing import Any, Callable
+
+from flamingo_data.limits import MB
+from flamingo_data.loader import Loader
+from flamingo_data.tasks.features import FeaturesTask
+from flamingo_data.tasks.tokens import TokenTask
+from flamingo_data.tasks.video.task import BucketedVideoTask, VideoTask
+from flamingo_data.tools.preview.account import panels
+from flamingo_data.tools.preview.clips import Videos, feature_rows
+from flamingo_data.tools.preview.documents import KINDS, Documents
+from flamingo_data.tools.preview.fields import Fields, count_rows, describe, flatten
+from flamingo_data.tools.preview.markup import OPENING, Html, Room, clipped, tag
+
+#: For the batches. The part that crosses it and the side of the page come on top.
+MOST_BYTES = 16 * MB
+
+
+class Page:
+    """`add` each batch as it comes, so that none has to be kept."""
+
+    def __init__(self, loader: Loader, title: str, rows: int) -> None:
+        self._loader, self._title, self._most_rows = loader, clipped(title), rows
+        self._room = Room(MOST_BYTES)
+        self._documents: Documents | None = None
+        self._rows_of = self._choose_rows()
+        self._sections: list[Html] = []
+        self._batches: list[dict[str, Any]] = []
+        self._tokens: Counter[str] = Counter()
+
+    def _choose_rows(self) -> Callable[[Any], Iterator[Html]]:
+        """By who collates: a user's subclass may make batches of another form."""
+        spec, tokenizer = self._loader._engine.spec, self._loader.tokenizer
+        task = spec.collator
+        collate = type(task).collate
+        if collate is TokenTask.collate:
+            tasks = [source.task for source in spec.sources if isinstance(source.task, TokenTask)]
+            self._documents = Documents(tasks, self._room)
+            return self._documents.rows
+        if isinstance(task, (VideoTask, BucketedVideoTask)):
+            return Videos(task.normalization, task.settings.use_img_num, tokenizer, self._room).rows
+        return feature_rows if collate is FeaturesTask.collate else Fields(tokenizer, self._room).rows
+
+    @property
+    def is_full(self) -> bool:
+        return self._room.ran_out
+
+    def add(self, batch: Any) -> None:
+        rows, fields = count_rows(batch), {name: describe(leaf) for name, leaf in flatten(batch).items()}
+        self._batches.append({"rows": rows, "fields": fields})
+        if self._documents:
+            self._tokens.update(self._documents.count(batch))
+        shown = f"the first {self._most_rows:,} of " * (rows > self._most_rows) + f"{rows:,} row" + "s" * (rows != 1)
+        heading = tag("h2", f"Batch {len(self._batches)}", tag("span.count", shown))
+        cards = self._room.fill(islice(self._rows_of(batch), self._most_rows))
+        self._sections.append(tag("section.batch", heading, tag("div.grid", cards)))
+
+    def summary(self) -> dict[str, Any]:
+        """Plain data. It counts whole batches, also the rows that are not shown."""
+        return {
+            "batches": self._batches,
+            "tokens": {kind: self._tokens[kind] for kind in KINDS} if self._tokens else None,
+            "cut_short": self.is_full,
+            "stats": self._loader.stats(),
+        }
+
+    def html(self) -> str:
+        style = resources.files("flamingo_data.tools.preview").joinpath("style.css").read_text("utf-8")
+        digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+        policy = f"default-src 'none'; img-src data:; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+        head = tag(
+            "head",
+            tag("meta", charset="utf-8"),
+            tag("meta", http_equiv="Content-Security-Policy", content=policy),
+            tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+            tag("title", f"{self._title} · flamingo-data preview"),
+            tag("style", Html(style)),
+        )
+        return f"{OPENING}{tag('html', head, self._body(self.summary()), lang='en')}\n"
+
+    def _body(self, summary: Mapping[str, Any]) -> Html:
+        stats = summary["stats"]
+        totals = {"delivered": stats["delivered"], "skipped": sum(stats["skipped"].values())}
+        top = tag(
+            "header.top",
+            tag("div", tag("p.brand", "flamingo-data preview"), tag("h1", self._title)),
+            tag("dl", *(tag("div", tag("dd", f"{count:,}"), tag("dt", name)) for name, count in totals.items())),
+        )
+        notice = f"The page reached its limit of {MOST_BYTES // MB} MB, so it ends early. Ask for fewer --rows."
+        main = tag("main", tag("p.notice", notice) if self.is_full else None, *self._sections)
+        return tag("body", top, main, tag("aside", *panels(summary)))

@@ -1,0 +1,46 @@
+"""Token ids as text in which each token can be told from the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flamingo_data.tools.preview.markup import Html, Room, joined, tag
+
+_MOST_TOKENS_IN_A_PIECE = 16
+
+
+class Words:
+    def __init__(self, tokenizer: Any, room: Room) -> None:
+        self._tokenizer, self._room = tokenizer, room
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self._special = {*tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
+
+    def text(self, ids: Sequence[int], losses: Sequence[bool] | None = None, before: Sequence[int] = ()) -> Html:
+        """`losses` says which tokens are trained on. `before` decides whether the first word starts with a space."""
+        spans = self._spans(list(ids), losses or [False] * len(ids), list(before))
+        return tag("p.text", self._room.fill(spans), dir="auto")
+
+    def _spans(self, ids: list[int], losses: Sequence[bool], before: list[int]) -> Iterator[Html]:
+        """One for each token, or for the few that spell one character between them."""
+        start = 0
+        for end in range(1, len(ids) + 1):
+            piece = ids[start:end]
+            whole = self._decode(before + piece)
+            may_grow = end < len(ids) and losses[end] == losses[start] and ids[end] not in self._special
+            if whole.endswith("\ufffd") and may_grow and len(piece) < _MOST_TOKENS_IN_A_PIECE:
+                continue
+            first, *lines = _after(self._decode(before), whole).split("\n")
+            text = joined([first, *(joined([tag("i.newline"), "\n", line]) for line in lines)])
+            kind = "span" + ".loss" * losses[start] + ".special" * (piece[0] in self._special)
+            yield tag(kind, text, title=" ".join(map(str, piece)))
+            start, before = end, piece
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _after(known: str, whole: str) -> str:
+    """`known` may end in part of a character that `whole` completes."""
+    differences = (place for place, (old, new) in enumerate(zip(known, whole)) if old != new)
+    return whole[next(differences, len(known)) :]

@@ -1,0 +1,99 @@
+"""What an epoch comes to on a given cluster, by the loader's own arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError
+from flamingo_data.integrations.openflamingo.counts import count_batches
+from flamingo_data.order.layout import Layout, divisors
+from flamingo_data.tools.validate.findings import Trial
+from flamingo_data.tools.validate.subjects import Subject
+from flamingo_data.tools.validate.survey import Problem
+
+
+@dataclass(frozen=True)
+class EpochPlan:
+    loader: str
+    world_size: int
+    #: None with buckets, which have their own.
+    batch_size: int | None
+    lanes: int
+    batches_per_rank: int
+    #: None where packing or buckets decide it, unless a trial has measured that.
+    samples_per_epoch: int | None
+    #: By source.
+    passes_per_epoch: dict[str, float]
+    #: Whether the passes allow for what the task skips.
+    counts_skips: bool
+    #: Sources whose every shard is read by several lanes, to their number of shards.
+    fewer_shards_than_lanes: dict[str, int]
+    resume_world_sizes: list[int]
+
+
+class Cluster:
+    """Making one checks a subject's settings, so that a mistake shows before any shard is counted."""
+
+    def __init__(self, subject: Subject) -> None:
+        def whole(name: str, least: int = 1) -> int | None:
+            value = subject.keys.get(name)
+            return None if value is None else checks.whole_number(name, value, least)
+
+        self._subject, self._batches = subject, whole("batches_per_epoch")
+        self._world_size, self._workers = whole("world_size") or 1, whole("workers", 0) or 1
+        self._batch_size = None if _has_buckets(subject.keys) else whole("batch_size")
+        if self._batch_size is None and not _has_buckets(subject.keys):
+            raise ConfigError(f"The plan for {subject.name} needs its batch size. Pass --batch-size.")
+        self._lanes = Layout.chosen(whole("lanes"), 0, self._world_size, self._batch_size).lanes
+        self._rows_are_samples = bool(self._batch_size) and subject.keys.get("packing") in (None, False)
+        if not self._rows_are_samples and (subject.samples_per_epoch or not self._batches):
+            raise ConfigError(f"With packing or buckets, {subject.name} must give an epoch as batches_per_epoch.")
+
+    def plan(self, samples: Sequence[int], trial: Trial | None) -> EpochPlan:
+        """`samples` holds each source's count."""
+        subject, batches = self._subject, self._batches
+        if subject.samples_per_epoch or not batches:
+            workers = 1 if subject.is_config else self._workers
+            wanted = subject.samples_per_epoch or sum(samples)
+            batches = count_batches(wanted, self._batch_size or 1, self._world_size, workers)
+        per_batch = self._batch_size if self._rows_are_samples else trial and trial.samples_per_batch
+        per_epoch = round(batches * self._world_size * per_batch) if per_batch else None
+        usable = [count * each.share for count, each in zip(samples, trial.yields)] if trial else samples
+        weights = sum(source.weight for source in subject.sources)
+        return EpochPlan(
+            loader=subject.name,
+            world_size=self._world_size,
+            batch_size=self._batch_size,
+            lanes=self._lanes,
+            batches_per_rank=batches,
+            samples_per_epoch=per_epoch,
+            passes_per_epoch={
+                source.name: per_epoch * source.weight / weights / count
+                for source, count in zip(subject.sources, usable)
+                if count and per_epoch
+            },
+            counts_skips=trial is not None,
+            fewer_shards_than_lanes={s.name: len(s.shards) for s in subject.sources if len(s.shards) < self._lanes},
+            resume_world_sizes=divisors(self._lanes),
+        )
+
+
+def unequal_batches(laion: EpochPlan, mmc4: EpochPlan) -> Problem | None:
+    if laion.batches_per_rank == mmc4.batches_per_rank:
+        return None
+    fitting = mmc4.batches_per_rank * laion.world_size * (laion.batch_size or 1)
+    detail = (
+        f"OpenFlamingo needs equal batch counts, but they are {laion.batches_per_rank:,} and "
+        f"{mmc4.batches_per_rank:,}. --train_num_samples_laion {fitting} would match MMC4's."
+    )
+    return Problem("unequal_batches", f"{laion.loader} and {mmc4.loader}", detail)
+
+
+def _has_buckets(keys: Mapping[str, Any]) -> bool:
+    sources = keys.get("sources")
+    owners = [keys, *(sources if isinstance(sources, list) else [sources])]
+    tasks = (owner.get("task") for owner in owners if isinstance(owner, Mapping))
+    return any(isinstance(task, Mapping) and task.get("buckets") for task in tasks)

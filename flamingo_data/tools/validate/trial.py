@@ -1,0 +1,89 @@
+"""`validate --deep`: each source's yield, and then the padding in the loader's real batches."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, Callable
+
+import torch
+
+from flamingo_data.errors import NoUsableDataError
+from flamingo_data.tools.loaders import trial_loader
+from flamingo_data.tools.validate.findings import Trial
+from flamingo_data.tools.validate.subjects import Subject
+from flamingo_data.tools.validate.survey import Problem
+from flamingo_data.tools.validate.yields import measure_yield, select
+
+_MOST_BATCHES = 32
+_TASK_ERROR = "task_error"
+
+
+class TrialRun:
+    """Making one builds the loader, so that a mistake in its settings shows before any shard is counted."""
+
+    def __init__(self, subject: Subject, tokenizer: str | None) -> None:
+        self._subject, self._loader = subject, trial_loader(subject, tokenizer)
+        self._spec = self._loader._engine.spec
+
+    def run(
+        self, sizes: Sequence[Sequence[int]], most: int | None, threads: int, on_samples: Callable[[int], object]
+    ) -> tuple[Trial, list[Problem]]:
+        """`sizes` holds the samples in each shard of each source. `most` is for each source."""
+        trial, problems = Trial(self._subject.name, []), []
+        for source, counts in zip(self._spec.sources, sizes):
+            selection = select(counts, most, self._spec.seed)
+            found = measure_yield(source, self._spec, selection, threads, on_samples)
+            trial.yields.append(found)
+            if not found.accepted:
+                detail = f"none of {found.samples:,} samples was accepted. {source.task.advice(found.skipped)}"
+                problems.append(Problem("nothing_usable", source.name, detail.strip()))
+            if _TASK_ERROR in found.skipped and self._subject.keys.get("on_task_error") != "skip":
+                detail = f"the task fails on {found.skipped[_TASK_ERROR]:,} samples, each of which would stop training"
+                problems.append(Problem(_TASK_ERROR, source.name, detail))
+        if all(found.accepted for found in trial.yields):
+            try:
+                self._measure_batches(trial)
+            except NoUsableDataError as error:
+                problems.append(Problem("nothing_usable", self._subject.name, str(error)))
+        return trial, problems
+
+    def _measure_batches(self, trial: Trial) -> None:
+        def silence(record: logging.LogRecord) -> bool:
+            return False
+
+        accepted = sum(found.accepted for found in trial.yields)
+        used: Counter[str] = Counter()
+        room: Counter[str] = Counter()
+        logger = logging.getLogger("flamingo_data")
+        logger.addFilter(silence)  # The report has the bad samples already.
+        try:
+            for batch in islice(self._loader, _MOST_BATCHES):
+                for name, filled, size in _fillings(batch):
+                    used[name] += filled
+                    room[name] += size
+                if self._loader.stats()["delivered"] >= accepted:
+                    break
+        finally:
+            logger.removeFilter(silence)
+            self._loader.close()
+        stats = self._loader.stats()
+        trial.batches, trial.samples_per_batch = stats["batches"], stats["delivered"] / stats["batches"]
+        trial.padding = {name: 1 - used[name] / size for name, size in room.items() if size}
+
+
+def _fillings(batch: Any) -> Iterator[tuple[str, int, int]]:
+    """For each padded part of a batch, its name, how much of it is real, and its size."""
+    if not isinstance(batch, Mapping):
+        return
+    for name, value in batch.items():
+        if str(name).endswith("_mask"):
+            for mask in value if isinstance(value, list) else [value]:
+                if isinstance(mask, torch.Tensor):
+                    part = "tokens" if name == "attention_mask" else name.removesuffix("_mask")
+                    yield part, int(mask.count_nonzero()), mask.numel()
+    images, counts = batch.get("images"), batch.get("num_images")
+    if isinstance(images, torch.Tensor) and isinstance(counts, torch.Tensor):
+        yield "image_slots", int(counts.sum()), images.shape[0] * images.shape[1]

@@ -1,0 +1,48 @@
+"""Every config that we ship gives batches, with its data paths pointed at generated data."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import yaml
+
+from flamingo_data import Loader
+from tests.support import chats
+from tests.support.clips import clip
+from tests.support.shards import caption_shards, mmc4_shards, write_shards
+from tests.support.streams import take
+
+ROOT = Path(__file__).parents[2]
+CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if path.name != "prepare.yaml")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recipes")
+    data = folder / "data"
+    for name in ("laion", "llava", "energon"):
+        caption_shards(data / name)
+    mmc4_shards(data / "mmc4")
+    write_shards(data / "obelics", [8], lambda n: chats.page("Some text.", 9, "More text."))
+    write_shards(data / "clips", [4], lambda n: {"mp4": clip(20), "txt": "a clip"})
+    (data / "wide.mp4").write_bytes(clip(20, 240, 426))
+    (data / "clips.csv").write_text("path,text\nwide.mp4,a clip\n")
+    shutil.copytree(ROOT / "tests" / "fixtures" / "features_v1", data / "features")
+
+    meta = data / "energon" / ".nv-meta"
+    meta.mkdir()
+    sample_type = {"__module__": "megatron.energon", "__class__": "CaptioningSample"}
+    (meta / "dataset.yaml").write_text(
+        yaml.dump({"sample_type": sample_type, "field_map": {"image": "jpg", "caption": "txt"}})
+    )
+    (meta / "split.yaml").write_text(yaml.dump({"split_parts": {"train": ["000.tar"]}}))
+    return folder
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_a_shipped_config_gives_a_batch(config, folder, tokenizer, monkeypatch):
+    monkeypatch.chdir(folder)
+    changes = {"sources": "data/laion"} if config.stem == "openflamingo-laion" else {}
+    with Loader.from_config(config, tokenizer, workers=0, **changes) as loader:
+        [batch] = take(loader, 1)
+    assert len(batch["keys"]) == yaml.safe_load(config.read_text()).get("batch_size", 16)
