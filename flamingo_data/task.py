@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Callable, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from PIL import Image
 from torch.utils.data import default_collate
 
-from flamingo_data.errors import ConfigError, FlamingoDataError, Skip, StoreError, TaskError
+from flamingo_data.descriptions import Row
+from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip, StoreError, TaskError
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import decode_image
+from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.randomness import uniform
+from flamingo_data.sources.records import Record
 from flamingo_data.text.parsing import parse_json, parse_text
 
 T = TypeVar("T")
 
-IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp")
 _DEFAULT_LIMITS = Limits()
 
 
 class Sample(Mapping[str, bytes]):
-    """One raw sample: its members' bytes by suffix. A reader that cannot give its result raises a `Skip`."""
+    """One raw sample: its members' bytes by suffix, read on demand. What it cannot give raises a `Skip`."""
 
     def __init__(
         self,
@@ -52,13 +54,17 @@ class Sample(Mapping[str, bytes]):
     def __len__(self) -> int:
         return len(self._members)
 
-    def member(self, suffixes: Sequence[str], reason: str) -> bytes:
-        """The first of these members that the sample has. With none, it is skipped under `reason`."""
+    def find(self, suffixes: Sequence[str], reason: str) -> str:
+        """The first of these suffixes that the sample has, unread. With none, it is skipped under `reason`."""
         for suffix in suffixes:
             if suffix in self._members:
-                return self._members[suffix]
+                return suffix
         found = ", ".join(f".{suffix}" for suffix in list(self)[:8]) or "none"
         raise Skip(reason, f"it has no .{' or .'.join(suffixes)} member; its members are {found}")
+
+    def member(self, suffixes: Sequence[str], reason: str) -> bytes:
+        """The bytes of the member that `find` finds."""
+        return self._members[self.find(suffixes, reason)]
 
     def text(self, suffix: str = "txt") -> str:
         return parse_text(self.member([suffix], f"no_{suffix}"), self.limits)
@@ -67,7 +73,7 @@ class Sample(Mapping[str, bytes]):
         return parse_json(self.member([suffix], f"no_{suffix}"), self.limits)
 
     def image(self, *suffixes: str) -> Image.Image:
-        """An upright RGB image, by default from the first of `jpg`, `png`, `jpeg` and `webp`."""
+        """An upright RGB image, by default from the first of `jpg`, `png`, `jpeg`, `webp` and the rarer kinds."""
         return Image.fromarray(decode_image(self.member(suffixes or IMAGE_SUFFIXES, "no_image"), self.limits).pixels)
 
     def random(self, purpose: str, number: int = 0) -> float:
@@ -100,6 +106,10 @@ class Task(ABC):
         """What `attempt` makes of each sample of one job. A task overrides this only to be faster."""
         return [attempt(self.prepare, sample, sample) for sample in samples]
 
+    def finish(self, unfinished: Any) -> Any:
+        """What is left to do once a `BucketedTask`'s batch is full. Other tasks finish in `prepare`."""
+        return unfinished
+
     def collate(self, examples: list[Any]) -> Any:
         """Return a batch. NumPy arrays in its dicts, lists and tuples reach the trainer as tensors."""
         return default_collate(examples)
@@ -111,6 +121,17 @@ class Task(ABC):
     def advice(self, skipped: Mapping[str, int]) -> str:
         """What to change when these skips have left nothing to deliver."""
         return ""
+
+    def describe(self, batch: Any) -> list[Row] | None:
+        """The rows of a batch that `collate` made, for a preview. With None, it is shown field by field."""
+        return None
+
+    def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> PackableTask:
+        """The task that packs rows with these budgets, and collates them."""
+        raise ConfigError(
+            f"packing needs a task whose examples can share a row, which {type(self).__name__} is not. "
+            "Turn packing off, or derive your task from flamingo_data.PackableTask."
+        )
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         """The task that collates when the examples of `others` share batches with this one's."""
@@ -159,6 +180,87 @@ class BucketedTask(Task):
     @abstractmethod
     def finish(self, unfinished: Any) -> Any:
         """Return the example to collate, or return or raise a `Skip`."""
+
+
+class TaskInput(NamedTuple):
+    record: Record
+    #: The label of its shard.
+    shard: str
+    #: What its sample's random draws depend on.
+    random_key: str
+
+
+class Result(NamedTuple):
+    #: An example, a `Skip`, or a `FlamingoDataError` to raise.
+    value: Any
+    notes: Sequence[str] = ()
+    bytes_read: int = 0
+
+
+def run_task(
+    task: Task,
+    inputs: Sequence[TaskInput],
+    *,
+    members: Mapping[str, Sequence[str]],
+    limits: Limits,
+    training: bool,
+    skip_errors: bool,
+) -> list[Result]:
+    """What `task.prepare` makes of each record. `members` maps a suffix to those that may stand for it."""
+    samples = [
+        Sample(
+            record.key,
+            _Renamed(record.read(), members) if members else record.read(),
+            shard=shard,
+            limits=limits,
+            training=training,
+            random_key=random_key,
+        )
+        for record, shard, random_key in inputs
+        if not record.problem
+    ]
+    prepared = zip(samples, task.prepare_all(samples))
+    results = []
+    for record, _, _ in inputs:
+        if record.problem:
+            results.append(Result(record.problem))
+        else:
+            sample, value = next(prepared)
+            results.append(Result(_apply_error_policy(value, skip_errors), sample.notes, record.size))
+    return results
+
+
+def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Any:
+    """What `task.finish` makes of what `prepare` returned: an example, a `Skip`, or an error to raise."""
+    return _apply_error_policy(attempt(task.finish, unfinished, Sample(key, {}, shard=shard)), skip_errors)
+
+
+def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
+    if skip_errors and isinstance(value, TaskError):
+        return BadSample("task_error", f"{type(value.__cause__).__name__}: {value.__cause__}")
+    return value
+
+
+class _Renamed(Mapping[str, bytes]):
+    """Members under the suffixes that a task asks for."""
+
+    def __init__(self, members: Mapping[str, bytes], stand_ins: Mapping[str, Iterable[str]]) -> None:
+        self._members, self._names = members, {suffix: suffix for suffix in members if suffix not in stand_ins}
+        for wanted, names in stand_ins.items():
+            if found := [name for name in names if name in members]:
+                self._names[wanted] = found[0]
+
+    def __getitem__(self, suffix: str) -> bytes:
+        return self._members[self._names[suffix]]
+
+    def __contains__(self, suffix: object) -> bool:
+        return suffix in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample) -> Any:

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
+from flamingo_data.media.formats import PILLOW_FORMATS
 
 Pixels = NDArray[np.uint8]
 Bytes = Union[bytes, memoryview]
@@ -26,8 +27,6 @@ _APP1 = 0xE1
 _SEGMENT = struct.Struct(">BBH")
 _FRAME = struct.Struct(">BHHB")
 _ORIENTATION = 0x0112
-# Pillow knows dozens more, and some of them run other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 
 class Decoded(NamedTuple):
@@ -113,7 +112,7 @@ def check_size(height: int, width: int, limits: Limits) -> None:
 def _identify(data: bytes) -> Image.Image:
     # `Image.open` would apply Pillow's process-wide pixel limit in place of ours.
     Image.init()
-    for name in _FORMATS:
+    for name in PILLOW_FORMATS:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(data[:16]) is True:
             return factory(io.BytesIO(data), "")

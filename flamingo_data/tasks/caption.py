@@ -8,8 +8,9 @@ from typing import Any, Callable
 
 from flamingo_data import checks
 from flamingo_data.errors import Skip
+from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.transform import Processed
-from flamingo_data.task import IMAGE_SUFFIXES, Sample, attempt
+from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask
@@ -47,7 +48,7 @@ class CaptionTask(TokenTask):
 
     def _text(self, sample: Sample) -> str:
         data = sample.member(["txt"], "no_caption")
-        sample.member(IMAGE_SUFFIXES, "no_image")
+        sample.find(IMAGE_SUFFIXES, "no_image")
         caption = self.encoder.clean(parse_text(data, sample.limits)).strip()
         if not caption:
             raise Skip("empty_caption")
@@ -69,7 +70,7 @@ class CaptionTask(TokenTask):
     def advice(self, skipped: Mapping[str, int]) -> str:
         if "no_caption" in skipped or "no_image" in skipped:
             return (
-                "A caption sample needs adjacent members KEY.txt and KEY.jpg, .png, .jpeg or .webp. "
+                "A caption sample needs adjacent members KEY.txt and KEY.jpg, .png or another image. "
                 "Are these shards of another type? A source's 'members' option renames suffixes."
             )
         return ""

@@ -1,0 +1,51 @@
+"""What `Task.describe` says of a batch. The tools decide how it looks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from flamingo_data.media.pixels import Normalization
+
+
+class Strip(NamedTuple):
+    frames: torch.Tensor  # (C, T, H, W)
+    #: For each frame, whether it is not padding.
+    real: Sequence[bool]
+    #: What made the values from bytes. None if they are not pixels, such as latents.
+    normalization: Normalization | None
+    title: str = ""
+
+
+class Prompt(NamedTuple):
+    """A caption as one tokenizer wrote it."""
+
+    ids: torch.Tensor
+    mask: torch.Tensor
+    tokenizer: Any
+
+
+class Document(NamedTuple):
+    """One example of text with images, in the loader's tokenizer and image processor."""
+
+    key: str
+    ids: list[int]
+    #: For each token, whether it is trained on.
+    losses: list[bool]
+    images: list[torch.Tensor]
+    #: The tokens that stand for each image.
+    places: list[range]
+
+
+class Row(NamedTuple):
+    #: None for a packed row, whose documents have their own.
+    key: str | None
+    #: A string is a caption.
+    parts: Sequence[str | Strip | Prompt | Document]
+    #: A few words each, shown beside the key and below the parts.
+    facts: Sequence[str] = ()
+    details: Sequence[str] = ()
+    #: The positions that no document fills.
+    padding: int = 0
