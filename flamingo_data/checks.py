@@ -1,19 +1,246 @@
-"""Checks for what users pass in. Each returns the value, or raises a `ConfigError` that names it."""
+"""Checks for what users pass in: types to declare options with, whose faults become a `ConfigError`."""
 
 from __future__ import annotations
 
 import difflib
+import functools
 import importlib
 import inspect
 import math
 import numbers
+import os
+import re
 from collections.abc import Collection, Iterable, Mapping
-from types import ModuleType
-from typing import Any, Callable, TypeVar
+from types import ModuleType, SimpleNamespace
+from typing import Annotated, Any, Callable, TypeVar, cast, get_type_hints
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    WithJsonSchema,
+    create_model,
+    model_validator,
+)
 
 from flamingo_data.errors import ConfigError, MissingExtraError
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _plain_number(value: Any) -> Any:
+    """1e6 and NumPy's numbers are numbers; True and "3" are not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return bool(value) if isinstance(value, np.bool_) else value
+    return int(cast(float, value)) if isinstance(value, numbers.Integral) or float(value).is_integer() else float(value)
+
+
+def _probability(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"must be between 0 and 1, not {value:g}.")
+    return value
+
+
+_NUMBER = BeforeValidator(_plain_number)
+
+Integer = Annotated[int, Field(strict=True), _NUMBER]
+Count = Annotated[int, Field(strict=True, ge=1), _NUMBER]
+NonNegative = Annotated[int, Field(strict=True, ge=0), _NUMBER]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False), _NUMBER]
+Positive = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=0), _NUMBER]
+Probability = Annotated[
+    Number, AfterValidator(_probability), WithJsonSchema({"type": "number", "minimum": 0, "maximum": 1})
+]
+Flag = Annotated[bool, Field(strict=True), BeforeValidator(lambda v: bool(v) if np.isscalar(v) and v in (0, 1) else v)]
+Text = Annotated[str, Field(strict=True)]
+PathText = Annotated[Text, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+
+class Model(BaseModel):
+    """A mapping in a config. A validator's `ValueError` says what is wrong with the value: "must be odd"."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, arbitrary_types_allowed=True, protected_namespaces=(), defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_keys(cls, value: Any) -> Any:
+        if isinstance(value, Mapping) and cls.model_config["extra"] == "forbid":
+            for key in value:
+                if key not in cls.model_fields:
+                    raise _UnknownKeyError(key, list(cls.model_fields))
+        return value
+
+
+class _UnknownKeyError(ValueError):
+    """Holds the key, and the valid ones."""
+
+
+def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any:
+    """`value` as the type `kind`. Messages call it `path`, or `where` when they speak of its keys."""
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        raise ConfigError(_explain(error, value, path, where or path or "the config")) from None
+
+
+def checked(function: F) -> F:
+    """Makes a function or an `__init__` validate its keyword-only arguments by their annotations."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        model = options_model(call)
+        own = {key: value for key, value in options.items() if key in model.model_fields}
+        valid = validate(model, own, where=function.__qualname__.removesuffix(".__init__"))
+        return function(*arguments, **{**options, **{key: getattr(valid, key) for key in own}})
+
+    vars(call)["is_checked"] = True
+    return cast(F, call)
+
+
+@functools.cache
+def options_model(function: Callable[..., Any]) -> type[Model]:
+    """The keyword-only parameters of a function or a class, as a model."""
+    plain = inspect.unwrap(_initializer(function))
+    options = [p for p in inspect.signature(plain).parameters.values() if p.kind is p.KEYWORD_ONLY]
+    written: Any = SimpleNamespace(__annotations__={p.name: p.annotation for p in options})
+    hints = get_type_hints(written, plain.__globals__, include_extras=True)
+    fields: Any = {p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in options}
+    model: type[Model] = create_model(plain.__qualname__.removesuffix(".__init__"), __base__=Model, **fields)
+    return model
+
+
+def call_with_options(
+    where: str, function: Callable[..., T], options: Any, *arguments: Any, path: str | None = None
+) -> T:
+    """Call `function(*arguments, **options)`, having checked the keys, and the values too if it is `checked`.
+
+    `path` goes before an option's name in messages, if that is not to be `where`.
+    """
+    options = mapping(where, options)
+    parameters = list(inspect.signature(function).parameters.values())[len(arguments) :]
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        known_keys(where, options, [p.name for p in named])
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in options:
+            raise ConfigError(f"The key {parameter.name!r} is missing in {where}.")
+    if hasattr(_initializer(function), "is_checked"):
+        model = options_model(function)
+        own = {key: value for key, value in options.items() if key in model.model_fields}
+        validate(model, own, where if path is None else path, where)
+    return function(*arguments, **options)
+
+
+def _initializer(function: Any) -> Any:
+    return cast(Any, function).__init__ if isinstance(function, type) else function
+
+
+# By the first word of pydantic's error type.
+_KINDS = {
+    "int": "a whole number",
+    "bool": "true or false",
+    "string": "text",
+    **dict.fromkeys(("float", "finite"), "a number, such as 0.5"),
+    **dict.fromkeys(("list", "tuple", "sequence"), "a list"),
+    **dict.fromkeys(("dict", "mapping", "model"), "a mapping of keys to values"),
+}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+def _explain(failure: ValidationError, given: Any, root: str, root_label: str) -> str:
+    """The first fault. Each member of a union reports one; the member that got furthest is the one that was meant."""
+    errors = [(_key_path(root, given, error["loc"]), error) for error in failure.errors()]
+    branch = failure.errors()[0]["loc"][:1] if errors[0][0] != root else ()
+    errors = [(path, error) for path, error in errors if error["loc"][: len(branch)] == branch]
+    path, error = max(errors, key=lambda e: (len(re.findall(r"[^.[]+", e[0])), _kind(e[1]) is None))
+    name, value, context = path or root_label, error["input"], error.get("ctx", {})
+    label, cause = root_label if path == root else path, context.get("error")
+    if isinstance(cause, _UnknownKeyError):
+        return f"Unknown key {cause.args[0]!r} in {label}. {suggestion(*cause.args)}"
+    if cause:
+        return str(cause) if isinstance(cause, ConfigError) else f"{name} {cause}"
+    if error["type"] == "missing" and isinstance(error["loc"][-1], str):
+        return f"The key {error['loc'][-1]!r} is missing in {label}."
+    if error["type"] == "literal_error":
+        choices = [re.findall(r"'([^']*)'", e["ctx"]["expected"]) for p, e in errors if e["type"] == error["type"]]
+        return f"{name} cannot be {value!r}. {suggestion(value, set().union(*choices))}"
+    if bound := next((key for key in _BOUNDS if key in context), None):
+        return f"{name} must be {_BOUNDS[bound]} {context[bound]:g}, not {value}."
+    if kinds := list(dict.fromkeys(filter(None, (_kind(other) for at, other in errors if at == path)))):
+        hint = " In YAML, put it in quotes." if kinds == ["text"] else ""
+        return f"{name} must be {' or '.join(kinds)}, not {value!r}.{hint}"
+    return f"{name} cannot be {value!r}. {error['msg']}."
+
+
+def _kind(error: Mapping[str, Any]) -> str | None:
+    return _KINDS.get(error["type"].partition("_")[0])
+
+
+def _key_path(path: str, value: Any, steps: Iterable[Any]) -> str:
+    """Follows the steps that the user wrote; pydantic's also name the members of unions."""
+    for step in steps:
+        if isinstance(value, Mapping) and step in value:
+            path, value = f"{path}.{step}" if path else str(step), value[step]
+        elif isinstance(value, (list, tuple)) and isinstance(step, int) and step < len(value):
+            path, value = f"{path}[{step}]", value[step]
+    return path
+
+
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"{name} must be a mapping of keys to values, not {value!r}.")
+    return dict(value)
+
+
+def choice(name: str, value: Any, valid: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in valid:
+        raise ConfigError(f"{name} cannot be {value!r}. {suggestion(value, valid)}")
+    return value
+
+
+def known_keys(where: str, given: Iterable[Any], valid: Collection[str]) -> None:
+    for key in given:
+        if key not in valid:
+            raise ConfigError(f"Unknown key {key!r} in {where}. {suggestion(key, valid)}")
+
+
+def suggestion(wrong: Any, valid: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(str(wrong).lower(), list(valid), n=1, cutoff=0.4)
+    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{guess}Valid: {', '.join(sorted(valid)) or 'none'}."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs the {extra!r} extra ({error}). Run: pip install 'flamingo_data[{extra}]'"
+        ) from error
+
+
+def import_object(name: str, path: str) -> Any:
+    """Return what `package.module:attribute` names."""
+    module, _, attribute = path.partition(":")
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{name} {path!r} cannot be imported: {error}. Write it as module:name, with the module on PYTHONPATH."
+        ) from error
+
+
+def as_list(value: Any) -> list[Any]:
+    """For a value that may be none, one or several."""
+    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def whole_number(name: str, value: Any, least: int | None = 1) -> int:
@@ -55,65 +282,3 @@ def string(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ConfigError(f"{name} must be text, not {value!r}. In YAML, put it in quotes.")
     return value
-
-
-def choice(name: str, value: Any, valid: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in valid:
-        raise ConfigError(f"{name} cannot be {value!r}. {suggestion(value, valid)}")
-    return value
-
-
-def mapping(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ConfigError(f"{name} must be a mapping of keys to values, not {value!r}.")
-    return dict(value)
-
-
-def known_keys(where: str, given: Iterable[Any], valid: Collection[str]) -> None:
-    for key in given:
-        if key not in valid:
-            raise ConfigError(f"Unknown key {key!r} in {where}. {suggestion(key, valid)}")
-
-
-def suggestion(wrong: Any, valid: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(str(wrong).lower(), list(valid), n=1, cutoff=0.4)
-    guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}Valid: {', '.join(sorted(valid)) or 'none'}."
-
-
-def call_with_options(where: str, function: Callable[..., T], options: Any, *arguments: Any) -> T:
-    """Call `function(*arguments, **options)`, having checked the keys against its signature."""
-    options = mapping(where, options)
-    parameters = list(inspect.signature(function).parameters.values())[len(arguments) :]
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-        known_keys(where, options, [p.name for p in named])
-    for parameter in named:
-        if parameter.default is parameter.empty and parameter.name not in options:
-            raise ConfigError(f"The key {parameter.name!r} is missing in {where}.")
-    return function(*arguments, **options)
-
-
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise MissingExtraError(
-            f"{purpose} needs the {extra!r} extra ({error}). Run: pip install 'flamingo_data[{extra}]'"
-        ) from error
-
-
-def import_object(name: str, path: str) -> Any:
-    """Return what `package.module:attribute` names."""
-    module, _, attribute = path.partition(":")
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"{name} {path!r} cannot be imported: {error}. Write it as module:name, with the module on PYTHONPATH."
-        ) from error
-
-
-def as_list(value: Any) -> list[Any]:
-    """For a value that may be none, one or several."""
-    return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]

@@ -11,6 +11,10 @@ class ConfigError(FlamingoDataError, ValueError):
     """An argument, a config or a file that the user named is wrong."""
 
 
+class MissingTokenizerError(ConfigError):
+    """A task needs a tokenizer, and none was given."""
+
+
 class MissingExtraError(FlamingoDataError, ImportError):
     """A feature needs a package that the base install leaves out."""
 
