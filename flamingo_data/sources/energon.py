@@ -16,7 +16,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.files import decode_text
 from flamingo_data.limits import Limits
 from flamingo_data.sources.patterns import expand_braces
-from flamingo_data.sources.records import Record
+from flamingo_data.sources.records import Members, Record
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.locations import beside, label_of, scheme_of
 from flamingo_data.stores.opening import read_small_file
@@ -24,9 +24,9 @@ from flamingo_data.stores.streams import ReadContext
 
 
 class Translation(Protocol):
-    """Turns a sample's members into those that tasks read, or raises `Skip`."""
+    """Turns a sample's members into those that tasks read, or raises `Skip`. A text names a stored member."""
 
-    def __call__(self, key: str, members: dict[str, bytes], limits: Limits) -> dict[str, bytes]: ...
+    def __call__(self, key: str, members: Mapping[str, bytes], limits: Limits) -> Mapping[str, bytes | str]: ...
 
     def fingerprint(self) -> str: ...
 
@@ -35,11 +35,15 @@ class _TranslatedRecord(Record):
     """It is translated only when a worker reads it."""
 
     def __init__(self, record: Record, translation: Translation, limits: Limits) -> None:
-        super().__init__(**vars(record))
+        super().__init__(record.key, record.offset, record.members, record.size, record.problem, record.origin)
         self._translation, self._limits = translation, limits
 
-    def read(self) -> dict[str, bytes]:
-        return self._translation(self.key, super().read(), self._limits)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _TranslatedRecord, (Record(*super().__reduce__()[1]), self._translation, self._limits)
+
+    def read(self) -> Members:
+        layout = self._translation(self.key, super().read(), self._limits).items()
+        return Members({name: self.members[it] if isinstance(it, str) else it for name, it in layout}, self.origin)
 
 
 class EnergonFolder:

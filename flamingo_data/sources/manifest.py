@@ -11,10 +11,9 @@ import stat
 import zlib
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import orjson
@@ -41,13 +40,24 @@ class LocalPath(bytes):
         return Path(os.fsdecode(self))
 
 
-@dataclass
-class _RowRecord(Record):
-    #: Images, and clips in a store, are fetched whole once a worker wants them.
-    fetchers: dict[str, Callable[[], bytes]] = field(default_factory=dict)
+class _Files(NamedTuple):
+    """Images, and clips in a store, are fetched whole once a task wants them."""
 
-    def read(self) -> dict[str, bytes]:
-        return {**super().read(), **{suffix: fetch() for suffix, fetch in self.fetchers.items()}}
+    reading: ReadContext
+    storage_options: Mapping[str, Any] | None
+
+    def fetch(self, location: str) -> bytes:
+        limits = self.reading.limits
+        try:
+            with closing(open_bytes(location, self.reading, self.storage_options)) as source:
+                data = source.read(0, limits.member_bytes + 1)
+                if source.failure:
+                    raise source.failure
+        except ShardError as error:
+            raise BadSample("missing_file", f"{label_of(location)}: {error.detail}") from None
+        if len(data) > limits.member_bytes:
+            raise BadSample("member_too_large", limits.exceeded("member_bytes", f"{label_of(location)} is large"))
+        return data
 
 
 class ManifestSource(Source):
@@ -83,51 +93,42 @@ class ManifestSource(Source):
     def fingerprint(self) -> str:
         return f"{self._rows}/{self.rows_per_shard}:{self._digest}"
 
+    def is_local(self, shard: int) -> bool:
+        return True
+
     def count_samples(self, reading: ReadContext) -> int:
         return self._rows
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        run = pickle.loads(zlib.decompress(self._runs[shard]))
+        run, files = pickle.loads(zlib.decompress(self._runs[shard])), _Files(reading, self.storage_options)
         for position, (folder, row) in enumerate(run[offset:], offset):
             members = {"json": _as_json(row)}
             caption = next((row[column] for column in CAPTION_COLUMNS if row.get(column)), None)
             if isinstance(caption, str):
                 members["txt"] = caption.encode(errors="surrogatepass")
             key = f"{shard * self.rows_per_shard + position:06d}"
-            record = _RowRecord(key, position, dict(members), size=sum(map(len, members.values())))
+            record = Record(key, position, members, sum(map(len, members.values())), None, files)
             try:
-                self._attach(record, "", folder, row["file"], reading)
+                _attach(record, "", folder, row["file"])
                 if row.get("file_rejected"):
-                    self._attach(record, REJECTED, folder, row["file_rejected"], reading)
+                    _attach(record, REJECTED, folder, row["file_rejected"])
             except BadSample as problem:
                 record.problem = problem.with_traceback(None)
             yield record
 
-    def _attach(self, record: _RowRecord, prefix: str, folder: str, cell: Any, reading: ReadContext) -> None:
-        name = _file_name(cell)
-        if not name:
-            raise BadSample("missing_file", "its row names no file")
-        suffix = os.path.splitext(name)[1][1:].lower()
-        location, is_local = _locate(folder, name), scheme_of(folder) == "file"
-        if is_local:
-            _check_file(location)
-        if is_local and suffix in VIDEO_SUFFIXES:
-            record.members[f"{prefix}path"] = LocalPath(os.fsencode(location))
-        elif suffix not in record.members:
-            record.fetchers[prefix + suffix] = lambda: self._fetch(location, reading)
 
-    def _fetch(self, location: str, reading: ReadContext) -> bytes:
-        limits = reading.limits
-        try:
-            with closing(open_bytes(location, reading, self.storage_options)) as source:
-                data = source.read(0, limits.member_bytes + 1)
-                if source.failure:
-                    raise source.failure
-        except ShardError as error:
-            raise BadSample("missing_file", f"{label_of(location)}: {error.detail}") from None
-        if len(data) > limits.member_bytes:
-            raise BadSample("member_too_large", limits.exceeded("member_bytes", f"{label_of(location)} is large"))
-        return data
+def _attach(record: Record, prefix: str, folder: str, cell: Any) -> None:
+    name = _file_name(cell)
+    if not name:
+        raise BadSample("missing_file", "its row names no file")
+    suffix = os.path.splitext(name)[1][1:].lower()
+    location, is_local = _locate(folder, name), scheme_of(folder) == "file"
+    if is_local:
+        _check_file(location)
+    if is_local and suffix in VIDEO_SUFFIXES:
+        record.members[f"{prefix}path"] = LocalPath(os.fsencode(location))
+    elif not isinstance(record.members.get(suffix), bytes):
+        record.members[prefix + suffix] = location
 
 
 def _file_name(cell: Any) -> str:

@@ -1,14 +1,13 @@
-"""Groups a tar's members into raw samples, by webdataset's rules."""
+"""Raw samples, and how a tar's members are grouped into them by webdataset's rules."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 from flamingo_data.errors import ShardError, Skip
 from flamingo_data.sources.tar import Content
-from flamingo_data.stores.local import Extent
 
 _METADATA_PATH = re.compile(r"__[^/]*__($|/)|(.*/)?__MACOSX/")
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini")
@@ -16,22 +15,69 @@ _REMEMBERED_KEYS = 20_000
 _MOST_MEMBERS = 10_000
 
 
-@dataclass
+class Origin(Protocol):
+    """Holds the members that are not read yet. Many records share it, and it can be pickled."""
+
+    def fetch(self, address: Any) -> bytes: ...
+
+
+class Members(Mapping[str, bytes]):
+    """A record's members by suffix. Only a lookup reads one, and what it read stays behind when this is pickled."""
+
+    def __init__(self, stored: Mapping[str, Any], origin: Origin | None) -> None:
+        self.stored, self._origin = stored, origin
+        self._fetched: dict[str, bytes] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Members, (self.stored, self._origin)
+
+    def __getitem__(self, suffix: str) -> bytes:
+        data = self._fetched.get(suffix, self.stored[suffix])
+        if not isinstance(data, bytes):
+            assert self._origin
+            data = self._fetched[suffix] = self._origin.fetch(data)
+        return data
+
+    def __contains__(self, suffix: object) -> bool:
+        return suffix in self.stored
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stored)
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def renamed(self, aliases: Mapping[str, Sequence[str]]) -> Members:
+        """Each key of `aliases` stands for the first of its suffixes that is here."""
+        stored = {suffix: data for suffix, data in self.stored.items() if suffix not in aliases}
+        for wanted, suffixes in aliases.items():
+            if found := [self.stored[suffix] for suffix in suffixes if suffix in self.stored]:
+                stored[wanted] = found[0]
+        return Members(stored, self._origin)
+
+
 class Record:
-    """One raw sample. Reading its shard from `offset` yields it first."""
+    """One raw sample. Reading its shard from `offset` yields it first.
 
-    key: str
-    offset: int
-    members: dict[str, bytes | Extent] = field(default_factory=dict)
-    size: int = 0
-    #: Set if the sample is known to be unusable before a task sees it.
-    problem: Skip | None = None
+    `members` holds each one's bytes, or its address in `origin`. `problem` is why no task should see the sample.
+    """
 
-    def read(self) -> dict[str, bytes]:
-        return {suffix: data if isinstance(data, bytes) else data.read() for suffix, data in self.members.items()}
+    __slots__ = ("key", "members", "offset", "origin", "problem", "size")
+
+    def __init__(
+        self, key: str, offset: int, members: dict[str, Any], size: int, problem: Skip | None, origin: Origin | None
+    ) -> None:
+        self.key, self.offset, self.members = key, offset, members
+        self.size, self.problem, self.origin = size, problem, origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (self.key, self.offset, self.members, self.size, self.problem, self.origin)
+
+    def read(self) -> Members:
+        return Members(self.members, self.origin)
 
 
-def group_members(members: Iterable[tuple[str, int, Content]]) -> Iterator[Record]:
+def group_members(members: Iterable[tuple[str, int, Content]], origin: Origin | None) -> Iterator[Record]:
     """Adjacent members with one key form a record. A repeated suffix starts a new one."""
     record: Record | None = None
     suffixes: list[str] = []
@@ -47,14 +93,11 @@ def group_members(members: Iterable[tuple[str, int, Content]]) -> Iterator[Recor
                 if record:
                     order.see(record.key, suffixes)
                     yield record
-                record, suffixes = Record(key, offset), []
+                record, suffixes = Record(key, offset, {}, 0, None, origin), []
             suffixes.append(suffix)
-            if isinstance(content, bytes):
+            if isinstance(content, (tuple, bytes)):
                 record.members[suffix] = content
-                record.size += len(content)
-            elif isinstance(content, Extent):
-                record.members[suffix] = content
-                record.size += content.size
+                record.size += content[1] if isinstance(content, tuple) else len(content)
             elif content:
                 record.problem = content
             if len(suffixes) > _MOST_MEMBERS:

@@ -13,6 +13,7 @@ from flamingo_data.sources.records import Record, group_members
 from flamingo_data.sources.sizes import total_samples
 from flamingo_data.sources.tar import BLOCK, read_members
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
+from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ReadContext
@@ -35,6 +36,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
         """Yield records from `offset`, which is 0 or a record's own. A fault raises `ShardError` after the rest."""
+
+    @abstractmethod
+    def is_local(self, shard: int) -> bool:
+        """Whether records are cheap to find in one process and use in another, since they carry no large member."""
 
     def count_samples(self, reading: ReadContext) -> int | None:
         """The number of records, if it is known without reading them."""
@@ -59,6 +64,9 @@ class TarSource(Source):
         names = "\n".join(map(name_of, self.locations)).encode(errors="surrogatepass")
         return f"{len(self)}:{blake2b(names, digest_size=8).hexdigest()}"
 
+    def is_local(self, shard: int) -> bool:
+        return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith((".gz", ".tgz"))
+
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
         try:
             with closing(open_bytes(self.locations[shard], reading, self.storage_options)) as source:
@@ -66,7 +74,8 @@ class TarSource(Source):
                 if head.startswith(GZIP_MAGIC):
                     source = GzipStream(source, head)
                     head = source.read(0, BLOCK)
-                yield from group_members(read_members(source, head, offset, reading.limits))
+                origin = source if isinstance(source, LocalFile) else None
+                yield from group_members(read_members(source, head, offset, reading.limits), origin)
         except ShardError as error:
             raise ShardError(error.reason, error.detail, self.label(shard)) from None
 

@@ -13,12 +13,12 @@ from zlib import adler32
 
 from flamingo_data.errors import BadSample, ShardError
 from flamingo_data.limits import MB, Limits
-from flamingo_data.stores.local import Extent, LocalFile
+from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.streams import ByteSource
 
 BLOCK = 512
-#: A member's bytes, their place on disk, the reason they are unusable, or None for a link.
-Content = Union[bytes, Extent, BadSample, None]
+#: A member's bytes, their offset and size in a local file, the reason they are unusable, or None for a link.
+Content = Union[bytes, tuple[int, int], BadSample, None]
 
 _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
 _ZERO_BLOCK = bytes(BLOCK)
@@ -30,7 +30,7 @@ _LONG_NAME = b"L"
 _EXTENDED = (b"x", b"X", _LONG_NAME, b"K", b"g")
 _MEANINGFUL_PAX = re.compile(rb"path=|size=")
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
-# Enough for a caption, its metadata and the next image's headers in one read.
+# Enough for the headers of a caption, its metadata and the next image in one read.
 _LOCAL_READ_BYTES = 8 * 1024
 _STREAM_READ_BYTES = 64 * 1024
 # Well above the padding of any blocking factor in use.
@@ -120,8 +120,8 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             content = BadSample("member_too_large", limits.exceeded("member_bytes", f"a member has {size:,} bytes"))
         elif kind not in _REGULAR:
             content = BadSample("unsupported_member", "a member is no plain file; pack it without --sparse")
-        elif file and start + size > base + len(buffer):
-            content = Extent(file, start, size)
+        elif file:
+            content = start, size
         elif len(content := take(start, size)) < size:
             content = _cut_member()
 

@@ -5,88 +5,106 @@ from __future__ import annotations
 import errno
 import os
 import stat
-import weakref
-from typing import NamedTuple
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
 
 from flamingo_data.errors import ShardError, StoreError
 from flamingo_data.limits import MB
 from flamingo_data.stores.streams import ByteSource, ReadContext, RetryingStream, TransientError, changed_error
 
 _PREFETCH_BYTES = 8 * MB
+_MOST_OPEN_FILES = 64
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
 
 
 class LocalFile(ByteSource):
-    """Any thread may read any part, so large members can stay on disk until a worker wants them."""
+    """Any thread or process may read any part, so members stay on disk until a task wants them."""
 
-    def __init__(self, path: str, reading: ReadContext) -> None:
-        self.path, self._reading = path, reading
-        try:
-            self._descriptor = _open(path, reading)
-        except StoreError:
-            raise
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            raise ShardError("missing", "there is no such file") from None
-        except OSError as error:
-            raise StoreError(f"Cannot open {path}: {error.strerror}. Check its permissions and its mount.") from None
-        weakref.finalize(self, os.close, self._descriptor)
-        status = os.fstat(self._descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise ShardError("damaged", "it is not a regular file; read a stream with 'pipe:cat NAME'")
-        self.size = status.st_size
-        self._prefetched_to = 0
+    def __init__(self, path: str, reading: ReadContext, version: tuple[int, int, int] | None = None) -> None:
+        self.path, self._reading, self._prefetched_to = path, reading, 0
+        #: Size, time of the last change, and inode.
+        self.version = version or _look_at(path, reading)
+        self.size: int = self.version[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFile, (self.path, self._reading, self.version)
 
     def read(self, offset: int, size: int) -> bytes:
         if offset + _PREFETCH_BYTES // 2 > self._prefetched_to and hasattr(os, "posix_fadvise"):
             # Headers are read in hops, which would defeat the kernel's read-ahead.
-            start = max(offset, self._prefetched_to)
-            self._prefetched_to = offset + _PREFETCH_BYTES
-            os.posix_fadvise(self._descriptor, start, self._prefetched_to - start, os.POSIX_FADV_WILLNEED)
-        return self.read_whole(offset, max(0, min(size, self.size - offset)))
+            start, self._prefetched_to = max(offset, self._prefetched_to), offset + _PREFETCH_BYTES
+            with suppress(OSError):
+                file = _shared_file(self.path, self.version)
+                os.posix_fadvise(file.number, start, self._prefetched_to - start, os.POSIX_FADV_WILLNEED)
+        return self.fetch((offset, max(0, min(size, self.size - offset))))
 
-    def read_whole(self, offset: int, size: int) -> bytes:
+    def fetch(self, address: tuple[int, int]) -> bytes:
+        offset, size = address
+        self._reading.bytes_fetched += size
         try:
-            data = os.pread(self._descriptor, size, offset)
+            file = _shared_file(self.path, self.version)
+            if len(data := os.pread(file.number, size, offset)) == size:
+                return data
         except OSError:
-            data = b""
-        if len(data) < size:
-            data = _ReopeningFile(self.path, self._reading, self.size).read(offset, size)
-        return data
-
-    def close(self) -> None:
-        """Extents may outlive the scan, so the descriptor closes with the last reference to this object."""
+            close_files()  # A stale handle stays stale.
+        return _ReopeningFile(self.path, self._reading, self.version).read(offset, size)
 
 
-def _open(path: str, reading: ReadContext) -> int:
-    flags = os.O_RDONLY | os.O_NONBLOCK  # A FIFO must not block the open.
+class _Descriptor:
+    """It closes with its last reference, so a file that leaves the cache stays open for the reads under way."""
+
+    number = -1
+
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not block the open.
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+@lru_cache(_MOST_OPEN_FILES)
+def _shared_file(path: str, version: tuple[int, int, int]) -> _Descriptor:
+    file = _Descriptor(path)
+    status = os.fstat(file.number)
+    if (status.st_size, status.st_mtime_ns) != version[:2]:  # Some mounts number their inodes anew.
+        raise changed_error(path)
+    return file
+
+
+close_files = _shared_file.cache_clear
+
+
+def _look_at(path: str, reading: ReadContext) -> tuple[int, int, int]:
     try:
-        return os.open(path, flags)
+        try:
+            file = _Descriptor(path)
+        except OSError as error:
+            if error.errno not in _PASSING_ERRORS:
+                raise
+            reading.retries += 1
+            _ReopeningFile(path, reading, ()).read(0, 1)  # Waits for the mount to come back.
+            file = _Descriptor(path)
+    except StoreError:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise ShardError("missing", "there is no such file") from None
     except OSError as error:
-        if error.errno not in _PASSING_ERRORS:
-            raise
-    reading.retries += 1
-    _ReopeningFile(path, reading, None).read(0, 1)  # Waits for the mount to come back.
-    return os.open(path, flags)
-
-
-class Extent(NamedTuple):
-    """A member that is still on disk."""
-
-    file: LocalFile
-    offset: int
-    size: int
-
-    def read(self) -> bytes:
-        return self.file.read_whole(self.offset, self.size)
+        raise StoreError(f"Cannot open {path}: {error.strerror}. Check its permissions and its mount.") from None
+    status = os.fstat(file.number)
+    if not stat.S_ISREG(status.st_mode):
+        raise ShardError("damaged", "it is not a regular file; read a stream with 'pipe:cat NAME'")
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 class _ReopeningFile(RetryingStream):
     """The slow way round an I/O error or a stale handle, as network file systems give."""
 
-    def __init__(self, path: str, reading: ReadContext, size: int | None) -> None:
+    def __init__(self, path: str, reading: ReadContext, version: tuple[int, ...]) -> None:
         super().__init__(path, reading)
         self._note_contact()
-        self._check_version(size)
+        self._check_version(*version)
 
     def _skip_to(self, offset: int) -> None:
         self.position = offset
@@ -94,7 +112,8 @@ class _ReopeningFile(RetryingStream):
     def _try_piece(self, most: int) -> bytes:
         try:
             with open(self.location, "rb", buffering=0) as file:
-                self._check_version(os.fstat(file.fileno()).st_size)
+                status = os.fstat(file.fileno())
+                self._check_version(status.st_size, status.st_mtime_ns)
                 return os.pread(file.fileno(), most, self.position)
         except StoreError:
             raise
@@ -102,6 +121,3 @@ class _ReopeningFile(RetryingStream):
             raise changed_error(self.location) from None
         except OSError as error:
             raise TransientError(error.strerror) from None
-
-    def close(self) -> None:
-        """Nothing stays open between pieces."""

@@ -6,6 +6,8 @@ import random
 import threading
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
 
 from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
 from flamingo_data.limits import MB, Limits
@@ -19,11 +21,24 @@ _contacted_stores: set[str] = set()
 
 @dataclass
 class ReadContext:
-    """What one reader's streams share: limits going in, a count of retries coming out."""
+    """What one reader's streams share: limits going in, counts coming out."""
 
     limits: Limits = field(default_factory=Limits)
     retries: int = 0
+    #: Of every kind of store, mounts too.
+    bytes_fetched: int = 0
+    #: To remote stores, and runs of a pipe's command.
+    requests: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return process_context, (self.limits,)
+
+
+@cache
+def process_context(limits: Limits) -> ReadContext:
+    """Counts what this process reads for records that were found in another."""
+    return ReadContext(limits)
 
 
 class TransientError(Exception):
@@ -43,8 +58,8 @@ class ByteSource(ABC):
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Let go of a connection or a command, if there is one."""
 
 
 class Stream(ByteSource):

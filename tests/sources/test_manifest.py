@@ -129,7 +129,7 @@ def test_clips_may_be_in_a_store(folder, tmp_path):
             there, gone = records(source(manifest, data_folder=f"http://127.0.0.1:{server.server_port}"))
             assert there.read()["mov"] == b"clip"
             with pytest.raises(BadSample, match="missing_file"):
-                gone.read()
+                gone.read()["mp4"]
         finally:
             server.shutdown()
 

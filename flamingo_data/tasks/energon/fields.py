@@ -8,7 +8,8 @@ import reprlib
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,36 +25,45 @@ _PICKLED = ("pkl", "pickle", "pyd", "pth")
 _UNREAD = ("mp", "msg", "cbor", "ten", "tb", "npz")
 
 
-class Members(Mapping[str, Any]):
-    """A sample's members, parsed by their extensions on first use. Images and unknown kinds stay bytes."""
+@dataclass
+class Unread:
+    """An image, or a member of an unknown kind. It is read only if its bytes are needed."""
+
+    suffix: str
+
+
+class ParsedMembers(Mapping[str, Any]):
+    """A sample's members, parsed by their extensions on first use."""
 
     def __init__(self, key: str, stored: Mapping[str, bytes], limits: Limits) -> None:
-        self.key, self.limits, self._stored = key, limits, stored
+        self.key, self.limits, self.stored = key, limits, stored
         self._parsed: dict[str, Any] = {}
 
     def __getitem__(self, suffix: str) -> Any:
         suffix = suffix.lower()
         if suffix not in self._parsed:
-            self._parsed[suffix] = self._parse(suffix.rpartition(".")[2], self._stored[suffix])
+            self._parsed[suffix] = self._parse(suffix)
         return self._parsed[suffix]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
+        return iter(self.stored)
 
     def __len__(self) -> int:
-        return len(self._stored)
+        return len(self.stored)
 
-    def _parse(self, extension: str, data: bytes) -> Any:
-        if extension in _TEXT:
-            return parse_text(data, self.limits)
-        if extension in _JSON:
-            return parse_json(data, self.limits)
+    def _parse(self, suffix: str) -> Any:
+        if suffix not in self.stored:
+            raise KeyError(suffix)
+        extension = suffix.rpartition(".")[2]
+        if extension in _TEXT + _JSON:
+            return (parse_text if extension in _TEXT else parse_json)(self.stored[suffix], self.limits)
         if extension == "npy":
+            data = self.stored[suffix]
             try:
                 return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
             except Exception as error:  # A damaged header gives many types, MemoryError among them.
                 raise BadSample("malformed_field", f"an .npy member cannot be read: {error}") from None
-        return data
+        return Unread(suffix)
 
 
 class FieldMap:
@@ -64,10 +74,10 @@ class FieldMap:
     def fingerprint(self) -> str:
         return ascii(sorted(self._paths.items()))
 
-    def __call__(self, members: Members) -> dict[str, Any]:
+    def __call__(self, members: ParsedMembers) -> dict[str, Any]:
         return {name: self._resolve(name, members) for name in self._paths}
 
-    def _resolve(self, name: str, members: Members) -> Any:
+    def _resolve(self, name: str, members: ParsedMembers) -> Any:
         for path in self._paths[name]:
             value: Any = members
             try:
@@ -100,33 +110,31 @@ def _paths(written: Any, where: str) -> list[list[str]]:
 
 
 class SampleLoader:
-    """The folder's own Python file. It travels to the worker process as text."""
+    """The folder's own Python file. It travels as text, and runs once in each process."""
 
     def __init__(self, source: str, where: str) -> None:
         self._source, self._where = source, where
-        if not callable(self._function):
+        if not callable(_load_function(source, where)):
             raise ConfigError(f"{where} must define the function sample_loader(raw).")
-
-    def __getstate__(self) -> dict[str, str]:
-        return {"_source": self._source, "_where": self._where}
-
-    @cached_property
-    def _function(self) -> Any:
-        # Dataclasses look their module up by name.
-        module = sys.modules[self._where] = types.ModuleType(self._where)
-        module.__file__ = self._where
-        try:
-            exec(compile(self._source, self._where, "exec"), vars(module))
-        except Exception as error:
-            raise ConfigError(f"{self._where} failed to load: {type(error).__name__}: {error}") from error
-        return getattr(module, "sample_loader", None)
 
     def fingerprint(self) -> str:
         return self._source
 
-    def __call__(self, members: Members) -> dict[str, Any]:
-        function, raw = self._function, {"__key__": members.key, **members}
+    def __call__(self, members: ParsedMembers) -> dict[str, Any]:
+        function = _load_function(self._source, self._where)
+        raw = {name: members.stored[name] if isinstance(value, Unread) else value for name, value in members.items()}
         try:
-            return dict(function(raw))
+            return dict(function({"__key__": members.key, **raw}))
         except Exception as error:
             raise BadSample("sample_loader_failed", f"{type(error).__name__}: {error}") from None
+
+
+@cache
+def _load_function(source: str, where: str) -> Any:
+    module = sys.modules[where] = types.ModuleType(where)  # Dataclasses look their module up by name.
+    module.__file__ = where
+    try:
+        exec(compile(source, where, "exec"), vars(module))
+    except Exception as error:
+        raise ConfigError(f"{where} failed to load: {type(error).__name__}: {error}") from error
+    return getattr(module, "sample_loader", None)

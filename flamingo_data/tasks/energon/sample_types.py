@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import json
-from typing import Any, Callable, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Callable, NamedTuple, Union
 
 import numpy as np
 from PIL import Image
@@ -12,18 +13,18 @@ from PIL import Image
 from flamingo_data.checks import as_list
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
-from flamingo_data.tasks.energon.fields import FieldMap, Members, SampleLoader
+from flamingo_data.tasks.energon.fields import FieldMap, ParsedMembers, SampleLoader, Unread
 from flamingo_data.text.parsing import parse_text
 
 _Fields = dict[str, Any]
-#: Every image is named `jpg`, since decoding goes by its first bytes.
-_Layout = dict[str, bytes]
+#: Every image is named `jpg`, since decoding goes by its first bytes. A text names a member that is still unread.
+_Layout = dict[str, Union[bytes, str]]
 
 
 class SampleType(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    layout: Callable[[_Fields, Members], _Layout]
+    layout: Callable[[_Fields, ParsedMembers], _Layout]
     #: Fields that no task reads.
     unused: tuple[str, ...] = ()
 
@@ -35,27 +36,27 @@ class Translator:
     def fingerprint(self) -> str:
         return f"{self._type_name} {self._fields.fingerprint()}"
 
-    def __call__(self, key: str, members: dict[str, bytes], limits: Limits) -> _Layout:
-        parsed, sample_type = Members(key, members, limits), SAMPLE_TYPES[self._type_name]
+    def __call__(self, key: str, members: Mapping[str, bytes], limits: Limits) -> _Layout:
+        parsed, sample_type = ParsedMembers(key, members, limits), SAMPLE_TYPES[self._type_name]
         fields = self._fields(parsed)
         if missing := [name for name in sample_type.required if name not in fields]:
             raise BadSample("missing_field", f"the sample_loader returned no {missing[0]}")
         return sample_type.layout(fields, parsed)
 
 
-def _captioning(fields: _Fields, members: Members) -> _Layout:
+def _captioning(fields: _Fields, members: ParsedMembers) -> _Layout:
     caption = _plain(fields["caption"], members)
     if not isinstance(caption, str):
         raise BadSample("malformed_field", f"caption is a {type(caption).__name__}, and not text")
     return {"jpg": _image(fields["image"], members), "txt": caption.encode(errors="surrogatepass")}
 
 
-def _vqa(fields: _Fields, members: Members) -> _Layout:
+def _vqa(fields: _Fields, members: ParsedMembers) -> _Layout:
     question = {name: _plain(fields.get(name), members) for name in ("context", "answers", "answer_weights")}
     return {"jpg": _image(fields["image"], members), "json": _json(question)}
 
 
-def _interleaved(fields: _Fields, members: Members) -> _Layout:
+def _interleaved(fields: _Fields, members: ParsedMembers) -> _Layout:
     images: _Layout = {}
     document: dict[str, list[str | None]] = {"texts": [], "images": []}
     for item in as_list(fields["sequence"]):
@@ -68,7 +69,7 @@ def _interleaved(fields: _Fields, members: Members) -> _Layout:
     return {"json": _json(document), **images}
 
 
-def _similarity_interleaved(fields: _Fields, members: Members) -> _Layout:
+def _similarity_interleaved(fields: _Fields, members: ParsedMembers) -> _Layout:
     images = {f"{number}.jpg": _image(image, members) for number, image in enumerate(as_list(fields["images"]))}
     document = {
         "texts": as_list(_plain(fields["texts"], members)),
@@ -91,9 +92,9 @@ SAMPLE_TYPES = {
 }
 
 
-def _plain(value: Any, members: Members) -> Any:
-    if isinstance(value, bytes):
-        return parse_text(value, members.limits)
+def _plain(value: Any, members: ParsedMembers) -> Any:
+    if isinstance(value, (bytes, Unread)):
+        return parse_text(members.stored[value.suffix] if isinstance(value, Unread) else value, members.limits)
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -104,22 +105,22 @@ def _json(value: Any) -> bytes:
         raise BadSample("malformed_field", str(error)) from None
 
 
-def _named_member(name: str, members: Members) -> bytes | None:
+def _named_member(name: str, members: ParsedMembers) -> str | None:
     """A JSON list cannot hold an image, so it names one: `0.jpg`, or `KEY.0.jpg`. A word such as `jpg` is text."""
     if "." not in name:
         return None
     suffix = name.removeprefix(f"{members.key}.").removeprefix(f"{members.key.rpartition('/')[2]}.")
     # The name as it is comes first, since with the key 0, `0.jpg` could also mean the member `jpg`.
-    return next((data for data in map(members.get, (name, suffix)) if isinstance(data, bytes)), None)
+    return next((each.suffix for each in map(members.get, (name, suffix)) if isinstance(each, Unread)), None)
 
 
-def _image(value: Any, members: Members) -> bytes:
+def _image(value: Any, members: ParsedMembers) -> bytes | str:
     if isinstance(value, str):
         if (stored := _named_member(value, members)) is None:
             raise BadSample("missing_image", f"it has no member {value!r:.100}")
         return stored
-    if isinstance(value, bytes):
-        return value
+    if isinstance(value, (bytes, Unread)):
+        return value.suffix if isinstance(value, Unread) else value
     if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 3 and value.shape[2] == 3:
         value = Image.fromarray(value)
     if not isinstance(value, Image.Image):
