@@ -10,14 +10,13 @@ Run 'flamingo-data convert FORMAT --help' for a format's options.
 from __future__ import annotations
 
 import argparse
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from flamingo_data.cli._console import add_json_option, counted, positive_int, progress_bar, show_result
 from flamingo_data.cli._written_text import describe
 
 if TYPE_CHECKING:
-    from flamingo_data.tools.convert.conversion import Conversion, Outcome
+    from flamingo_data.tools.convert.conversion import Conversion
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,14 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pairs.add_argument("--image-dir", metavar="DIR", help="where a table's paths start (default: the table's folder)")
     pairs.add_argument("--image-column", metavar="NAME", help="default: file_name, image, path or the like")
     pairs.add_argument("--caption-column", metavar="NAME", help="default: caption, text or the like")
-    _add_shard_options(pairs, 10_000)
 
     llava = add_format(
         "llava", "LLaVA's JSON of conversations, with its images.", "--input chats.json --image-dir data"
     )
     _add_input(llava, "--input", "JSON, JSONL or Parquet files of records with 'conversations'")
     _add_image_dir(llava, "where the records' image paths start")
-    _add_shard_options(llava, 2_000)
 
     obelics = add_format(
         "obelics", "OBELICS rows, with the downloaded images.", "--input 'data/*.parquet' --image-dir images"
@@ -61,8 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how a URL's file is named: sha256, md5, path, img2dataset or name (default: the first that fits)",
     )
     naming.add_argument("--image-table", metavar="FILE", help="a table with the columns url and path")
-    _add_shard_options(obelics, 2_000)
 
+    for each, samples in ((pairs, 10_000), (llava, 2_000), (obelics, 2_000)):
+        each.add_argument(
+            "--samples-per-shard", type=positive_int, default=samples, metavar="N", help="default: %(default)s"
+        )
+        each.add_argument("--shuffle", action="store_true", help="mix sorted input over the shards, in a fixed order")
     for each in (mmc4, pairs, llava, obelics):
         each.add_argument("--output-dir", required=True, metavar="DIR", help="gets the shards and sizes.json")
         each.add_argument("--workers", type=positive_int, metavar="N", help="default: one for each core, up to 16")
@@ -81,13 +82,6 @@ def _add_image_dir(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument("--image-dir", required=True, metavar="DIR", help=text)
 
 
-def _add_shard_options(parser: argparse.ArgumentParser, samples: int) -> None:
-    parser.add_argument(
-        "--samples-per-shard", type=positive_int, default=samples, metavar="N", help="default: %(default)s"
-    )
-    parser.add_argument("--shuffle", action="store_true", help="mix sorted input over the shards, in a fixed order")
-
-
 def run(args: argparse.Namespace) -> int:
     from flamingo_data.processes import default_workers
     from flamingo_data.tools.convert.conversion import Converter
@@ -95,30 +89,27 @@ def run(args: argparse.Namespace) -> int:
     converter = Converter(_conversion(args), args.output_dir, args.workers or default_workers(), args.overwrite)
     with progress_bar("Converting", converter.shards_to_write, "shards") as advance:
         outcome = converter.run(advance)
-    show_result(args, asdict(outcome), "\n".join(_describe(outcome)))
-    return 1 if outcome.damaged_inputs or not outcome.samples else 0
+    show_result(args, outcome, "\n".join(_describe(outcome)))
+    return 1 if outcome["damaged_inputs"] or not outcome["samples"] else 0
 
 
 def _conversion(args: argparse.Namespace) -> Conversion:
-    from flamingo_data.tools.convert import llava, mmc4, obelics, pairs
+    from flamingo_data.tools.convert import entries, llava, mmc4, obelics, pairs
 
+    files = args.inputs, args.image_dir, args.allow_outside
     if args.format == "mmc4":
-        return mmc4.mmc4(args.inputs, args.image_dir, allow_outside=args.allow_outside)
-    shared: dict[str, Any] = {name: getattr(args, name) for name in ("samples_per_shard", "shuffle", "allow_outside")}
+        return mmc4.mmc4(*files)
+    sharding = entries.Sharding(args.samples_per_shard, args.shuffle)
     if args.format == "pairs":
-        return pairs.pairs(
-            args.inputs, args.image_dir, image_column=args.image_column, caption_column=args.caption_column, **shared
-        )
+        return pairs.pairs(*files, sharding, columns=[args.image_column, args.caption_column])
     if args.format == "llava":
-        return llava.llava(args.inputs, args.image_dir, **shared)
-    return obelics.obelics(
-        args.inputs, args.image_dir, image_names=args.image_names, image_table=args.image_table, **shared
-    )
+        return llava.llava(*files, sharding)
+    return obelics.obelics(*files, sharding, names=args.image_names, table=args.image_table)
 
 
-def _describe(outcome: Outcome) -> list[str]:
-    lines = describe(outcome, "converted", {"Images left out": outcome.skipped_images})
-    if missing := outcome.missing_inputs:
+def _describe(outcome: dict[str, Any]) -> list[str]:
+    lines = describe(outcome, "converted", {"Images left out": outcome["skipped_images"]})
+    if missing := outcome["missing_inputs"]:
         more = ", ..." if len(missing) > 20 else ""
         lines.append(f"Did not find {counted(len(missing), 'input')}: {', '.join(missing[:20])}{more}")
-    return lines + [f"Not converted: {fault}" for fault in outcome.damaged_inputs]
+    return lines + [f"Not converted: {fault}" for fault in outcome["damaged_inputs"]]

@@ -11,7 +11,6 @@ All three write the same shards. Run the same command again to continue after an
 from __future__ import annotations
 
 import argparse
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -55,15 +54,15 @@ def run(args: argparse.Namespace) -> int:
     )
     with progress_bar("Encoding", len(preparation.shards_to_write), "shards") as advance:
         outcome = preparation.run(advance)
-    lines = describe(outcome, "encoded", {"Input shards with a fault": outcome.bad_inputs})
+    lines = describe(outcome, "encoded", {"Input shards with a fault": outcome["bad_inputs"]})
+    written, unfinished = outcome["written"], outcome["unfinished"]
     if world_size > 1:
         # The rank that finishes last reports on the whole folder.
-        share = f"Rank {rank} of {world_size} made {counted(outcome.written, 'shard')}."
-        lines = [f"{share} Other ranks have {outcome.unfinished:,} to go."] if outcome.unfinished else [share, *lines]
-    show_result(args, asdict(outcome), "\n".join(lines))
+        share = f"Rank {rank} of {world_size} made {counted(written, 'shard')}."
+        lines = [f"{share} Other ranks have {unfinished:,} to go."] if unfinished else [share, *lines]
+    show_result(args, outcome, "\n".join(lines))
     # torchrun stops all ranks as soon as one fails, so a problem with the data is left to the last.
-    is_last = outcome.written and not outcome.unfinished
-    return 1 if is_last and (outcome.bad_inputs or not outcome.samples) else 0
+    return 1 if written and not unfinished and (outcome["bad_inputs"] or not outcome["samples"]) else 0
 
 
 def _runner(args: argparse.Namespace) -> Map:

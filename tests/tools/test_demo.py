@@ -48,6 +48,7 @@ def test_it_streams_both_kinds_and_counts_the_spoilt_samples(demo, kept):
     assert set(mmc4["skipped"]) == {"low_similarity", "malformed_json", "no_images", "single_image_dropped"}
 
 
+@pytest.mark.slow
 def test_under_spawn_it_shows_the_same_and_leaves_nothing_behind(kept, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -113,7 +114,8 @@ def test_the_tokenizer_has_the_markers_and_spells_any_text(demo):
 
 
 @pytest.mark.parametrize("name", ["laion/00000.tar", "mmc4/mine.tar", "tokenizer/tokenizer.json", "mmc4"])
-def test_other_data_is_never_replaced_or_added_to(tmp_path, name):
+def test_other_data_is_never_replaced_or_added_to(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("flamingo_data.tools.demo.samples.SHARDS", 1)  # Drawing the others would add nothing.
     put(tmp_path / name, "mine")
     assert "another folder" in refusal("demo", "--output", tmp_path)
     assert files(tmp_path) == {name: b"mine"}

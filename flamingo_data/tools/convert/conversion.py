@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, Callable
 
 from flamingo_data.processes import map_in_processes
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.writing.output import OutputFolder
-from flamingo_data.tools.writing.tally import OF_AN_IMAGE, Tally
+from flamingo_data.tools.writing.receipts import OF_AN_IMAGE, add_up, report
 from flamingo_data.tools.writing.writer import RawSample
 
 
@@ -44,25 +45,6 @@ class Conversion:
     missing_inputs: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """Totals cover all of the conversion's shards, whichever run wrote them."""
-
-    output_dir: str
-    shards: int
-    #: Shards that were already there.
-    kept: int
-    samples: int
-    bytes: int
-    missing_images: int
-    skipped: dict[str, int]
-    #: Images that are left out of documents which are kept.
-    skipped_images: dict[str, int]
-    examples: dict[str, str]
-    missing_inputs: list[str]
-    damaged_inputs: list[str]
-
-
 class Converter:
     """Making one checks the input and the output folder. Nothing is deleted before the input has been read through."""
 
@@ -76,7 +58,8 @@ class Converter:
         self._finished = self._keep_what_fits(overwrite)
         self.shards_to_write = len(self._names) - len(self._finished)
 
-    def run(self, on_shards: Callable[[int], object] = lambda count: None) -> Outcome:
+    def run(self, on_shards: Callable[[int], object] = lambda count: None) -> dict[str, Any]:
+        """Write what is missing, and report on all of the conversion's shards, as plain data."""
         jobs = (job for job in self._conversion.jobs() if job.name not in self._finished)
         damaged: dict[str, str] = {}
         self._output.begin(self._names, beside_others=self._conversion.adds_to_folder)
@@ -89,7 +72,16 @@ class Converter:
         except BaseException:
             self._output.remove_partial_files(set(self._names))
             raise
-        return self._outcome(damaged)
+        receipts = self._output.finish(self._names, given_up=damaged)
+        total = add_up(receipts)
+        images = total.losses(OF_AN_IMAGE)
+        return {
+            **report(self._output.path, receipts, len(self._finished)),
+            "missing_images": total.skipped.get("missing_image", 0) + images.get("missing_image", 0),
+            "skipped_images": images,
+            "missing_inputs": self._conversion.missing_inputs,
+            "damaged_inputs": sorted(damaged.values()),
+        }
 
     def _keep_what_fits(self, overwrite: bool) -> set[str]:
         """Return the finished shards of this conversion, having refused or removed those of another."""
@@ -99,30 +91,8 @@ class Converter:
         jobs = (job for job in self._conversion.jobs() if job.name in ours) if ours else ()
         fingerprints = map_in_processes(_fingerprint, jobs, min(self._workers, len(ours)))
         finished = {name for name, fingerprint in fingerprints if fingerprint == receipts[name].inputs}
-        stale = sorted((ours if self._conversion.adds_to_folder else written) - finished)
-        if not overwrite:
-            self._output.refuse_stale(stale)
-        for name in stale:
-            self._output.remove(name)
+        self._output.discard((ours if self._conversion.adds_to_folder else written) - finished, overwrite)
         return finished
-
-    def _outcome(self, damaged: dict[str, str]) -> Outcome:
-        totals = self._output.finish(self._names, given_up=damaged)
-        skipped = {reason: count for reason, count in totals.skipped.items() if not reason.startswith(OF_AN_IMAGE)}
-        images = {why.removeprefix(OF_AN_IMAGE): count for why, count in totals.skipped.items() if why not in skipped}
-        return Outcome(
-            output_dir=str(self._output.path),
-            shards=totals.shards,
-            kept=len(self._finished),
-            samples=totals.samples,
-            bytes=totals.bytes,
-            missing_images=skipped.get("missing_image", 0) + images.get("missing_image", 0),
-            skipped=skipped,
-            skipped_images=images,
-            examples={reason.removeprefix(OF_AN_IMAGE): example for reason, example in totals.examples.items()},
-            missing_inputs=self._conversion.missing_inputs,
-            damaged_inputs=sorted(damaged.values()),
-        )
 
 
 def _fingerprint(job: Job) -> tuple[str, str]:
@@ -133,7 +103,7 @@ def _write(output: OutputFolder, job: Job) -> dict[str, str]:
     """If the input is damaged, the shard's name and the fault."""
     tally = Tally()
     try:
-        output.write(job.name, job.samples(tally), tally.counts, job.fingerprint(), tally.examples)
+        output.write(job.name, job.samples(tally), tally, job.fingerprint())
     except DamagedInput as fault:
         return {job.name: str(fault)}
     return {}

@@ -14,10 +14,10 @@ import orjson
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.tables import Column, Row, read_table
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion, Job
 from flamingo_data.tools.convert.images import ImageFolder
 from flamingo_data.tools.convert.inputs import find_inputs
-from flamingo_data.tools.writing.tally import Tally
 from flamingo_data.tools.writing.writer import RawSample
 
 
@@ -32,6 +32,8 @@ class Entry(NamedTuple):
     files: Sequence[tuple[str, ...]]
 
 
+#: Called for each reading of the input.
+Entries = Callable[[], Iterable[Entry]]
 #: Makes an entry's members, or raises `Skip`.
 Build = Callable[[Entry, ImageFolder, Tally], dict[str, bytes]]
 
@@ -54,27 +56,24 @@ class _Run(Job):
             try:
                 yield entry.key, self.build(entry, self.images, tally)
             except Skip as skip:
-                tally.skip_sample(skip, entry.place)
+                tally.skip(skip, entry.place, "")
 
 
-def conversion_of(
-    name: str,
-    entries: Callable[[], Iterable[Entry]],
-    build: Build,
-    images: ImageFolder,
-    *,
-    samples_per_shard: int,
-    shuffle: bool,
-) -> Conversion:
-    """A skipped entry leaves its shard shorter, so no shard depends on what another one found."""
-    _check_image_folder(entries(), images)
+class Sharding(NamedTuple):
+    """How entries are cut into shards. A skipped one leaves its shard shorter, so no shard depends on another."""
 
-    def jobs() -> Iterator[Job]:
-        rest = iter(sorted(entries(), key=_place_in_shuffle) if shuffle else entries())
-        for number, run in enumerate(iter(lambda: list(itertools.islice(rest, samples_per_shard)), [])):
-            yield _Run(f"{number:05d}.tar", run, images, build)
+    samples_per_shard: int
+    shuffle: bool
 
-    return Conversion({"format": name, "samples_per_shard": samples_per_shard, "shuffle": shuffle}, jobs)
+    def convert(self, name: str, entries: Entries, build: Build, images: ImageFolder) -> Conversion:
+        _check_image_folder(entries(), images)
+
+        def jobs() -> Iterator[Job]:
+            rest = iter(sorted(entries(), key=_place_in_shuffle) if self.shuffle else entries())
+            for number, run in enumerate(iter(lambda: list(itertools.islice(rest, self.samples_per_shard)), [])):
+                yield _Run(f"{number:05d}.tar", run, images, build)
+
+        return Conversion({"format": name, **self._asdict()}, jobs)
 
 
 def _check_image_folder(entries: Iterable[Entry], images: ImageFolder) -> None:

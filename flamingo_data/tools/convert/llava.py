@@ -6,17 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from flamingo_data.errors import Skip
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
-from flamingo_data.tools.convert.entries import Entry, conversion_of, find_tables, keyed_rows, parsed, to_json
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, parsed, to_json
 from flamingo_data.tools.convert.images import ImageFolder
-from flamingo_data.tools.writing.tally import Tally
 
 
-def llava(
-    inputs: Sequence[str], image_dir: str, *, samples_per_shard: int, shuffle: bool = False, allow_outside: bool = False
-) -> Conversion:
-    entries, images = partial(_entries, find_tables(inputs)), ImageFolder(image_dir, allow_outside)
-    return conversion_of("llava", entries, _members, images, samples_per_shard=samples_per_shard, shuffle=shuffle)
+def llava(inputs: Sequence[str], image_dir: str, allow_outside: bool, sharding: Sharding) -> Conversion:
+    entries = partial(_entries, find_tables(inputs))
+    return sharding.convert("llava", entries, _members, ImageFolder(image_dir, allow_outside))
 
 
 def _entries(tables: list[str]) -> Iterator[Entry]:

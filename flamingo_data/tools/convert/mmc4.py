@@ -19,11 +19,12 @@ import pybase64
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.limits import Limits
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion, DamagedInput, Job
 from flamingo_data.tools.convert.entries import to_json
 from flamingo_data.tools.convert.images import ImageFolder
 from flamingo_data.tools.convert.inputs import find_inputs
-from flamingo_data.tools.writing.tally import Tally
+from flamingo_data.tools.writing.receipts import skip_image
 from flamingo_data.tools.writing.writer import RawSample
 
 _LISTS = ("text_list", "image_info")
@@ -31,7 +32,7 @@ _LISTS = ("text_list", "image_info")
 _READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError, NotImplementedError)
 
 
-def mmc4(zip_files: Sequence[str], image_dir: str, *, allow_outside: bool = False) -> Conversion:
+def mmc4(zip_files: Sequence[str], image_dir: str, allow_outside: bool) -> Conversion:
     paths, missing = find_inputs(zip_files, (".zip", ".jsonl"))
     images = ImageFolder(image_dir, allow_outside)
     jobs: dict[int, _Zip] = {}
@@ -87,7 +88,7 @@ class _Zip(Job):
                         self._embed(image, tally, place)
                     yield f"{self.name.removesuffix('.tar')}_{number:06d}", {"json": to_json(document)}
             except Skip as skip:
-                tally.skip_sample(skip, place)
+                tally.skip(skip, place, "")
 
     def _embed(self, image: dict[str, Any], tally: Tally, place: str) -> None:
         """An entry without its image stays, because the similarity matrix has a row for it."""
@@ -97,7 +98,7 @@ class _Zip(Job):
             )
         except Skip as skip:
             if "image_base64" not in image:
-                tally.skip_image(skip, place)
+                skip_image(tally, skip, place)
 
     def _lines(self) -> Iterator[bytes | None]:
         try:

@@ -2,38 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from flamingo_data.errors import Skip
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.downloads import Naming, find_naming, naming_from_table
-from flamingo_data.tools.convert.entries import Entry, conversion_of, find_tables, keyed_rows, parsed, to_json
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, parsed, to_json
 from flamingo_data.tools.convert.images import ImageFolder
-from flamingo_data.tools.writing.tally import Tally
+from flamingo_data.tools.writing.receipts import skip_image
 
 _COLUMNS = ("images", "texts")
 
 
 def obelics(
-    inputs: Sequence[str],
-    image_dir: str,
-    *,
-    image_names: str | None = None,
-    image_table: str | None = None,
-    samples_per_shard: int,
-    shuffle: bool = False,
-    allow_outside: bool = False,
+    inputs: list[str], image_dir: str, allow_outside: bool, sharding: Sharding, *, names: str | None, table: str | None
 ) -> Conversion:
+    """A `table` says which file holds each URL's image. Without one, `names` says how the files are named."""
     tables, images = find_tables(inputs), ImageFolder(image_dir, allow_outside)
 
     def urls() -> Iterator[str]:
         return (url for _, row in keyed_rows(tables, _COLUMNS) for url in _urls(row))
 
-    naming = naming_from_table(image_table) if image_table else find_naming(image_names, images, urls)
-    entries = partial(_entries, tables, naming)
-    return conversion_of("obelics", entries, _members, images, samples_per_shard=samples_per_shard, shuffle=shuffle)
+    naming = naming_from_table(table) if table else find_naming(names, images, urls)
+    return sharding.convert("obelics", partial(_entries, tables, naming), _members, images)
 
 
 def _urls(record: dict[str, Any]) -> list[str]:
@@ -61,7 +55,7 @@ def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes
             try:
                 suffix, image = images.read_image(*next(files))
             except Skip as skip:
-                tally.skip_image(skip, f"{entry.place}, {url:.200}")
+                skip_image(tally, skip, f"{entry.place}, {url:.200}")
                 continue
             suffixes[position] = name = f"{len(members)}.{suffix}"
             members[name], last_text = image, None

@@ -11,10 +11,10 @@ from functools import partial
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.files import decode_text
 from flamingo_data.sources.tables import column_name
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
-from flamingo_data.tools.convert.entries import Entry, conversion_of, find_tables, keyed_rows, to_json
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, to_json
 from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder
-from flamingo_data.tools.writing.tally import Tally
 
 IMAGE_COLUMNS = ("file_name", "filename", "image_path", "file_path", "filepath", "image", "img", "path", "file")
 _CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "description", "title")
@@ -24,30 +24,22 @@ _UNFIT_FOR_A_KEY = re.compile("[%.\0-\x1f\udc80-\udcff]|^_(?=_)")
 
 
 def pairs(
-    inputs: Sequence[str],
-    image_dir: str | None = None,
-    *,
-    image_column: str | None = None,
-    caption_column: str | None = None,
-    samples_per_shard: int,
-    shuffle: bool = False,
-    allow_outside: bool = False,
+    inputs: list[str], image_dir: str | None, allow_outside: bool, sharding: Sharding, *, columns: list[str | None]
 ) -> Conversion:
-    convert = partial(conversion_of, "pairs", samples_per_shard=samples_per_shard, shuffle=shuffle)
+    """`columns` are the user's names for a table's image and caption columns."""
     folders = [name for name in inputs if os.path.isdir(os.path.expanduser(name))]
     if folders and len(inputs) > 1:
         raise ConfigError("Pass one folder, or any number of tables. For several folders, pass their common parent.")
-    if folders and not (image_dir or image_column or caption_column):
+    if folders and not (image_dir or any(columns)):
         images = ImageFolder(folders[0], allow_outside)
-        return convert(partial(_folder_entries, images), _from_files, images)
+        return sharding.convert("pairs", partial(_folder_entries, images), _from_files, images)
     tables = find_tables(inputs)
     homes = {os.path.dirname(os.path.abspath(table)) for table in tables}
     if len(homes) > 1 and not image_dir:
         raise ConfigError("The tables lie in different folders. Pass --image-dir, where their image paths start.")
-    image_columns = [column_name(image_column)] if image_column else IMAGE_COLUMNS
-    caption_columns = [column_name(caption_column)] if caption_column else _CAPTION_COLUMNS
-    entries = partial(_table_entries, tables, image_columns, caption_columns)
-    return convert(entries, _from_row, ImageFolder(image_dir or homes.pop(), allow_outside))
+    image, caption = ([column_name(name)] if name else None for name in columns)
+    entries = partial(_table_entries, tables, image or IMAGE_COLUMNS, caption or _CAPTION_COLUMNS)
+    return sharding.convert("pairs", entries, _from_row, ImageFolder(image_dir or homes.pop(), allow_outside))
 
 
 def _table_entries(tables: list[str], image_columns: Sequence[str], caption_columns: Sequence[str]) -> Iterator[Entry]:

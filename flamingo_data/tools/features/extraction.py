@@ -20,16 +20,14 @@ from flamingo_data.randomness import hash64
 from flamingo_data.sources.records import Record
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import SourceSpec
+from flamingo_data.stream.stats import Tally
 from flamingo_data.task import Sample
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
 from flamingo_data.tools.features.clips import Captioned
 from flamingo_data.tools.features.visual import VisualEncoder
-from flamingo_data.tools.writing.tally import Tally
+from flamingo_data.tools.writing.receipts import OF_A_SHARD
 from flamingo_data.tools.writing.writer import RawSample
-
-#: Receipts keep one table of reasons; this marks those that count input shards and not samples.
-SHARD_FAULT = "shard:"
 
 
 class _Item(NamedTuple):
@@ -77,7 +75,7 @@ class Extraction:
                             raise BadSample("duplicate_key", "the sample before it has the same key")
                         stored.check_values(features)
                     except Skip as skip:
-                        tally.skip_sample(skip, f"{item.key} of {label}")
+                        tally.skip(skip, label, item.key)
                     else:
                         previous_key = item.key
                         yield item.key, stored.pack(features)
@@ -92,7 +90,7 @@ class Extraction:
                 ahead.extend(itertools.islice(started, 1))
                 result = future.result()
                 if isinstance(result, Skip):
-                    tally.skip_sample(result, f"{key} of {self.source.shards.label(shard)}")
+                    tally.skip(result, self.source.shards.label(shard), key)
                 else:
                     yield result
 
@@ -100,7 +98,7 @@ class Extraction:
         try:
             yield from self.source.shards.read(shard, 0, ReadContext(self.limits))
         except ShardError as fault:
-            tally.skip_sample(Skip(SHARD_FAULT + fault.reason, fault.detail), self.source.shards.label(shard))
+            tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
 
     def _decode(self, shard: int, record: Record) -> _Item | Skip:
         try:

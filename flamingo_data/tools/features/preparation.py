@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Callable
 
@@ -15,31 +14,13 @@ from flamingo_data.sources.manifest import LocalPath
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.locations import name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.tools.features.extraction import SHARD_FAULT, Extraction
-from flamingo_data.tools.writing.output import OutputFolder, Receipt
-from flamingo_data.tools.writing.tally import Tally
+from flamingo_data.stream.stats import Tally
+from flamingo_data.tools.features.extraction import Extraction
+from flamingo_data.tools.writing.output import OutputFolder
+from flamingo_data.tools.writing.receipts import OF_A_SHARD, Receipt, add_up, report
 
 #: Runs a function over items, here or elsewhere, and yields the results in any order.
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Generator[Any, None, None]]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Totals cover the whole folder, whichever run or rank wrote it."""
-
-    output_dir: str
-    shards: int
-    samples: int
-    bytes: int
-    #: Of this rank's shards, how many it made now and how many were already there.
-    written: int
-    kept: int
-    #: Shards that other ranks have yet to finish.
-    unfinished: int
-    skipped: dict[str, int]
-    #: Input shards that are missing or damaged, by reason. Their whole samples are used, and a rerun tries them again.
-    bad_inputs: dict[str, int]
-    examples: dict[str, str]
 
 
 class Preparation:
@@ -66,22 +47,28 @@ class Preparation:
         self._kept = self._keep_what_fits(overwrite)
         self.shards_to_write = [shard for shard in self._own if shard not in self._kept]
 
-    def run(self, on_shards: Callable[[int], object] = lambda count: None) -> Outcome:
+    def run(self, on_shards: Callable[[int], object] = lambda count: None) -> dict[str, Any]:
+        """Write this rank's missing shards, and report on the whole folder, as plain data."""
         limits = self._extraction.limits
-        limit, in_a_row = "skips_in_a_row" if self._kept else "skips_at_start", Tally()
+        limit, in_a_row = "skips_in_a_row" if self._kept else "skips_at_start", add_up([])
         if self.shards_to_write:
             self._output.begin(self._names)
             with closing(self._map(partial(_write, self._extraction, self._output), self.shards_to_write)) as receipts:
                 for receipt in receipts:
                     on_shards(1)
                     if receipt.samples:
-                        limit, in_a_row = "skips_in_a_row", Tally()
+                        limit, in_a_row = "skips_in_a_row", add_up([])
                         continue
-                    in_a_row.counts.update(receipt.skipped)
-                    in_a_row.examples = {**receipt.examples, **in_a_row.examples}
-                    if (skips := sum(in_a_row.counts.values())) > getattr(limits, limit):
+                    in_a_row = add_up([in_a_row, receipt])
+                    if (skips := sum(in_a_row.skipped.values())) > getattr(limits, limit):
                         raise _unusable(limits.exceeded(limit, f"{skips:,} samples in a row were skipped"), in_a_row)
-        return self._outcome()
+        finished = self._output.finish(self._names)
+        return {
+            **report(self._output.path, finished, len(self._kept)),
+            "written": len(self.shards_to_write),
+            "unfinished": len(self._names) - len(finished),  # Other ranks have these to go.
+            "bad_inputs": add_up(finished).losses(OF_A_SHARD),
+        }
 
     def _refuse_own_input(self) -> None:
         source, output = self._extraction.source.shards, os.path.realpath(self._output.path)
@@ -94,30 +81,12 @@ class Preparation:
         receipts = self._output.receipts()
         surplus = {name for name, receipt in receipts.items() if receipt.samples} - set(self._names)
         found = {shard: receipts[_name(shard)] for shard in self._own if _name(shard) in receipts}
-        finished = {shard for shard, receipt in found.items() if receipt.samples and not _faults(receipt.skipped)}
-        changed = {shard for shard in finished if not _made_from(found[shard], _fingerprint(self._extraction, shard))}
-        if not overwrite:
-            self._output.refuse_stale({*surplus, *map(_name, changed)})
-        kept = finished - changed
-        for name in {*surplus, *(_name(shard) for shard in found if shard not in kept)}:
-            self._output.remove(name)
+        # An input that was missing or damaged is tried again.
+        whole = {shard for shard, receipt in found.items() if receipt.samples and not receipt.losses(OF_A_SHARD)}
+        kept = {shard for shard in whole if _made_from(found[shard], _fingerprint(self._extraction, shard))}
+        self._output.discard({*surplus, *map(_name, whole - kept)}, overwrite)
+        self._output.discard([_name(shard) for shard in found if shard not in whole], overwrite=True)
         return kept
-
-    def _outcome(self) -> Outcome:
-        totals = self._output.finish(self._names)
-        faults = _faults(totals.skipped)
-        return Outcome(
-            output_dir=str(self._output.path),
-            shards=totals.shards,
-            samples=totals.samples,
-            bytes=totals.bytes,
-            written=len(self.shards_to_write),
-            kept=len(self._kept),
-            unfinished=len(totals.unfinished),
-            skipped={reason: count for reason, count in totals.skipped.items() if reason not in faults},
-            bad_inputs={reason.removeprefix(SHARD_FAULT): count for reason, count in faults.items()},
-            examples={why.removeprefix(SHARD_FAULT): case.rstrip(": ") for why, case in totals.examples.items()},
-        )
 
 
 def _write(extraction: Extraction, output: OutputFolder, shard: int) -> Receipt:
@@ -127,7 +96,7 @@ def _write(extraction: Extraction, output: OutputFolder, shard: int) -> Receipt:
         return receipt
     tally, inputs = Tally(), _fingerprint(extraction, shard)
     with closing(extraction.samples(shard, tally)) as samples:
-        return output.write(_name(shard), samples, tally.counts, inputs, tally.examples)
+        return output.write(_name(shard), samples, tally, inputs)
 
 
 def _try_one_sample(extraction: Extraction, shards: range) -> None:
@@ -137,9 +106,9 @@ def _try_one_sample(extraction: Extraction, shards: range) -> None:
         with closing(extraction.samples(shard, tally)) as samples:
             if next(samples, None):
                 return
-        if sum(tally.counts.values()) > extraction.limits.skips_at_start:
+        if sum(tally.skipped.values()) > extraction.limits.skips_at_start:
             break
-    raise _unusable("No sample could be encoded, so nothing was overwritten", tally)
+    raise _unusable("No sample could be encoded, so nothing was overwritten", add_up([Receipt.of(tally)]))
 
 
 def _name(shard: int) -> str:
@@ -164,10 +133,6 @@ def _made_from(receipt: Receipt, fingerprint: str) -> bool:
     return receipt.inputs.startswith(fingerprint) or fingerprint.startswith(receipt.inputs)
 
 
-def _faults(skipped: dict[str, int]) -> dict[str, int]:
-    return {reason: count for reason, count in skipped.items() if reason.startswith(SHARD_FAULT)}
-
-
-def _unusable(what: str, tally: Tally) -> NoUsableDataError:
-    reasons = [f"\n  {count:>9,}  {why}, first {tally.examples[why]}" for why, count in tally.counts.most_common()]
+def _unusable(what: str, total: Receipt) -> NoUsableDataError:
+    reasons = [f"\n  {count:>9,}  {why}, first {total.examples[why]}" for why, count in total.skipped.items()]
     return NoUsableDataError(f"{what}.{''.join(reasons)}")

@@ -5,9 +5,8 @@
     output.begin(all_names)
     for name in my_names:
         if not output.receipt(name):
-            skipped = Counter()
-            output.write(name, make_samples(name, skipped), skipped)
-    totals = output.finish(all_names)
+            output.write(name, make_samples(name, tally := Tally()), tally)
+    receipts = output.finish(all_names)
 
 Any number of processes may do this at once. The object holds no open file and can be pickled.
 """
@@ -19,10 +18,9 @@ import itertools
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +29,8 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.files import atomic_write
 from flamingo_data.sources.sizes import SIZES_FILE
 from flamingo_data.stores.locations import TAR_SUFFIXES, label_of, scheme_of
+from flamingo_data.stream.stats import Tally
+from flamingo_data.tools.writing.receipts import Receipt
 from flamingo_data.tools.writing.writer import RawSample, write_tar
 
 FORMAT_VERSION = 1
@@ -40,31 +40,6 @@ _SETTINGS = "settings.json"
 _PLAN = "unfinished"  # Starts the name of a list of shards, which is there until a run has dealt with them all.
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")  # As `atomic_write` names them.
 _FIX = "Choose another output folder, or pass --overwrite to delete its shards and start again."
-
-
-@dataclass(frozen=True)
-class Receipt:
-    """What went into one shard. A shard with no samples has a receipt but no file."""
-
-    samples: int
-    bytes: int
-    skipped: dict[str, int]
-    #: The writer's fingerprint of this shard's own inputs, if it gave one.
-    inputs: str = ""
-    #: One case of each reason in `skipped`, if the writer gave any.
-    examples: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Totals:
-    """Sums over finished shards, whichever run or process wrote them."""
-
-    shards: int
-    samples: int
-    bytes: int
-    skipped: dict[str, int]
-    unfinished: list[str]
-    examples: dict[str, str] = field(default_factory=dict)
 
 
 class OutputFolder:
@@ -111,18 +86,11 @@ class OutputFolder:
         names = sorted(name.removesuffix(".json") for name in _names_in(self._records) if name.endswith(".tar.json"))
         return {name: receipt for name in names if (receipt := self.receipt(name))}
 
-    def write(
-        self,
-        name: str,
-        samples: Iterable[RawSample],
-        skipped: Mapping[str, int] | None = None,
-        inputs: str = "",
-        examples: Mapping[str, str] | None = None,
-    ) -> Receipt:
-        """Write the shard `name`, such as `00007.tar`. `samples` may fill `skipped` and `examples` as it runs."""
+    def write(self, name: str, samples: Iterable[RawSample], tally: Tally, inputs: str = "") -> Receipt:
+        """Write the shard `name`, such as `00007.tar`. `samples` fills `tally` as it runs."""
 
         def save_receipt(count: int, size: int) -> Receipt:
-            receipt = Receipt(count, size, dict(sorted((skipped or {}).items())), inputs, dict(examples or {}))
+            receipt = Receipt.of(tally, count, size, inputs)
             _save(self._records / f"{name}.json", asdict(receipt))
             return receipt
 
@@ -141,18 +109,18 @@ class OutputFolder:
                 return receipt
             raise
 
-    def refuse_stale(self, names: Collection[str]) -> None:
-        if names:
-            which = min(names) + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+    def discard(self, stale: Collection[str], overwrite: bool) -> None:
+        """Delete shards whose input has changed, or refuse if we may not."""
+        if stale and not overwrite:
+            which = min(stale) + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
             raise ConfigError(
                 f"{self.path} holds {which}, made from other input or from files that have changed since. "
                 "Choose another output folder, or pass --overwrite to replace the shards that differ."
             )
-
-    def remove(self, name: str) -> None:
-        """Delete a shard. `sizes.json` would now be wrong, so it goes too, until `finish` writes it again."""
-        for path in (self.path / SIZES_FILE, self.path / name, self._records / f"{name}.json"):
-            path.unlink(missing_ok=True)
+        for name in stale:
+            # `sizes.json` would now be wrong, so it goes too, until `finish` writes it again.
+            for path in (self.path / SIZES_FILE, self.path / name, self._records / f"{name}.json"):
+                path.unlink(missing_ok=True)
 
     def remove_partial_files(self, names: Collection[str]) -> None:
         """Delete what killed writers of these shards left behind."""
@@ -161,12 +129,11 @@ class OutputFolder:
                 if (partial := _PARTIAL.fullmatch(entry)) and partial[1].removesuffix(".json") in names:
                     (folder / entry).unlink(missing_ok=True)
 
-    def finish(self, names: Iterable[str], given_up: Iterable[str] = ()) -> Totals:
-        """Write `sizes.json` for every shard finished so far, tidy up, and sum the receipts of `names`.
+    def finish(self, names: Iterable[str], given_up: Collection[str] = ()) -> list[Receipt]:
+        """Write `sizes.json` for every shard finished so far, tidy up, and return the receipts of those in `names`.
 
         The shards in `given_up` cannot be made, and do not keep the folder marked as unfinished.
         """
-        names, given_up = list(names), set(given_up)
         with self._lock():
             receipts = self.receipts()
             self.remove_partial_files({*receipts, "sizes", "settings"})
@@ -175,18 +142,7 @@ class OutputFolder:
             for path, planned in _plans(self._records).items():
                 if all(name in receipts or name in given_up for name in planned):
                     path.unlink(missing_ok=True)
-        done = [receipts[name] for name in names if name in receipts]
-        skipped: Counter[str] = Counter()
-        for receipt in done:
-            skipped.update(receipt.skipped)
-        return Totals(
-            shards=sum(receipt.samples > 0 for receipt in done),
-            samples=sum(receipt.samples for receipt in done),
-            bytes=sum(receipt.bytes for receipt in done),
-            skipped=dict(skipped.most_common()),
-            unfinished=[name for name in names if name not in receipts],
-            examples={reason: case for receipt in reversed(done) for reason, case in receipt.examples.items()},
-        )
+        return [receipts[name] for name in names if name in receipts]
 
     def _data_files(self) -> list[str]:
         names = _names_in(self.path)

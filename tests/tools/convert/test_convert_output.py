@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from flamingo_data.errors import ConfigError
+from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.writing.output import OutputFolder, unwritten_shards
 from flamingo_data.tools.writing.writer import write_shard
 from tests.support.commands import ROOT, picture, put, read_samples, refusal, run_json, snapshot
@@ -26,19 +27,8 @@ def table(tmp_path):
 
 
 def words(table, output, *more):
-    return [
-        "convert",
-        "pairs",
-        "--input",
-        table,
-        "--output-dir",
-        output,
-        "--samples-per-shard",
-        3,
-        "--workers",
-        1,
-        *more,
-    ]
+    options = ["--output-dir", output, "--samples-per-shard", 3, "--workers", 1, *more]
+    return ["convert", "pairs", "--input", table, *options]
 
 
 def test_bytes_do_not_depend_on_workers_or_start_method(table, tmp_path):
@@ -67,9 +57,10 @@ def test_a_rerun_writes_only_what_is_lost_even_after_a_move(table, tmp_path):
 
 # Stops each writer inside shard 2, so that the signal always arrives in the middle of a file.
 STALLING = """
-import sys, time
+import signal, sys, time
 from flamingo_data.cli import main
 from flamingo_data.tools.convert.images import ImageFolder
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
 read = ImageFolder.read
 ImageFolder.read = lambda self, *names: time.sleep(600) if names == ("7.jpg",) else read(self, *names)
 sys.exit(main(sys.argv[1:]))
@@ -151,7 +142,7 @@ def test_a_finished_run_speaks_for_an_earlier_one_only_if_it_replaces_it(tmp_pat
     folder.claim()
     folder.begin(["0.tar"], beside_others)
     folder.begin(["1.tar", "2.tar"], beside_others)
-    folder.write("1.tar", [("a", {"txt": b"a"})])
+    folder.write("1.tar", [("a", {"txt": b"a"})], Tally())
     folder.finish(["1.tar", "2.tar"])
     assert unwritten_shards(tmp_path) == ["0.tar"] * beside_others + ["2.tar"]
     folder.finish(["1.tar", "2.tar"], given_up=["2.tar"])
@@ -162,8 +153,8 @@ def test_a_folder_in_format_1_is_continued_and_a_later_format_is_refused(tmp_pat
     out = shutil.copytree(ROOT / "tests/fixtures/output_folder_1", tmp_path / "out")
     folder = OutputFolder(out, {"format": "pairs"})
     folder.claim()
-    totals = folder.finish(["00000.tar", "00001.tar"])
-    assert (totals.samples, totals.skipped, totals.unfinished) == (1, {"missing_image": 1}, ["00001.tar"])
+    [receipt] = folder.finish(["00000.tar", "00001.tar"])
+    assert (receipt.samples, receipt.skipped, folder.receipt("00001.tar")) == (1, {"missing_image": 1}, None)
     put(out / ".flamingo_data/settings.json", '{"format": 2}')
     with pytest.raises(ConfigError, match="another version"):
         folder.claim()
