@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Optional, TypeVar
 
 import torch
 
@@ -32,9 +32,9 @@ class Checkpoint:
 
     @classmethod
     def of(cls, where: str, name: Any, subfolder: Any = "", revision: Any = None) -> Checkpoint:
-        name = checks.string(f"{where}.name", os.fspath(name) if isinstance(name, os.PathLike) else name)
-        subfolder = checks.string(f"{where}.subfolder", subfolder or "")
-        revision = None if revision is None else checks.string(f"{where}.revision", revision)
+        name = checks.validate(checks.PathText, name, f"{where}.name")
+        subfolder = checks.validate(checks.Text, subfolder or "", f"{where}.subfolder")
+        revision = checks.validate(Optional[checks.Text], revision, f"{where}.revision")
         path = os.path.abspath(os.path.expanduser(name))
         if not os.path.isdir(path) and not name.startswith(("/", ".", "~")):
             return cls(where, name, subfolder, revision)

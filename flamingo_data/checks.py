@@ -12,7 +12,7 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from types import ModuleType, SimpleNamespace
-from typing import Annotated, Any, Callable, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, Callable, TypeVar, cast, get_type_hints, overload
 
 import numpy as np
 from pydantic import (
@@ -27,6 +27,8 @@ from pydantic import (
     create_model,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core import PydanticCustomError
 
 from flamingo_data.errors import ConfigError, MissingExtraError
 
@@ -47,6 +49,12 @@ def _probability(value: float) -> float:
     return value
 
 
+def _object(value: Any) -> Any:
+    if value is None or isinstance(value, (str, os.PathLike, Mapping, list, tuple, numbers.Number)):
+        raise PydanticCustomError("object_type", "It is plain data")
+    return value
+
+
 _NUMBER = BeforeValidator(_plain_number)
 
 Integer = Annotated[int, Field(strict=True), _NUMBER]
@@ -60,6 +68,8 @@ Probability = Annotated[
 Flag = Annotated[bool, Field(strict=True), BeforeValidator(lambda v: bool(v) if np.isscalar(v) and v in (0, 1) else v)]
 Text = Annotated[str, Field(strict=True)]
 PathText = Annotated[Text, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+#: What only a program can give, such as a tokenizer. It passes through untouched.
+Object = Annotated[Any, AfterValidator(_object), SkipJsonSchema()]
 
 
 class Model(BaseModel):
@@ -73,9 +83,7 @@ class Model(BaseModel):
     @classmethod
     def _has_known_keys(cls, value: Any) -> Any:
         if isinstance(value, Mapping) and cls.model_config["extra"] == "forbid":
-            for key in value:
-                if key not in cls.model_fields:
-                    raise _UnknownKeyError(key, list(cls.model_fields))
+            refuse_unknown(value, cls.model_fields)
         return value
 
 
@@ -83,6 +91,17 @@ class _UnknownKeyError(ValueError):
     """Holds the key, and the valid ones."""
 
 
+def refuse_unknown(keys: Iterable[Any], valid: Collection[str]) -> None:
+    """For a validator."""
+    for key in keys:
+        if key not in valid:
+            raise _UnknownKeyError(key, valid)
+
+
+@overload
+def validate(kind: type[T], value: Any, path: str = "", where: str = "") -> T: ...
+@overload
+def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any: ...
 def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any:
     """`value` as the type `kind`. Messages call it `path`, or `where` when they speak of its keys."""
     try:
@@ -148,6 +167,7 @@ _KINDS = {
     "int": "a whole number",
     "bool": "true or false",
     "string": "text",
+    "object": "an object",
     **dict.fromkeys(("float", "finite"), "a number, such as 0.5"),
     **dict.fromkeys(("list", "tuple", "sequence"), "a list"),
     **dict.fromkeys(("dict", "mapping", "model"), "a mapping of keys to values"),
@@ -162,6 +182,7 @@ def _explain(failure: ValidationError, given: Any, root: str, root_label: str) -
     errors = [(path, error) for path, error in errors if error["loc"][: len(branch)] == branch]
     path, error = max(errors, key=lambda e: (len(re.findall(r"[^.[]+", e[0])), _kind(e[1]) is None))
     name, value, context = path or root_label, error["input"], error.get("ctx", {})
+    faults = [other for at, other in errors if at == path]
     label, cause = root_label if path == root else path, context.get("error")
     if isinstance(cause, _UnknownKeyError):
         return f"Unknown key {cause.args[0]!r} in {label}. {suggestion(*cause.args)}"
@@ -170,11 +191,11 @@ def _explain(failure: ValidationError, given: Any, root: str, root_label: str) -
     if error["type"] == "missing" and isinstance(error["loc"][-1], str):
         return f"The key {error['loc'][-1]!r} is missing in {label}."
     if error["type"] == "literal_error":
-        choices = [re.findall(r"'([^']*)'", e["ctx"]["expected"]) for p, e in errors if e["type"] == error["type"]]
+        choices = [re.findall(r"'([^']*)'", e["ctx"]["expected"]) for e in faults if e["type"] == error["type"]]
         return f"{name} cannot be {value!r}. {suggestion(value, set().union(*choices))}"
     if bound := next((key for key in _BOUNDS if key in context), None):
         return f"{name} must be {_BOUNDS[bound]} {context[bound]:g}, not {value}."
-    if kinds := list(dict.fromkeys(filter(None, (_kind(other) for at, other in errors if at == path)))):
+    if kinds := list(dict.fromkeys(filter(None, map(_kind, faults)))):
         hint = " In YAML, put it in quotes." if kinds == ["text"] else ""
         return f"{name} must be {' or '.join(kinds)}, not {value!r}.{hint}"
     return f"{name} cannot be {value!r}. {error['msg']}."

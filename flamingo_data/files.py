@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -12,22 +12,11 @@ from typing import BinaryIO
 
 from flamingo_data.errors import ConfigError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-BYTE_ORDER_MARKS = tuple(mark for mark, _ in _MARKS)
-
 
 def encoding_of(head: bytes) -> str:
     """The encoding that a byte-order mark selects; UTF-8 without one."""
-    if head.startswith(BYTE_ORDER_MARKS):
-        return next(encoding for mark, encoding in _MARKS if head.startswith(mark))
-    return "utf-8"
+    encoding = json.detect_encoding(head)
+    return "utf-8" if encoding.endswith(("-le", "-be")) else encoding  # Those are guesses, which binary data fits too.
 
 
 def decode_text(data: bytes) -> str:

@@ -2,48 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
 from typing import Any
 
-from flamingo_data import checks
+from pydantic import Field
+
+from flamingo_data.checks import Count, Model, NonNegative, Positive, validate
 
 MB = 1 << 20
 
 
-@dataclass(frozen=True)
-class Limits:
-    shards: int = 2_000_000
-    member_bytes: int = 1024 * MB
-    header_bytes: int = 1 * MB
-    text_bytes: int = 32 * MB
-    json_depth: int = 200
-    matrix_cells: int = 2_000_000
-    pixels: int = 150_000_000
-    aspect_ratio: float = 500
-    frame_pixels: int = 36_000_000
-    clip_frames: int = 1_000_000
+class Limits(Model):
+    """Bounds on input and on patience."""
 
-    stall_seconds: float = 60
-    retries: int = 8
-    pipe_retries: int = 3
+    shards: Count = Field(2_000_000, description="Shards that a source may name.")
+    member_bytes: Count = Field(1024 * MB, description="Bytes in one member of a sample.")
+    header_bytes: Count = Field(1 * MB, description="Bytes in a tar's extended header.")
+    text_bytes: Count = Field(32 * MB, description="Bytes in a text or JSON member.")
+    json_depth: Count = Field(200, description="Levels of nesting in JSON.")
+    matrix_cells: Count = Field(2_000_000, description="Cells in a document's similarity matrix.")
+    pixels: Count = Field(150_000_000, description="Pixels in an image.")
+    aspect_ratio: Positive = Field(500, description="An image's long side over its short side.")
+    frame_pixels: Count = Field(36_000_000, description="Pixels in a video's frame.")
+    clip_frames: Count = Field(1_000_000, description="Frames in a clip.")
 
-    skips_at_start: int = 2_000
-    skips_in_a_row: int = 50_000
-    shards_in_a_row: int = 1_000
+    stall_seconds: Positive = Field(60, description="Seconds that a store may stay silent.")
+    retries: NonNegative = Field(8, description="Further attempts at a store that fails.")
+    pipe_retries: NonNegative = Field(3, description="Further attempts at a pipe that fails.")
 
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            name, value = f"limits.{field.name}", getattr(self, field.name)
-            if field.type == "float":
-                checks.positive(name, value)
-            else:
-                least = 0 if field.name.endswith("retries") else 1
-                object.__setattr__(self, field.name, checks.whole_number(name, value, least))
+    skips_at_start: Count = Field(2_000, description="Skipped samples before the first usable one.")
+    skips_in_a_row: Count = Field(50_000, description="Skipped samples in a row after that.")
+    shards_in_a_row: Count = Field(1_000, description="Shards in a row that give no sample.")
 
     @classmethod
     def of(cls, value: Any) -> Limits:
-        return value if isinstance(value, cls) else checks.call_with_options("limits", cls, value or {})
+        return validate(cls, value or {}, "limits")
 
     def exceeded(self, name: str, what: str) -> str:
         """Word a refusal so that it names the limit to raise."""
-        return f"{what}, past the limit of {getattr(self, name):,}; raise limits.{name} to allow it"
+        return f"{what}, past the limit of {getattr(self, name):,.15g}; raise limits.{name} to allow it"

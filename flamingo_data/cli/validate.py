@@ -68,7 +68,10 @@ def run(args: argparse.Namespace) -> int:
     if not args.deep and (given := _given(args, "sample", "tokenizer", "task")):
         raise ConfigError(f"--{next(iter(given))} only has an effect with --deep. Add --deep.")
     subjects = _subjects(args)
-    plans = any(each.is_config or each.samples_per_epoch or each.keys.keys() & set(_PLAN_KEYS) for each in subjects)
+    plans = any(
+        each.is_config or each.samples_per_epoch or any(getattr(each.config, key) for key in _PLAN_KEYS)
+        for each in subjects
+    )
     # With no epoch to plan, --workers can only mean what it means to the other commands.
     jobs = args.jobs or (None if plans or args.workers is None else max(1, args.workers))
     validation = Validation(
@@ -80,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _subjects(args: argparse.Namespace) -> list[Subject]:
-    from flamingo_data.tools.validate.subjects import subject_of_shards
+    from flamingo_data.tools.validate.subjects import subject_of_config, subject_of_shards
 
     keys = _given(args, "workers", *_PLAN_KEYS)
     if args.task:
@@ -92,8 +95,6 @@ def _subjects(args: argparse.Namespace) -> list[Subject]:
     if len(configs) + bool(patterns) + bool(pair) != 1:
         raise ConfigError("Pass exactly one of: SHARDS, a config, or OpenFlamingo's --laion-shards and --mmc4-shards.")
     if configs:
-        from flamingo_data.tools.validate.configs import subject_of_config
-
         return [subject_of_config(configs[0], keys, args.samples_per_epoch)]
     if args.mmc4_textsim_threshold is not None and not args.mmc4_shards:
         raise ConfigError("--mmc4-textsim-threshold goes with --mmc4-shards. Or pass --task with a sim_threshold.")

@@ -1,1 +1,1 @@
-"""The native loader, from keywords or from YAML."""
+"""What a loader can be asked for, as models that need no torch, and the one assembly that builds it from them."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import reprlib
-from collections.abc import Mapping
 from typing import Any
 
 from flamingo_data import checks
+from flamingo_data.config.sources import EnergonSourceConfig, StorageOptions
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.energon import EnergonFolder, EnergonSource
@@ -16,20 +15,9 @@ from flamingo_data.tasks.energon.fields import FieldMap, SampleLoader
 from flamingo_data.tasks.energon.sample_types import SAMPLE_TYPES, SampleType, Translator
 
 
-def energon_source(
-    limits: Limits,
-    storage_options: Mapping[str, Any] | None,
-    *,
-    energon: str | os.PathLike[str],
-    split: str = "train",
-    dataset_config: str = "dataset.yaml",
-    split_config: str | None = None,
-    run_sample_loader: bool = False,
-) -> Source:
-    location = checks.string("energon", os.fspath(energon) if isinstance(energon, os.PathLike) else energon)
-    folder = EnergonFolder(location, limits, storage_options)
-    settings = folder.required_settings(checks.string("dataset_config", dataset_config))
-    where, may_run = folder.label(dataset_config), checks.flag("run_sample_loader", run_sample_loader)
+def open_energon(config: EnergonSourceConfig, limits: Limits, storage_options: StorageOptions) -> Source:
+    folder = EnergonFolder(config.energon, limits, storage_options)
+    settings, where = folder.required_settings(config.dataset_config), folder.label(config.dataset_config)
     type_name = _type_name(settings, where)
     field_map, loader_file = settings.get("field_map"), settings.get("sample_loader")
     if (field_map is None) == (loader_file is None):
@@ -37,10 +25,9 @@ def energon_source(
     fields = (
         _field_map(field_map, SAMPLE_TYPES[type_name], where)
         if loader_file is None
-        else _sample_loader(loader_file, folder, may_run, where)
+        else _sample_loader(loader_file, folder, config.run_sample_loader, where)
     )
-    split_file = None if split_config is None else checks.string("split_config", split_config)
-    return EnergonSource(folder, split, split_file, Translator(type_name, fields))
+    return EnergonSource(folder, config.split, config.split_config, Translator(type_name, fields))
 
 
 def _type_name(settings: dict[str, Any], where: str) -> str:
@@ -78,3 +65,7 @@ def _sample_loader(name: Any, folder: EnergonFolder, may_run: bool, where: str) 
     if source is None:
         raise ConfigError(f"{where} names the sample_loader {reprlib.repr(name)}, and .nv-meta holds no such file.")
     return SampleLoader(source, folder.label(name))
+
+
+def energon_source(limits: Limits, storage_options: StorageOptions, **keys: Any) -> Source:
+    return checks.validate(EnergonSourceConfig, keys).open(limits, storage_options)

@@ -3,61 +3,75 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal, Optional, Union
 
-from flamingo_data import checks
-from flamingo_data.errors import ConfigError
-from flamingo_data.media.pixels import Normalization
-from flamingo_data.media.recipes import CLIP_MEAN, CLIP_STD, Recipe
+from pydantic import AfterValidator, Field
+
+from flamingo_data.checks import Count, Model, Number, Object, PathText, Positive, Text, as_list
 
 
-def make_tokenizer(setting: Any) -> Any:
-    """From a hub name or a folder, a mapping of `name` and tokens to add, or a list of those."""
-    if isinstance(setting, (list, tuple)):
+class TokenizerConfig(Model):
+    """A saved tokenizer, and tokens to add to it."""
+
+    name: PathText = Field(description="A hub name or a folder.")
+    special_tokens: list[Text] = Field([], description='Tokens to add, such as ["<|endofchunk|>", "<image>"].')
+    pad_token: Optional[Text] = Field(None, description="Added if the tokenizer has no pad token.")
+
+
+def _for_each_channel(value: Any) -> tuple[float, ...]:
+    if isinstance(value, list) and len(value) != 3:
+        raise ValueError("must be one number, or three for red, green and blue.")
+    return tuple((as_list(value) * 3)[:3])
+
+
+_Mean = Annotated[Union[Number, list[Number]], AfterValidator(_for_each_channel)]
+_Std = Annotated[Union[Positive, list[Positive]], AfterValidator(_for_each_channel)]
+
+
+class ImageProcessorConfig(Model):
+    """Resizes the short side, crops the centre and normalises."""
+
+    size: Count = Field(224, description="The side of the square, in pixels.")
+    mean: Optional[_Mean] = Field(None, description="One number, or one for each channel; by default CLIP's.")
+    std: Optional[_Std] = Field(None, description="One number, or one for each channel; by default CLIP's.")
+    interpolation: Literal["bicubic", "bilinear"] = Field("bicubic", description="The filter that resizes.")
+
+
+# In this order, so that nothing tries to read a tokenizer as a list.
+_Tokenizer = Union[Object, PathText, TokenizerConfig, None]
+TokenizerSetting = Annotated[Union[_Tokenizer, list[_Tokenizer]], Field(union_mode="left_to_right")]
+ImageProcessorSetting = Union[Object, PathText, ImageProcessorConfig, None]
+
+
+def make_tokenizer(setting: TokenizerSetting) -> Any:
+    if isinstance(setting, list):
         return [make_tokenizer(one) for one in setting]
-    if isinstance(setting, (str, os.PathLike)):
-        setting = {"name": setting}
-    return checks.call_with_options("tokenizer", _tokenizer, setting) if isinstance(setting, Mapping) else setting
-
-
-def make_image_processor(setting: Any) -> Any:
-    """From a hub name or a folder, or a mapping of `size`, `mean`, `std` and `interpolation`."""
-    if isinstance(setting, (str, os.PathLike)):
-        return _pretrained("AutoImageProcessor", "image_processor", setting)
-    return checks.call_with_options("image_processor", _recipe, setting) if isinstance(setting, Mapping) else setting
-
-
-def _tokenizer(name: str, special_tokens: Sequence[str] = (), pad_token: str | None = None) -> Any:
-    if not isinstance(special_tokens, (list, tuple)):
-        raise ConfigError('tokenizer.special_tokens must be a list, such as ["<|endofchunk|>", "<image>"].')
-    tokens = [checks.string("tokenizer.special_tokens", token) for token in special_tokens]
-    tokenizer = _pretrained("AutoTokenizer", "tokenizer", name)
-    if tokens:
-        tokenizer.add_special_tokens({"additional_special_tokens": tokens})
-    if pad_token is not None and tokenizer.pad_token is None:
-        tokenizer.add_special_tokens({"pad_token": checks.string("tokenizer.pad_token", pad_token)})
+    if isinstance(setting, str):
+        setting = TokenizerConfig(name=setting)
+    if not isinstance(setting, TokenizerConfig):
+        return setting
+    tokenizer = _pretrained("AutoTokenizer", "tokenizer", setting.name)
+    if setting.special_tokens:
+        tokenizer.add_special_tokens({"additional_special_tokens": list(setting.special_tokens)})
+    if setting.pad_token is not None and tokenizer.pad_token is None:
+        tokenizer.add_special_tokens({"pad_token": setting.pad_token})
     return tokenizer
 
 
-def _pretrained(auto_class: str, what: str, name: Any) -> Any:
+def make_image_processor(setting: Any) -> Any:
+    from flamingo_data.media.pixels import Normalization
+    from flamingo_data.media.recipes import CLIP_MEAN, CLIP_STD, Recipe
+
+    if not isinstance(setting, ImageProcessorConfig):
+        return _pretrained("AutoImageProcessor", "image_processor", setting) if isinstance(setting, str) else setting
+    normalization = Normalization(tuple(as_list(setting.mean or CLIP_MEAN)), tuple(as_list(setting.std or CLIP_STD)))
+    return Recipe(setting.size, (setting.size, setting.size), setting.interpolation == "bicubic", normalization)
+
+
+def _pretrained(auto_class: str, key: str, name: str) -> Any:
     import transformers
 
-    try:
-        return getattr(transformers, auto_class).from_pretrained(os.path.expanduser(name), trust_remote_code=False)
-    except Exception as error:  # The hub's client and transformers raise many kinds for a wrong name.
-        reason = str(error).strip().partition("\n")[0]
-        raise ConfigError(f"Cannot load the {what} {name!r}: {reason} Name a saved folder or a hub model.") from error
+    from flamingo_data.checkpoints import Checkpoint
 
-
-def _recipe(size: int = 224, mean: Any = CLIP_MEAN, std: Any = CLIP_STD, interpolation: str = "bicubic") -> Recipe:
-    def channels(name: str, values: Any, check: Any) -> tuple[float, ...]:
-        values = values if isinstance(values, (list, tuple)) else [values] * 3
-        if len(values) != 3:
-            raise ConfigError(f"image_processor.{name} must be one number, or three for red, green and blue.")
-        return tuple(check(f"image_processor.{name}", value) for value in values)
-
-    size = checks.whole_number("image_processor.size", size)
-    cubic = checks.choice("image_processor.interpolation", interpolation, ("bicubic", "bilinear")) == "bicubic"
-    normalization = Normalization(channels("mean", mean, checks.number), channels("std", std, checks.positive))
-    return Recipe(size, (size, size), cubic, normalization)
+    load = getattr(transformers, auto_class).from_pretrained
+    return Checkpoint(key, os.path.expanduser(name)).load(load, trust_remote_code=False)

@@ -1,88 +1,163 @@
-"""A config's `sources`."""
+"""A config's `sources`. A new kind is a `SourceConfig` with an entry in `KINDS`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Optional, Union
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from flamingo_data import checks
+from flamingo_data.checks import Count, Flag, Model, Number, Object, PathText, Text
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.sources.patterns import ShardSpec, expand_shards
+from flamingo_data.sources.manifest import ManifestSource
+from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
+from flamingo_data.sources.patterns import expand_shards
 from flamingo_data.sources.source import Source, TarSource
-from flamingo_data.stream.spec import SourceSpec
-from flamingo_data.tasks import make_task
-from flamingo_data.tasks.context import TaskContext
-
-StorageOptions = Mapping[str, Any]
-
-# Each takes the limits, the storage options, and then a source's own keys.
-_KINDS = {
-    "shards": "flamingo_data.config.sources:tar_source",
-    "energon": "flamingo_data.config.energon:energon_source",
-    "manifest": "flamingo_data.config.manifest:manifest_source",
-}
-_COMMON_KEYS = ("name", "weight", "task", "members", "storage_options")
+from flamingo_data.sources.tables import column_name
+from flamingo_data.stores.locations import label_of, scheme_of
 
 
-def make_sources(
-    settings: Any, task: Any, context: TaskContext, limits: Limits, storage_options: StorageOptions | None
-) -> list[SourceSpec]:
-    """`task` serves the sources that have none of their own. A source of weight 0 is left out."""
-    settings = settings if isinstance(settings, (list, tuple)) else [settings]
-    if len(settings) > 1 and all(isinstance(setting, (str, os.PathLike)) for setting in settings):
-        settings = [{"shards": settings}]  # A plain list is a list of shards, not so many sources of equal weight.
-    shared_task = None if task is None else make_task(task, context)
-    sources = []
-    for index, setting in enumerate(settings):
-        where = f"sources[{index}]"
-        options = _as_mapping(where, setting)
-        common = {key: value for key in _COMMON_KEYS if (value := options.pop(key, None)) is not None}
-        if not (weight := checks.number(f"{where}.weight", common.get("weight", 1), 0)):
-            continue
-        shards = make_shard_set(options, limits, common.get("storage_options", storage_options), where)
-        own_task = make_task(common["task"], context, f"{where}.task") if "task" in common else shared_task
-        if own_task is None:
-            raise ConfigError(f"{where} has no task. Set one for all sources, such as 'task: caption', or give it one.")
-        name = checks.string(f"{where}.name", common.get("name", where))
-        sources.append(
-            SourceSpec(name, shards, own_task, weight, _members(f"{where}.members", common.get("members", {})))
-        )
-    if not sources:
-        raise ConfigError("sources needs at least one entry with a weight above 0, such as {shards: data/*.tar}.")
-    return sources
+class TaskConfig(Model, extra="allow"):
+    """A task's `type` and options. The task checks them when it is built."""
+
+    type: Any = None
+    buckets: Any = None
 
 
-def make_shard_set(
-    setting: Any, limits: Limits, storage_options: StorageOptions | None, where: str = "the source"
-) -> Source:
-    options = _as_mapping(where, setting)
-    kinds = [kind for kind in _KINDS if kind in options]
-    if kinds in ([], ["shards"]):
-        checks.known_keys(where, options, [*_KINDS, *_COMMON_KEYS])
-    if len(kinds) != 1:
-        raise ConfigError(f"{where} needs exactly one of the keys {', '.join(_KINDS)}.")
-    if storage_options is not None:
-        storage_options = checks.mapping("storage_options", storage_options)
-    return checks.call_with_options(
-        where, checks.import_object(where, _KINDS[kinds[0]]), options, limits, storage_options
+def _location(text: str) -> str:
+    text = text.removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(text)) if scheme_of(text) == "file" else text
+
+
+TaskSetting = Annotated[
+    Union[Object, TaskConfig, None], BeforeValidator(lambda task: {"type": task} if isinstance(task, str) else task)
+]
+StorageOptions = Optional[dict[str, Any]]
+_Suffix = Annotated[Text, AfterValidator(lambda suffix: suffix.lstrip(".").lower())]
+_Location = Annotated[PathText, AfterValidator(_location)]
+_Patterns = Annotated[
+    Any,
+    BeforeValidator(lambda patterns: list(patterns) if isinstance(patterns, Iterator) else patterns),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
+
+
+class SourceConfig(Model):
+    """The keys that every kind of source has."""
+
+    name: Optional[Text] = Field(None, description="What statistics and messages call it.")
+    weight: Number = Field(1.0, ge=0, description="Its share of the delivered samples; 0 leaves it out.")
+    task: TaskSetting = Field(None, description="Its own task, in place of the loader's.")
+    members: dict[_Suffix, Union[_Suffix, list[_Suffix]]] = Field(
+        {}, description="Each suffix that the task asks for, to its name in the shards: {txt: [caption, alt]}."
     )
+    storage_options: StorageOptions = Field(None, description="In place of the loader's.", repr=False)
+
+    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+        raise NotImplementedError
+
+    @property
+    def patterns(self) -> list[str]:
+        """Its shards as the user wrote them, if it names any."""
+        return []
 
 
-def tar_source(limits: Limits, storage_options: StorageOptions | None, *, shards: ShardSpec) -> Source:
-    return TarSource(expand_shards(shards, limits, storage_options), storage_options)
+class TarSourceConfig(SourceConfig):
+    """WebDataset shards."""
+
+    shards: _Patterns = Field(description="Brace patterns, globs, folders, URLs or pipes; one or a list.")
+
+    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+        return TarSource(expand_shards(self.shards, limits, storage_options), storage_options)
+
+    @property
+    def patterns(self) -> list[str]:
+        return [pattern for pattern in checks.as_list(self.shards) if isinstance(pattern, str)]
 
 
-def _as_mapping(where: str, setting: Any) -> dict[str, Any]:
-    return {"shards": setting} if isinstance(setting, (str, os.PathLike)) else checks.mapping(where, setting)
+class EnergonSourceConfig(SourceConfig):
+    """A folder prepared for Megatron-Energon."""
+
+    energon: PathText = Field(description="The folder that holds .nv-meta.")
+    split: Text = Field("train", description="The part of the split file to read.")
+    dataset_config: Text = Field("dataset.yaml", description="The file in .nv-meta that names the sample type.")
+    split_config: Optional[Text] = Field(None, description="The file in .nv-meta that lists the splits.")
+    run_sample_loader: Flag = Field(False, description="Allow the folder's sample_loader, which is code, to run.")
+
+    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+        from flamingo_data.config.energon import open_energon  # Its sample types import torch.
+
+        return open_energon(self, limits, storage_options)
 
 
-def _members(where: str, setting: Any) -> dict[str, list[str]]:
-    def suffix(value: Any) -> str:
-        return checks.string(where, value).lstrip(".").lower()
+class ManifestSourceConfig(SourceConfig):
+    """A table of loose clips or images, with their captions."""
 
-    return {
-        suffix(wanted): [suffix(name) for name in (names if isinstance(names, (list, tuple)) else [names])]
-        for wanted, names in checks.mapping(where, setting).items()
-    }
+    manifest: _Location = Field(description="A local CSV, JSON, JSONL or Parquet file, or a list of such files.")
+    data_folder: Optional[_Location] = Field(None, description="Where relative paths start; by default beside it.")
+    file_column: Optional[Text] = Field(None, description="The column of paths, if it has an unusual name.")
+    rows_per_shard: Count = Field(256, description="Rows that are dealt to a lane together.")
+
+    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+        """Read the whole manifest now, so that a fault in it shows before training starts."""
+        path, folder = self.manifest, self.data_folder
+        if scheme_of(path) != "file":
+            raise ConfigError(f"manifest must be a local file, not {label_of(path)}. Copy it here; its clips may stay.")
+        if folder and scheme_of(folder) == "pipe":
+            raise ConfigError("data_folder must be a folder or a store's address, not a pipe.")
+        if folder and scheme_of(folder) == "file" and not os.path.isdir(folder):
+            raise ConfigError(f"data_folder {folder} is not a folder. Check the path.")
+        columns = FILE_COLUMNS if self.file_column is None else [column_name(self.file_column)]
+        return ManifestSource(path, manifest_rows(path, folder, columns, limits), self.rows_per_shard, storage_options)
+
+
+#: By the key that tells the kind.
+KINDS: dict[str, type[SourceConfig]] = {
+    "shards": TarSourceConfig,
+    "energon": EnergonSourceConfig,
+    "manifest": ManifestSourceConfig,
+}
+
+
+def _of_its_kind(setting: Any) -> Any:
+    if not isinstance(setting, Mapping):
+        return TarSourceConfig(shards=setting) if isinstance(setting, (str, os.PathLike)) else setting
+    kinds = [KINDS[key] for key in setting if key in KINDS]
+    if not kinds:
+        checks.refuse_unknown(setting, [*KINDS, *SourceConfig.model_fields])
+    if len(kinds) != 1:
+        raise ValueError(f"needs exactly one of the keys {', '.join(KINDS)}.")
+    unset = [key for key in SourceConfig.model_fields if setting.get(key) is None]
+    return kinds[0].model_validate({key: value for key, value in setting.items() if key not in unset})
+
+
+def _listed(setting: Any) -> list[Any]:
+    """A plain list is a list of shards, not so many sources of equal weight."""
+    settings = checks.as_list(setting)
+    is_plain = len(settings) > 1 and all(isinstance(each, (str, os.PathLike)) for each in settings)
+    return [{"shards": settings}] if is_plain else settings
+
+
+Sources = Annotated[list[Annotated[SourceConfig, BeforeValidator(_of_its_kind)]], BeforeValidator(_listed)]
+
+
+def open_sources(
+    configs: Sequence[SourceConfig], limits: Limits, storage_options: StorageOptions
+) -> Iterator[tuple[str, SourceConfig, Source]]:
+    """Each source whose weight is above 0, after its place in the config, such as `sources[0]`."""
+    if not any(config.weight for config in configs):
+        raise ConfigError("sources needs at least one entry with a weight above 0, such as {shards: data/*.tar}.")
+    for index, config in enumerate(configs):
+        if config.weight:
+            options = storage_options if config.storage_options is None else config.storage_options
+            yield f"sources[{index}]", config, config.open(limits, options)
+
+
+def make_sources(settings: Any, *others: Any) -> Any:
+    """Moved to the assembly."""
+    from flamingo_data.config import assembly
+
+    return assembly.make_sources(checks.validate(Sources, settings, "source"), *others)

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from flamingo_data.errors import BadSample
-from flamingo_data.files import BYTE_ORDER_MARKS, decode_text
+from flamingo_data.files import decode_text, encoding_of
 from flamingo_data.limits import Limits
 
 
@@ -19,7 +19,7 @@ def parse_text(data: bytes, limits: Limits) -> str:
 
 def as_utf8(data: bytes) -> bytes:
     """The same text without a byte-order mark."""
-    return _decoded(data).encode() if data.startswith(BYTE_ORDER_MARKS) else data
+    return data if encoding_of(data) == "utf-8" else _decoded(data).encode()
 
 
 def parse_json(data: bytes, limits: Limits) -> Any:

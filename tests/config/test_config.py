@@ -89,7 +89,7 @@ def test_json_with_tabs_is_a_config_too(load):
         ("workers: 0", "batch_size: 8", "line 8: the key 'batch_size' is repeated"),
         ("workers: 0", "a: &a [*a, *a]", "aliases"),
         ("workers: 0", "a: !!python/object/apply:print [1]", "not valid YAML"),
-        ("workers: 0", "state_dir: true", "must be a path"),
+        ("workers: 0", "state_dir: true", "state_dir must be text"),
         ("type: caption", "type: '.a:b'", "cannot be imported"),
         ("# café", "#" + "\u2028" * 20 + "]", "not valid YAML"),
         ("batch_size: 4\n", "", "'batch_size' is missing"),

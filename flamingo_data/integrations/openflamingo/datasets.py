@@ -5,24 +5,25 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Callable
 
 import webdataset
 
 from flamingo_data import checks
+from flamingo_data.checks import Count, Flag, NonNegative, Number, Probability
+from flamingo_data.config.loader import LoaderConfig
+from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.arguments import Arguments
 from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches
 from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.limits import Limits
-from flamingo_data.runtime.controls import Controls
-from flamingo_data.runtime.engine import Engine
+from flamingo_data.loader import Loader
 from flamingo_data.runtime.ranks import find_rank
 from flamingo_data.sources.patterns import ShardSpec, expand_shards
 from flamingo_data.sources.source import TarSource
-from flamingo_data.state.folder import StateDir
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.spec import EPOCH_MODES, ERROR_POLICIES, LoaderSpec, SourceSpec
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.tokens import TokenTask
 
@@ -43,7 +44,7 @@ class SharedEpoch:
 class _LoaderEpoch(SharedEpoch):
     """The epoch of one of our loaders, which keeps its worker in step by itself."""
 
-    def __init__(self, loader: Controls) -> None:
+    def __init__(self, loader: Loader) -> None:
         self._loader = loader
 
     def get_value(self) -> int:
@@ -53,15 +54,26 @@ class _LoaderEpoch(SharedEpoch):
         self._loader.set_epoch(epoch)
 
 
-class FlamingoLoader(Controls, webdataset.WebLoader):
-    """A `WebLoader` whose first stage is our engine in place of a `DataLoader`."""
+class FlamingoLoader(webdataset.WebLoader):
+    """A `WebLoader` whose first stage is a `Loader` in place of a `DataLoader`."""
 
-    def __init__(self, engine: Engine, num_batches: int, num_samples: int) -> None:
-        webdataset.DataPipeline.__init__(self, engine.__iter__)
-        self._engine, self.num_batches, self.num_samples = engine, num_batches, num_samples
+    def __init__(self, loader: Loader, num_samples: int) -> None:
+        webdataset.DataPipeline.__init__(self, loader.__iter__)
+        self._loader, self.num_batches, self.num_samples = loader, len(loader), num_samples
+
+    epoch, batches_done, set_epoch, state_dict, load_state_dict, stats, close = (
+        property(attrgetter(f"_loader.{name}"))
+        for name in ("epoch", "batches_done", "set_epoch", "state_dict", "load_state_dict", "stats", "close")
+    )
 
     def __len__(self) -> int:
         return self.num_batches
+
+    def __enter__(self) -> FlamingoLoader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._loader.close()
 
 
 @dataclass
@@ -107,8 +119,8 @@ def get_laion_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: in
     given = Arguments(args)
     task = LaionBatches(
         _context(given, image_processor, tokenizer),
-        max_tokens=given.checked("laion_max_tokens", checks.whole_number),
-        flip_probability=given.checked("data_flip_probability", checks.probability),
+        max_tokens=given.checked("laion_max_tokens", Count),
+        flip_probability=given.checked("data_flip_probability", Probability),
     )
     return _data_info(given, "laion", "image_text", task, epoch, floor)
 
@@ -117,11 +129,11 @@ def get_mmc4_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: int
     given = Arguments(args)
     task = Mmc4Batches(
         _context(given, image_processor, tokenizer),
-        sim_threshold=given.checked("mmc4_textsim_threshold", checks.number),
-        min_num_images=given.checked("mmc4_min_num_images", checks.whole_number, 0, default=1),
-        max_num_images=given.checked("mmc4_max_num_images", checks.whole_number, default=6),
-        max_tokens=given.checked("mmc4_max_tokens", checks.whole_number),
-        flip_probability=given.checked("data_flip_probability", checks.probability),
+        sim_threshold=given.checked("mmc4_textsim_threshold", Number),
+        min_num_images=given.checked("mmc4_min_num_images", NonNegative, default=1),
+        max_num_images=given.checked("mmc4_max_num_images", Count, default=6),
+        max_tokens=given.checked("mmc4_max_tokens", Count),
+        flip_probability=given.checked("data_flip_probability", Probability),
     )
     return _data_info(given, "mmc4", "mmc4", task, epoch, floor)
 
@@ -133,54 +145,32 @@ def get_dataset_size(shards: ShardSpec) -> tuple[int | None, int]:
 
 
 def _context(given: Arguments, image_processor: Any, tokenizer: Any) -> TaskContext:
-    return TaskContext(tokenizer, image_processor, fast_decode=given.checked("data_fast_decode", checks.flag))
+    return TaskContext(tokenizer, image_processor, fast_decode=given.checked("data_fast_decode", Flag))
 
 
 def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, epoch: int, floor: bool) -> DataInfo:
     task.encoder.required_pad_id()  # Fails now, and not at the first batch.
-    limits, storage_options = Limits.of(given.get("data_limits")), given.get("data_storage_options")
-    shards = TarSource(expand_shards(given.required(f"{name}_shards"), limits, storage_options), storage_options)
-    batch_size = given.checked(f"batch_size_{name}", checks.whole_number)
-    workers = given.checked("workers", checks.whole_number, 0, default=1)
-    rank, world_size = find_rank(given.get("rank"), given.get("world_size"))
+    source = TarSourceConfig(name=f"{name}_shards", shards=given.required(f"{name}_shards"), task=task)
+    batch_size = given.checked(f"batch_size_{name}", Count)
+    config = LoaderConfig.of({"workers": 1, **given.loader_keys(), "sources": source, "batch_size": batch_size})
+    _, world_size = find_rank(config.rank, config.world_size)
 
-    flag = f"train_num_samples_{name}"
-    samples = given.checked(flag, checks.whole_number) if given.get(flag) else shards.count_samples(ReadContext(limits))
+    if given.get(flag := f"train_num_samples_{name}"):
+        samples = given.checked(flag, Count)
+    else:
+        samples = source.open(config.limits, config.storage_options).count_samples(ReadContext(config.limits))
     if samples is None:
         raise ConfigError(
             f"The size of {name}_shards is not recorded beside them. Pass --{flag}, the samples in an epoch, "
             "or record the size with 'flamingo-data validate SHARDS --write-sizes'."
         )
-    num_batches = count_batches(samples, batch_size, world_size, workers, floor)
+    num_batches = count_batches(samples, batch_size, world_size, config.workers, floor)
     if not num_batches:
         raise ConfigError(
             f"An epoch would have no batches: {samples} samples do not give a batch of {batch_size} to each of "
-            f"{max(1, workers)} workers on {world_size} ranks. Raise --{flag}, or lower the batch size or the workers."
+            f"{max(1, config.workers)} workers on {world_size} ranks. Raise --{flag}, or lower the batch size or the "
+            "workers."
         )
-
-    spec = LoaderSpec(
-        [SourceSpec(f"{name}_shards", shards, task)],
-        collator=task,
-        epoch_length=num_batches,
-        seed=given.checked("seed", checks.whole_number, None, default=0),
-        workers=workers,
-        resampled=given.checked("dataset_resampled", checks.flag, default=False),
-        epoch_mode=given.checked("data_epoch_mode", checks.choice, EPOCH_MODES),
-        window_bytes=given.checked("data_window_bytes", checks.whole_number),
-        limits=limits,
-        on_shard_error=given.checked("data_on_shard_error", checks.choice, ERROR_POLICIES),
-        on_task_error=given.checked("data_on_task_error", checks.choice, ERROR_POLICIES),
-    )
-    state_dir = given.get("data_state_dir")
-    engine = Engine(
-        spec,
-        batch_size=batch_size,
-        rank=rank,
-        world_size=world_size,
-        lanes=given.get("data_lanes"),
-        epoch=epoch,
-        state_dir=StateDir(state_dir, dataset_type) if state_dir else None,
-        start_method=given.get("data_start_method"),
-    )
-    loader = FlamingoLoader(engine, num_batches, num_batches * batch_size * world_size)
-    return DataInfo(loader, shared_epoch=_LoaderEpoch(loader))
+    epoch = checks.validate(NonNegative, epoch, "epoch")
+    loader = Loader._of(config.changed(batches_per_epoch=num_batches), dataset_type, epoch)
+    return DataInfo(FlamingoLoader(loader, num_batches * batch_size * world_size), shared_epoch=_LoaderEpoch(loader))

@@ -16,7 +16,8 @@ from PIL import Image
 
 from flamingo_data.errors import Skip
 from flamingo_data.media.decoding import to_rgb
-from flamingo_data.task import IMAGE_SUFFIXES, Sample
+from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.task import Sample
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.mmc4 import Mmc4Task

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.order.layout import Layout, divisors
@@ -38,17 +36,13 @@ class Cluster:
     """Making one checks a subject's settings, so that a mistake shows before any shard is counted."""
 
     def __init__(self, subject: Subject) -> None:
-        def whole(name: str, least: int = 1) -> int | None:
-            value = subject.keys.get(name)
-            return None if value is None else checks.whole_number(name, value, least)
-
-        self._subject, self._batches = subject, whole("batches_per_epoch")
-        self._world_size, self._workers = whole("world_size") or 1, whole("workers", 0) or 1
-        self._batch_size = None if _has_buckets(subject.keys) else whole("batch_size")
-        if self._batch_size is None and not _has_buckets(subject.keys):
+        config = subject.config
+        self._subject, self._batches, self._world_size = subject, config.batches_per_epoch, config.world_size or 1
+        if config.batch_size is None and not config.has_buckets:
             raise ConfigError(f"The plan for {subject.name} needs its batch size. Pass --batch-size.")
-        self._lanes = Layout.chosen(whole("lanes"), 0, self._world_size, self._batch_size).lanes
-        self._rows_are_samples = bool(self._batch_size) and subject.keys.get("packing") in (None, False)
+        self._batch_size = None if config.has_buckets else config.batch_size
+        self._lanes = Layout.chosen(config.lanes, 0, self._world_size, self._batch_size).lanes
+        self._rows_are_samples = not (config.has_buckets or config.packs)
         if not self._rows_are_samples and (subject.samples_per_epoch or not self._batches):
             raise ConfigError(f"With packing or buckets, {subject.name} must give an epoch as batches_per_epoch.")
 
@@ -56,7 +50,7 @@ class Cluster:
         """`samples` holds each source's count."""
         subject, batches = self._subject, self._batches
         if subject.samples_per_epoch or not batches:
-            workers = 1 if subject.is_config else self._workers
+            workers = 1 if subject.is_config else subject.config.workers
             wanted = subject.samples_per_epoch or sum(samples)
             batches = count_batches(wanted, self._batch_size or 1, self._world_size, workers)
         per_batch = self._batch_size if self._rows_are_samples else trial and trial.samples_per_batch
@@ -90,10 +84,3 @@ def unequal_batches(laion: EpochPlan, mmc4: EpochPlan) -> Problem | None:
         f"{mmc4.batches_per_rank:,}. --train_num_samples_laion {fitting} would match MMC4's."
     )
     return Problem("unequal_batches", f"{laion.loader} and {mmc4.loader}", detail)
-
-
-def _has_buckets(keys: Mapping[str, Any]) -> bool:
-    sources = keys.get("sources")
-    owners = [keys, *(sources if isinstance(sources, list) else [sources])]
-    tasks = (owner.get("task") for owner in owners if isinstance(owner, Mapping))
-    return any(isinstance(task, Mapping) and task.get("buckets") for task in tasks)

@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from flamingo_data.limits import Limits
-from flamingo_data.sources.patterns import expand_shards
-from flamingo_data.sources.source import Source, TarSource
+from flamingo_data.config.files import read_config
+from flamingo_data.config.loader import LoaderConfig
+from flamingo_data.config.sources import open_sources
+from flamingo_data.sources.source import Source
 
 
 class Data(NamedTuple):
@@ -16,28 +17,36 @@ class Data(NamedTuple):
 
     name: str
     shards: Source
-    weight: float = 1.0
+    weight: float
 
 
 @dataclass
 class Subject:
     name: str
+    config: LoaderConfig
     sources: list[Data]
-    #: The shards as the user wrote them.
-    patterns: Sequence[str]
-    #: Keywords of `Loader`.
-    keys: dict[str, Any]
     #: Takes the place of `batches_per_epoch`.
     samples_per_epoch: int | None = None
     #: A config describes a `Loader`. Anything else is taken for `get_data`, whose epochs depend on its workers.
     is_config: bool = False
 
     @property
-    def limits(self) -> Limits:
-        return Limits.of(self.keys.get("limits"))
+    def keys(self) -> dict[str, Any]:
+        return dict(self.config)
 
 
 def subject_of_shards(name: str, patterns: Sequence[str], keys: Mapping[str, Any], samples: int | None) -> Subject:
     """With no patterns, only the length of an epoch can be worked out."""
-    sources = [Data(name, TarSource(expand_shards(patterns, Limits())))] if patterns else []
-    return Subject(name, sources, patterns, {"sources": {"name": name, "shards": list(patterns)}, **keys}, samples)
+    config = LoaderConfig.of({"sources": {"name": name, "shards": list(patterns)}, "workers": 1, **keys})
+    return Subject(name, config, _data(config) if patterns else [], samples)
+
+
+def subject_of_config(path: str, changes: Mapping[str, Any], samples: int | None) -> Subject:
+    """Its `processes` change no result, and might not fit the workers in `changes`."""
+    config = LoaderConfig.of(read_config(path), path).changed(**changes, processes=None)
+    return Subject(path, config, _data(config), samples, is_config=True)
+
+
+def _data(config: LoaderConfig) -> list[Data]:
+    opened = open_sources(config.sources, config.limits, config.storage_options)
+    return [Data(source.name or where, shards, source.weight) for where, source, shards in opened]

@@ -92,7 +92,7 @@ class Validation:
         return report
 
     def _cluster(self, subject: Subject) -> Cluster | None:
-        return Cluster(subject) if self.plans and not subject.keys.get("evaluate") else None
+        return Cluster(subject) if self.plans and not subject.config.evaluate else None
 
     def _trier(self, subject: Subject) -> Any:
         if not (self.deep and subject.sources):
@@ -110,7 +110,7 @@ class Validation:
 
     def _count(self, source: Data, subject: Subject, report: Report) -> list[int]:
         with self.progress_bar("Counting", len(source.shards), "shards") as advance:
-            survey = survey_shards(source.shards, workers=self.jobs, limits=subject.limits, on_shards=advance)
+            survey = survey_shards(source.shards, workers=self.jobs, limits=subject.config.limits, on_shards=advance)
         report.shards += len(source.shards)
         report.samples += survey.samples
         report.problems += survey.problems
@@ -120,8 +120,9 @@ class Validation:
             report.layouts.update(count.layouts)
         if shards := _plain_tars(source):
             report.problems += _unfinished(shards)
-            reading = ReadContext(subject.limits)
-            found = size_check.size_problems(shards, survey, reading, subject.patterns)
+            reading = ReadContext(subject.config.limits)
+            patterns = [pattern for each in subject.config.sources for pattern in each.patterns]
+            found = size_check.size_problems(shards, survey, reading, patterns)
             # Writing settles wrong counts, but a lost shard is still reported this last time.
             report.problems += [problem for problem in found if not self.write_sizes or problem.kind == "missing"]
             if self.write_sizes:
@@ -151,10 +152,10 @@ def _unfinished(shards: TarSource) -> list[Problem]:
 def _unknown_length(subject: Subject) -> list[Problem]:
     """We have counted the samples, but the loader will not: it takes an epoch's length from what is recorded."""
     problems = []
-    if subject.is_config and not (subject.samples_per_epoch or subject.keys.get("batches_per_epoch")):
+    if subject.is_config and not (subject.samples_per_epoch or subject.config.batches_per_epoch):
         for source in subject.sources:
             with suppress(ConfigError):  # A broken sizes.json is already listed.
-                if not source.shards.count_samples(ReadContext(subject.limits)):
+                if not source.shards.count_samples(ReadContext(subject.config.limits)):
                     detail = "its size is not recorded. Pass --write-sizes, or set batches_per_epoch."
                     problems.append(Problem("no_epoch_length", source.name, detail))
     return problems
