@@ -18,7 +18,6 @@ from flamingo_data.stream.spec import LoaderSpec, SourceSpec
 from flamingo_data.task import BucketedTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.tokens import TokenTask
 
 
 class Assembly(NamedTuple):
@@ -94,11 +93,7 @@ def _collator(sources: Sequence[SourceSpec], packing: PackingConfig | None) -> T
     if any(isinstance(other, BucketedTask) != isinstance(first, BucketedTask) for other in others):
         raise ConfigError("Sources with buckets cannot be mixed with sources without. Give all of them buckets.")
     task = first.mixed_with(others) if others else first
-    if not packing:
-        return task
-    if not isinstance(task, TokenTask):
-        raise ConfigError(f"packing needs a task of text with images, which {type(task).__name__} is not.")
-    return task.with_rows_of(packing.max_tokens, packing.max_images)
+    return task.with_rows_of(packing.max_tokens, packing.max_images) if packing else task
 
 
 def _epoch_length(config: LoaderConfig, sources: Sequence[SourceSpec], collator: Task, world_size: int) -> int:
