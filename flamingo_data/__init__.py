@@ -15,7 +15,8 @@ _EXPORTS = {
     "errors": ["BadSample", "FlamingoDataError", "Skip"],
     "runtime.ranks": ["gather_states"],
     "stream.stats": ["flatten_stats", "sum_stats"],
-    "task": ["Sample", "Task"],
+    "task": ["PackableTask", "Sample", "Task"],
+    "tasks.images": ["ImageTask"],
     "integrations.openflamingo.arguments": ["add_data_args"],
     "integrations.openflamingo.datasets": [
         "DataInfo",
@@ -64,8 +65,10 @@ if TYPE_CHECKING:
     from flamingo_data.runtime.ranks import gather_states as gather_states
     from flamingo_data.stream.stats import flatten_stats as flatten_stats
     from flamingo_data.stream.stats import sum_stats as sum_stats
+    from flamingo_data.task import PackableTask as PackableTask
     from flamingo_data.task import Sample as Sample
     from flamingo_data.task import Task as Task
+    from flamingo_data.tasks.images import ImageTask as ImageTask
     from flamingo_data.text.embedding import TextEmbedder as TextEmbedder
     from flamingo_data.text.labels import make_labels as make_labels
 else:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flamingo_data.media.pixels import Normalization
+from flamingo_data.media.transform import ImageTransform
 
 
 class Strip(NamedTuple):
@@ -28,7 +29,7 @@ class Prompt(NamedTuple):
 
 
 class Document(NamedTuple):
-    """One example of text with images, in the loader's tokenizer and image processor."""
+    """One example of text with images."""
 
     key: str
     ids: list[int]
@@ -37,6 +38,8 @@ class Document(NamedTuple):
     images: list[torch.Tensor]
     #: The tokens that stand for each image.
     places: list[range]
+    tokenizer: Any
+    transform: ImageTransform
 
 
 class Row(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import decode_image
 from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.media.pixels import Normalization
 from flamingo_data.randomness import uniform
 from flamingo_data.sources.records import Record
 from flamingo_data.text.parsing import parse_json, parse_text
@@ -21,6 +23,7 @@ from flamingo_data.text.parsing import parse_json, parse_text
 T = TypeVar("T")
 
 _DEFAULT_LIMITS = Limits()
+_BLOCK_IMAGES_PER_ROW = 4
 
 
 class Sample(Mapping[str, bytes]):
@@ -97,6 +100,8 @@ class Task(ABC):
 
     #: How many samples a worker takes at a time. Make it 1 if an example is slow or large.
     samples_per_job = 8
+    #: What `Loader.normalize` does to this task's uint8 images, if not what the image processor would.
+    normalization: Normalization | None = None
 
     @abstractmethod
     def prepare(self, sample: Sample) -> Any:
@@ -105,10 +110,6 @@ class Task(ABC):
     def prepare_all(self, samples: list[Sample]) -> list[Any]:
         """What `attempt` makes of each sample of one job. A task overrides this only to be faster."""
         return [attempt(self.prepare, sample, sample) for sample in samples]
-
-    def finish(self, unfinished: Any) -> Any:
-        """What is left to do once a `BucketedTask`'s batch is full. Other tasks finish in `prepare`."""
-        return unfinished
 
     def collate(self, examples: list[Any]) -> Any:
         """Return a batch. NumPy arrays in its dicts, lists and tuples reach the trainer as tensors."""
@@ -126,6 +127,10 @@ class Task(ABC):
         """The rows of a batch that `collate` made, for a preview. With None, it is shown field by field."""
         return None
 
+    def threshold_variants(self) -> dict[float, Task]:
+        """For validation: this task at its threshold, then at others, for one sample. Examples have `images`."""
+        return {}
+
     def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> PackableTask:
         """The task that packs rows with these budgets, and collates them."""
         raise ConfigError(
@@ -135,8 +140,9 @@ class Task(ABC):
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         """The task that collates when the examples of `others` share batches with this one's."""
+        steps = ("collate", "collate_packed", "cost") if isinstance(self, PackableTask) else ("collate",)
         for other in others:
-            if type(other).collate is not type(self).collate:
+            if any(getattr(type(other), step, None) is not getattr(type(self), step) for step in steps):
                 raise ConfigError(
                     f"{type(self).__name__} and {type(other).__name__} make different kinds of batch, "
                     "so their sources cannot be mixed. Give each a loader of its own."
@@ -151,23 +157,36 @@ class Pieces(list[Any]):
 class PackableTask(Task):
     """Several of its examples can share one row of a batch."""
 
-    @abstractmethod
-    def budget(self) -> tuple[int, ...]:
-        """What fits in a row. The first amount is the one to fill, such as tokens."""
+    _budget: tuple[int, int]
 
     @abstractmethod
-    def block_budget(self, rows: int) -> tuple[int, ...]:
+    def cost(self, example: Any) -> int | tuple[int, ...]:
+        """The tokens that an example takes of a row, or its tokens and its images."""
+
+    @abstractmethod
+    def collate_packed(self, rows: list[list[Any]]) -> Any:
+        """Return a batch from rows of examples, each within `budget`."""
+
+    def budget(self) -> tuple[int, int]:
+        """The tokens and the images that fit in a row."""
+        return self._budget
+
+    def block_budget(self, rows: int) -> tuple[int, int]:
         """A block of about `rows` rows ends once it has one of these amounts."""
+        # Every lane holds a block of decoded images, so rows of many images make for a shorter block.
+        tokens, images = self.budget()
+        return rows * tokens, min(rows * images, _BLOCK_IMAGES_PER_ROW * max(rows, images))
 
-    @abstractmethod
     def packing_options(self) -> list[Any]:
         """What decides the rows, beyond `options`."""
+        return [*self.budget()]
 
-    @abstractmethod
-    def cost(self, example: Any) -> tuple[int, ...]: ...
-
-    @abstractmethod
-    def collate_packed(self, rows: list[list[Any]]) -> Any: ...
+    def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> PackableTask:
+        if max_tokens is None:
+            raise ConfigError(f"{type(self).__name__} has no row length. Write 'packing: {{max_tokens: 2048}}'.")
+        packer = copy.copy(self)
+        packer._budget = max_tokens, max_images or max_tokens
+        return packer
 
 
 class BucketedTask(Task):
@@ -231,7 +250,9 @@ def run_task(
 
 
 def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Any:
-    """What `task.finish` makes of what `prepare` returned: an example, a `Skip`, or an error to raise."""
+    """Do what `run_task` has left, if anything. Return an example, a `Skip`, or an error to raise."""
+    if not isinstance(task, BucketedTask) or isinstance(unfinished, (Skip, FlamingoDataError)):
+        return unfinished
     return _apply_error_policy(attempt(task.finish, unfinished, Sample(key, {}, shard=shard)), skip_errors)
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, Union
 
 import numpy as np
 
-from flamingo_data import checks
+from flamingo_data.checks import Count, Model
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image, image_size
@@ -14,32 +14,36 @@ from flamingo_data.media.pixels import resize
 from flamingo_data.media.recipes import CLIP_MEAN
 from flamingo_data.media.transform import ImageTransform, Processed
 
-_MODES = ("square", "pad", "keep")
+_Mode = Literal["square", "pad", "keep"]
 # A long strip is shrunk before it is padded, or a small file could become gigabytes.
 _LONGEST_PADDED_SIDE = 4096
+
+
+class AspectOptions(Model):
+    mode: _Mode
+    short_side: Count = 224
+    long_side: Count = 448
+
+
+AspectSetting = Union[_Mode, AspectOptions]
 
 
 class Aspect:
     """`square` is the processor as it is, `pad` squares the image first, and `keep` resizes without a crop."""
 
-    def __init__(
-        self, transform: ImageTransform, processor: Any, *, mode: str, short_side: int = 224, long_side: int = 448
-    ) -> None:
-        self.transform, self.mode = transform, checks.choice("aspect", mode, _MODES)
-        self.short_side = checks.whole_number("aspect.short_side", short_side)
-        self.long_side = checks.whole_number("aspect.long_side", long_side, self.short_side)
-        if mode == "keep" and not transform.recipe:
+    def __init__(self, setting: AspectSetting, transform: ImageTransform, processor: Any) -> None:
+        given = AspectOptions(mode=setting) if isinstance(setting, str) else setting
+        self.transform, self.mode = transform, given.mode
+        self.short_side, self.long_side = given.short_side, given.long_side
+        if self.long_side < self.short_side:
+            raise ConfigError(f"aspect.long_side must be at least {self.short_side}, not {self.long_side}.")
+        if self.mode == "keep" and not transform.recipe:
             raise ConfigError(
                 "aspect 'keep' needs an image processor that only resizes, centre-crops and normalises, "
                 "such as CLIP's. Use one of that kind, or aspect 'pad'."
             )
         mean = transform.recipe.normalization.mean if transform.recipe else _mean_of(processor)
         self._fill = np.clip([int(255 * channel) for channel in np.broadcast_to(mean, 3)], 0, 255)
-
-    @classmethod
-    def of(cls, setting: Any, transform: ImageTransform, processor: Any) -> Aspect:
-        options = {"mode": setting} if isinstance(setting, str) else setting
-        return checks.call_with_options("aspect", cls, options, transform, processor)
 
     def options(self) -> Any:
         return [self.mode, self.short_side, self.long_side] if self.mode == "keep" else self.mode
@@ -63,7 +67,7 @@ class Aspect:
         return sizes.pop() if len(sizes) == 1 else None
 
     def measure(self, data: Bytes, limits: Limits) -> tuple[int, int]:
-        """The size that `keep` gives this image, from its header. A rotated image has the two sides swapped."""
+        """The size that `keep` gives this image, from its header."""
         return self._kept_size(*image_size(data, limits))
 
     def _kept_size(self, height: int, width: int) -> tuple[int, int]:

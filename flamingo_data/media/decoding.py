@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple, Union
+from contextlib import contextmanager, suppress
+from typing import Any, Callable, NamedTuple, Union
 
 import numpy as np
 import simplejpeg
@@ -38,21 +38,22 @@ class Decoded(NamedTuple):
 
 def decode_image(data: Bytes, limits: Limits, least_side: int = 0) -> Decoded:
     """Decode, or raise `BadSample`. Given `least_side`, a JPEG may come at a reduced scale no smaller than that."""
-    size = plain_jpeg_size(data)
-    if size:
+    return plan_decoding(data, limits, least_side)()
+
+
+def plan_decoding(data: Bytes, limits: Limits, least_side: int = 0) -> Callable[[], Decoded]:
+    """`decode_image` in two steps. For a plain JPEG, the second runs next to no Python."""
+    if size := _plain_jpeg_size(data):
         check_size(*size, limits)
-        if (pixels := decode_plain_jpeg(data, size, least_side)) is not None:
-            return Decoded(pixels, *size)
-    pixels = np.asarray(open_image(data, limits))
-    return Decoded(pixels, *pixels.shape[:2])
 
+    def decode() -> Decoded:
+        if size:
+            with suppress(ValueError):  # Pillow can tell libjpeg-turbo's harmless complaints from real damage.
+                return Decoded(_reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data), *size)
+        pixels = np.asarray(open_image(data, limits))
+        return Decoded(pixels, *pixels.shape[:2])
 
-def decode_plain_jpeg(data: Bytes, size: tuple[int, int], least_side: int) -> Pixels | None:
-    """None if libjpeg-turbo has any complaint. Pillow can tell harmless ones from real damage."""
-    try:
-        return _reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data)
-    except ValueError:
-        return None
+    return decode
 
 
 def _reduced(data: Bytes, height: int, width: int, least_side: int) -> Pixels:
@@ -73,9 +74,9 @@ def open_image(data: Bytes, limits: Limits) -> Image.Image:
 
 
 def image_size(data: Bytes, limits: Limits) -> tuple[int, int]:
-    """Height and width as stored, before any EXIF rotation, from the header alone."""
+    """Height and width when upright, from the header alone."""
     with _as_bad_sample():
-        height, width = plain_jpeg_size(data) or _identify(bytes(data)).size[::-1]
+        height, width = _plain_jpeg_size(data) or _upright_size(_identify(bytes(data)))
     check_size(height, width, limits)
     return height, width
 
@@ -128,7 +129,16 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def plain_jpeg_size(data: Bytes) -> tuple[int, int] | None:
+def _upright_size(image: Any) -> tuple[int, int]:
+    # Only some versions of Pillow have turned a TIFF's size already.
+    width, height = (image.tag_v2[256], image.tag_v2[257]) if image.format == "TIFF" else image.size
+    with suppress(Exception):  # As in `_upright`. A PNG's own `getexif` would decode it.
+        if Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8):
+            return width, height
+    return height, width
+
+
+def _plain_jpeg_size(data: Bytes) -> tuple[int, int] | None:
     """Height and width of an 8-bit grey or colour JPEG that needs no rotation; None for anything else."""
     if data[:3] != _JPEG_MAGIC:
         return None

@@ -5,7 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from flamingo_data.media.pixels import Crop, Normalization
+import numpy as np
+import torch
+from PIL import Image
+
+from flamingo_data.media.decoding import to_rgb
+from flamingo_data.media.pixels import Crop, Normalization, resize
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
@@ -24,6 +29,14 @@ class Recipe:
     normalization: Normalization = Normalization(CLIP_MEAN, CLIP_STD)  # noqa: RUF009 (it is frozen)
     #: Where an odd margin puts the crop: torchvision rounds half to even, transformers rounds down.
     crop_rounds_down: bool = False
+    #: Whether a call leaves out the normalisation.
+    uint8: bool = False
+
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        """As an image processor of its own: (3, H, W)."""
+        size, crop = self.geometry(image.height, image.width)
+        pixels = torch.from_numpy(resize(np.asarray(to_rgb(image)), size, crop, cubic=self.cubic))
+        return pixels if self.uint8 else self.normalization(pixels)
 
     def geometry(self, height: int, width: int) -> tuple[tuple[int, int], Crop]:
         """The size that an image is resized to, and the part of that which is kept."""
@@ -63,12 +76,12 @@ def _from_steps(transforms: Any) -> Recipe | None:
     usual = [name for name in ("Resize", "CenterCrop", "ToTensor", "Normalize") if name in by_name]
     if names != usual or "ToTensor" not in names or by_name["Resize"].max_size is not None:
         return None
-    resize, crop, normalize = by_name["Resize"], by_name.get("CenterCrop"), by_name.get("Normalize")
-    size = [resize.size] if isinstance(resize.size, int) else list(resize.size)
+    scale, crop, normalize = by_name["Resize"], by_name.get("CenterCrop"), by_name.get("Normalize")
+    size = [scale.size] if isinstance(scale.size, int) else list(scale.size)
     return Recipe(
         size=size[0] if len(size) == 1 else (size[0], size[1]),
         crop=(crop.size[0], crop.size[1]) if crop else None,
-        cubic=_IS_CUBIC[getattr(resize.interpolation, "value", resize.interpolation)],
+        cubic=_IS_CUBIC[getattr(scale.interpolation, "value", scale.interpolation)],
         normalization=_normalization(normalize.mean, normalize.std) if normalize else Normalization(),
     )
 

@@ -15,15 +15,7 @@ from PIL import Image
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
-from flamingo_data.media.decoding import (
-    Bytes,
-    Decoded,
-    Pixels,
-    check_size,
-    decode_image,
-    decode_plain_jpeg,
-    plain_jpeg_size,
-)
+from flamingo_data.media.decoding import Bytes, Decoded, Pixels, plan_decoding
 from flamingo_data.media.pixels import Normalization, resize
 from flamingo_data.media.recipes import Recipe, is_from_transformers, recognise
 from flamingo_data.randomness import permutation
@@ -69,22 +61,9 @@ class ImageTransform:
         return self.plan(data, limits, flip)()
 
     def plan(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
-        """`load` in two steps. For a plain JPEG, the second runs next to no Python."""
-
-        def load_anything() -> Processed:
-            return self._apply(decode_image(data, limits, self.least_side), flip)
-
-        if not (self.recipe and (size := plain_jpeg_size(data))):
-            return load_anything
-        check_size(*size, limits)
-        resized, crop = self.recipe.geometry(*size)
-        cubic = self.recipe.cubic
-
-        def load_plain_jpeg() -> Processed:
-            pixels = decode_plain_jpeg(data, size, self.least_side)
-            return load_anything() if pixels is None else resize(pixels, resized, crop, cubic=cubic, flip=flip)
-
-        return load_plain_jpeg
+        """`load` in two steps: reading the header, and then the work on pixels."""
+        decode = plan_decoding(data, limits, self.least_side)
+        return lambda: self._apply(decode(), flip)
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""
@@ -97,14 +76,14 @@ class ImageTransform:
         result = _call(self._processor, image.pixels)
         return np.ascontiguousarray(result[..., ::-1] if flip else result)
 
-    def batch(self, slots: Slots, leading_shape: Sequence[int]) -> Deferred:
-        """Images as one (*leading_shape, 3, H, W) tensor. Zeros fill each None, and pad smaller images."""
+    def batch(self, slots: Slots, leading_shape: Sequence[int] = ()) -> Deferred:
+        """Images as one (N, 3, H, W) or (*leading_shape, 3, H, W) tensor. Zeros fill each None, and pad the smaller."""
         normalization = self.recipe.normalization if self.recipe and not self.uint8 else None
-        return Deferred(_stack, list(slots), tuple(leading_shape), normalization, self._blank)
+        return Deferred(_stack, list(slots), tuple(leading_shape or [len(slots)]), normalization, self._blank)
 
     def stack(self, slots: Slots) -> torch.Tensor:
         """`batch`, at once."""
-        deferred = self.batch(slots, [len(slots)])
+        deferred = self.batch(slots)
         return deferred.function(BufferPool(), *deferred.arguments)
 
 
@@ -171,8 +150,7 @@ def _probing() -> Iterator[None]:
 
 def _agrees(recipe: Recipe, processor: Any, pixels: Pixels) -> bool:
     theirs = _call(processor, pixels)
-    fused = resize(pixels, *recipe.geometry(*pixels.shape[:2]), cubic=recipe.cubic)
-    ours = recipe.normalization(torch.from_numpy(fused)).numpy()
+    ours = recipe(Image.fromarray(pixels)).numpy()
     if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
         return False
     grey_levels = np.abs(theirs - ours).max(axis=(1, 2)) * 255 * np.array(recipe.normalization.std)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+from dataclasses import replace
 from typing import Any
 
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
+from flamingo_data.media.recipes import Recipe, is_from_transformers
 from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.images import ImageTask
 
 # By name, so that a task's libraries load only when it is used.
 BUILT_IN = {
@@ -24,20 +28,45 @@ BUILT_IN = {
 def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
     """From a `Task`, a type's name, or a mapping of `type` and options. A user's type is written `module:Class`."""
     if isinstance(setting, Task):
-        return setting
+        return _with_transform(setting, context)
     if isinstance(setting, type):
         raise ConfigError(f"{where} must be an instance, not a class: write {setting.__name__}().")
     options = {"type": setting} if isinstance(setting, str) else checks.mapping(where, setting)
     if "type" not in options:
         raise ConfigError(f"The key 'type' is missing in {where}. Valid types: {', '.join(BUILT_IN)}.")
-    name = checks.string(f"{where}.type", options.pop("type"))
+    name = checks.validate(checks.Text, options.pop("type"), f"{where}.type")
     if ":" not in name:
         factory = checks.import_object(where, BUILT_IN[checks.choice(f"{where}.type", name, BUILT_IN)])
-        return checks.call_with_options(f"{where} ({name})", factory, options, context)
+        return checks.call_with_options(f"{where} ({name})", factory, options, context, path=where)
 
     factory = checks.import_object(f"{where}.type", name)
     if not (isinstance(factory, type) and issubclass(factory, Task)):
         raise ConfigError(f"{where}.type {name!r} must name a subclass of flamingo_data.Task.")
-    offered = {"tokenizer": context.tokenizer, "image_processor": context.image_processor}
-    wanted = {key: value for key, value in offered.items() if key in inspect.signature(factory).parameters}
-    return checks.call_with_options(f"{where} ({name})", factory, {**wanted, **options})
+    wanted = inspect.signature(factory).parameters
+    if "tokenizer" in wanted:
+        options.setdefault("tokenizer", context.tokenizer)
+    if "image_processor" in wanted and "image_processor" not in options:
+        options["image_processor"] = _callable_processor(context, wanted["image_processor"])
+    task = checks.call_with_options(f"{where} ({name})", factory, options, path=where)
+    return _with_transform(task, context, isinstance(options.get("image_processor"), Recipe))
+
+
+def _callable_processor(context: TaskContext, parameter: inspect.Parameter) -> Any:
+    processor = context.image_processor
+    if context.uint8_images and not is_from_transformers(processor) and (recipe := context.transform.recipe):
+        return replace(recipe, uint8=True)
+    # A task that gives the parameter a default has its own way to do without.
+    return Recipe() if processor is None and parameter.default is parameter.empty else processor
+
+
+def _with_transform(task: Task, context: TaskContext, has_recipe: bool = False) -> Task:
+    if isinstance(task, ImageTask):
+        if not hasattr(task, "transform"):
+            task = copy.copy(task)  # The user's object may serve another loader too.
+            task.transform = context.transform
+    elif context.uint8_images and not (has_recipe or task.normalization):
+        raise ConfigError(
+            f"uint8_images cannot reach the images of {type(task).__name__}. "
+            "Derive it from flamingo_data.ImageTask, or turn the option off."
+        )
+    return task

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Callable
 
-from flamingo_data import checks
+from flamingo_data.checks import Count, Probability, checked
 from flamingo_data.errors import Skip
 from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.transform import Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.tokens import Example, Shape, TokenTask
+from flamingo_data.tasks.tokens import Example, Shape, TokenTask, at_least
 from flamingo_data.text.labels import IGNORED
 from flamingo_data.text.parsing import parse_text
 
@@ -23,10 +23,11 @@ _Settled = tuple[Example, Callable[[], Processed]]
 class CaptionTask(TokenTask):
     samples_per_job = 16
 
-    def __init__(self, context: TaskContext, *, max_tokens: int = 32, flip_probability: float = 0.5) -> None:
+    @checked
+    def __init__(self, context: TaskContext, *, max_tokens: Count = 32, flip_probability: Probability = 0.5) -> None:
         self.format = ChunkFormat(context.encoder)
-        self.max_tokens = checks.whole_number("max_tokens", max_tokens, self.format.fewest_tokens)
-        self.flip_probability = checks.probability("flip_probability", flip_probability)
+        self.max_tokens = at_least(self.format.fewest_tokens, max_tokens, "max_tokens")
+        self.flip_probability = flip_probability
         super().__init__(context, Shape(self.max_tokens, max_images=1))
 
     def prepare(self, sample: Sample) -> Example:
@@ -61,7 +62,7 @@ class CaptionTask(TokenTask):
         data, flip = sample.member(IMAGE_SUFFIXES, "no_image"), sample.chance(self.flip_probability, "flip")
         return Example(sample.key, ids, labels, []), self.transform.plan(data, sample.limits, flip)
 
-    def image_token_ids(self) -> list[int]:
+    def image_token_ids(self, height: int, width: int) -> list[int]:
         return [self.format.image_id]
 
     def options(self) -> dict[str, Any]:

@@ -8,8 +8,6 @@ from typing import Callable
 import numpy as np
 
 from flamingo_data.errors import BadSample
-from flamingo_data.media.transform import Processed
-from flamingo_data.tasks.tokens import Example
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE, TextEncoder
 from flamingo_data.text.labels import IGNORED, inside_chunks
 
@@ -43,10 +41,9 @@ class ChunkFormat:
             raise BadSample("forged_marker", f"the tokenizer turns part of the text into {IMAGE}")
         return count
 
-    def example(self, key: str, ids: list[int], images: list[Processed]) -> Example:
+    def labels(self, ids: list[int]) -> list[int]:
         array = np.array(ids)
-        labels = np.where(inside_chunks(array, self.image_id, self.end_id), array, IGNORED)
-        return Example(key, ids, labels.tolist(), images)
+        return np.where(inside_chunks(array, self.image_id, self.end_id), array, IGNORED).tolist()
 
     def split(self, text: str, max_tokens: int, max_images: int, note: Callable[[str], None]) -> list[list[int]]:
         """Tokenise a whole `document` into pieces that fit, each of whole chunks. No image is lost.

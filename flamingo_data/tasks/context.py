@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from flamingo_data.errors import ConfigError
+from flamingo_data.errors import MissingTokenizerError
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.text.encoder import TextEncoder
@@ -26,7 +26,9 @@ class TaskContext:
     @cached_property
     def encoder(self) -> TextEncoder:
         if self.tokenizer is None:
-            raise ConfigError("This task needs a tokenizer. Pass one, or name it in the config: 'tokenizer: NAME'.")
+            raise MissingTokenizerError(
+                "This task needs a tokenizer. Pass one, or name it in the config: 'tokenizer: NAME'."
+            )
         return TextEncoder(self.tokenizer)
 
     @cached_property

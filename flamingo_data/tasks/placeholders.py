@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, Optional, Union
 
-from flamingo_data import checks
+from flamingo_data.checks import Count, Flag, Model, Text, as_list
 from flamingo_data.errors import BadSample, ConfigError
-from flamingo_data.limits import Limits
-from flamingo_data.media.aspect import Aspect
+from flamingo_data.media.aspect import Aspect, AspectSetting
+from flamingo_data.task import Sample
+from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.tokens import Shape, TokenTask
 from flamingo_data.text.encoder import IMAGE, TextEncoder
 from flamingo_data.text.labels import IGNORED
 
 #: Start, patch and end.
 NEVA_TOKENS = ("<extra_id_4>", "<extra_id_3>", "<extra_id_5>")
 LLAMA_3_TOKENS = ("<|reserved_special_token_4|>", "<|reserved_special_token_3|>", "<|reserved_special_token_5|>")
+
+
+class PlaceholderOptions(Model):
+    tokens: Union[Text, list[Text], None] = None
+    patch_size: Optional[Count] = None
+    mlp_downsample: Flag = False
+    use_im_start_end: Flag = False
+
+
+PlaceholderSetting = Union[Text, list[Text], PlaceholderOptions, None]
 
 
 class Cut(NamedTuple):
@@ -33,55 +46,36 @@ class Placeholders:
     """A text is tokenised with one `marker` for each image, and `cut` expands those."""
 
     def __init__(
-        self,
-        encoder: TextEncoder,
-        aspect: Aspect,
-        patch_tokens: Sequence[str],
-        *,
-        tokens: str | Sequence[str] | None = None,
-        patch_size: int | None = None,
-        mlp_downsample: bool = False,
-        use_im_start_end: bool = False,
+        self, setting: PlaceholderSetting, encoder: TextEncoder, aspect: Aspect, patch_tokens: Sequence[str]
     ) -> None:
-        self._aspect = aspect
-        self._patch_size = None if patch_size is None else checks.whole_number("placeholder.patch_size", patch_size)
-        self._downsamples = checks.flag("placeholder.mlp_downsample", mlp_downsample)
-        self._ends_are_extra = checks.flag("placeholder.use_im_start_end", use_im_start_end)
-        if (mlp_downsample or use_im_start_end) and not patch_size:
+        given = setting if isinstance(setting, PlaceholderOptions) else PlaceholderOptions(tokens=setting)
+        self._given, self._aspect = given, aspect
+        if (given.mlp_downsample or given.use_im_start_end) and not given.patch_size:
             raise ConfigError("placeholder.mlp_downsample and placeholder.use_im_start_end need a patch_size.")
-        self.tokens = _checked_tokens((patch_tokens if patch_size else IMAGE) if tokens is None else tokens)
-        if use_im_start_end and len(self.tokens) == 1:
+        self.tokens = as_list((patch_tokens if given.patch_size else IMAGE) if given.tokens is None else given.tokens)
+        if len(self.tokens) not in (1, 3):
+            raise ConfigError(
+                f"placeholder.tokens must be one token, or three: start, patch and end, not {self.tokens}."
+            )
+        if given.use_im_start_end and len(self.tokens) == 1:
             raise ConfigError("placeholder.use_im_start_end needs three placeholder.tokens: start, patch and end.")
         self.marker = self.tokens[len(self.tokens) // 2]
         self._marker_id = encoder.token_id(self.marker)
         self.token_ids = [encoder.token_id(token) for token in self.tokens]
         #: Every image's ids, or None if they depend on its size.
-        self.fixed_ids = self._fixed_ids() if patch_size else self.token_ids
-
-    @classmethod
-    def of(cls, setting: Any, encoder: TextEncoder, aspect: Aspect, patch_tokens: Sequence[str]) -> Placeholders:
-        options = {"tokens": setting} if isinstance(setting, (str, list, tuple)) else setting or {}
-        return checks.call_with_options("placeholder", cls, options, encoder, aspect, patch_tokens)
+        self.fixed_ids = self._fixed_ids() if given.patch_size else self.token_ids
 
     def options(self) -> dict[str, Any]:
-        return {
-            "tokens": self.tokens,
-            "patch_size": self._patch_size,
-            "mlp_downsample": self._downsamples,
-            "use_im_start_end": self._ends_are_extra,
-            "length": len(self.fixed_ids) if self.fixed_ids else None,
-        }
+        return {**dict(self._given), "tokens": self.tokens, "length": len(self.fixed_ids) if self.fixed_ids else None}
 
-    def check_room(self, max_tokens: Any) -> int:
-        length = len(self.fixed_ids or self.token_ids)
-        if checks.whole_number("max_tokens", max_tokens) <= length:
+    def check_room(self, max_tokens: int) -> None:
+        if max_tokens <= (length := len(self.fixed_ids or self.token_ids)):
             raise ConfigError(f"max_tokens is {max_tokens}, and one image takes {length}. Raise it to fit some text.")
-        return int(max_tokens)
 
-    def ids_for(self, image: bytes, limits: Limits) -> list[int]:
+    def ids_for(self, sample: Sample, suffix: str) -> list[int]:
         if self.fixed_ids:
             return self.fixed_ids
-        size = self._aspect.measure(image, limits)
+        size = self._aspect.measure(sample[suffix], sample.limits)
         if ids := self.ids_at(*size):
             return ids
         raise BadSample("extreme_aspect_ratio", f"at {size[1]}x{size[0]} pixels it has too few whole patches")
@@ -121,21 +115,45 @@ class Placeholders:
             )
         if ids := self._expanded(*size):
             return ids
-        raise ConfigError(f"placeholder.patch_size {self._patch_size} is too large for {size[1]}x{size[0]} images.")
+        raise ConfigError(
+            f"placeholder.patch_size {self._given.patch_size} is too large for {size[1]}x{size[0]} images."
+        )
 
     def _expanded(self, height: int, width: int) -> list[int]:
         """Nothing, if that leaves no patch token."""
-        rows, columns = (side // (self._patch_size or side) for side in (height, width))
-        patches = (rows + 1) // 2 * ((columns + 1) // 2) if self._downsamples else rows * columns
+        rows, columns = (side // (self._given.patch_size or side) for side in (height, width))
+        patches = (rows + 1) // 2 * ((columns + 1) // 2) if self._given.mlp_downsample else rows * columns
         if len(self.token_ids) == 1:
             return self.token_ids * patches
         start, patch, end = self.token_ids
-        patches -= 0 if self._ends_are_extra else 2
+        patches -= 0 if self._given.use_im_start_end else 2
         return [start, *[patch] * patches, end] if patches > 0 else []
 
 
-def _checked_tokens(tokens: Any) -> list[str]:
-    listed = checks.as_list(tokens)
-    if len(listed) not in (1, 3):
-        raise ConfigError(f"placeholder.tokens must be one token, or three: start, patch and end. It is {tokens!r}.")
-    return [checks.string("placeholder.tokens", token) for token in listed]
+class PlaceholderTask(TokenTask):
+    """What conversations and interleaved documents share."""
+
+    def __init__(
+        self,
+        context: TaskContext,
+        shape: Shape,
+        aspect: AspectSetting,
+        placeholder: PlaceholderSetting,
+        patch_tokens: Sequence[str],
+    ) -> None:
+        self.aspect = Aspect(aspect, context.transform, context.image_processor)
+        self.placeholders = Placeholders(placeholder, context.encoder, self.aspect, patch_tokens)
+        self.placeholders.check_room(shape.max_tokens)
+        super().__init__(context, replace(shape, frame_axis=True, image_sizes=self.aspect.mode == "keep"))
+
+    def image_token_ids(self, height: int, width: int) -> list[int]:
+        return self.placeholders.ids_at(height, width)
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "max_tokens": self.shape.max_tokens,
+            "max_images": self.shape.max_images,
+            "placeholder": self.placeholders.options(),
+            "aspect": self.aspect.options(),
+            "tokenizer": self.encoder.fingerprint(),  # It decides what fits, and so which samples pass.
+        }

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import copy
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from flamingo_data import checks
+from flamingo_data.descriptions import Row
 from flamingo_data.media.buffers import Deferred
 from flamingo_data.media.transform import Processed
 from flamingo_data.task import PackableTask, Task
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.images import ImageTask
+from flamingo_data.tasks.token_rows import describe_row
 from flamingo_data.text.labels import IGNORED
 
 _FEWEST_CAPTION_TOKENS = 4
-_BLOCK_IMAGES_PER_ROW = 4
 
 
 @dataclass
@@ -44,44 +48,46 @@ class Shape:
     image_sizes: bool = False
 
 
-class TokenTask(PackableTask):
+class TokenTask(ImageTask, PackableTask):
+    _mixed_in: Sequence[TokenTask] = ()
+
     def __init__(self, context: TaskContext, shape: Shape) -> None:
         self.encoder, self.transform, self.shape = context.encoder, context.transform, shape
 
-    def image_token_ids(self) -> list[int]:
-        """The ids that stand for one image, in order."""
-        raise NotImplementedError
+    @abstractmethod
+    def image_token_ids(self, height: int, width: int) -> list[int]:
+        """The ids that stand for one processed image of this size, in order."""
+
+    def describe(self, batch: Any) -> list[Row] | None:
+        if type(self).collate is not TokenTask.collate:  # A subclass may make batches of another form.
+            return None
+        return [describe_row(batch, row, [self, *self._mixed_in]) for row in range(len(batch["keys"]))]
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         super().mixed_with(others)
-        shapes = [vars(task.shape).values() for task in (self, *others) if isinstance(task, TokenTask)]
         widest = copy.copy(self)
-        widest.shape = Shape(*map(max, zip(*shapes)))
+        widest._mixed_in = [task for task in others if isinstance(task, TokenTask)]
+        widest.shape = Shape(*map(max, zip(*(vars(task.shape).values() for task in (self, *widest._mixed_in)))))
         return widest
 
     def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> TokenTask:
-        """The task that collates packed rows with these budgets. By default they are those of one example."""
+        """By default the budgets are those of one example."""
         tokens, images = self.budget()
-        tokens = checks.whole_number("packing.max_tokens", max_tokens or tokens, tokens)
+        tokens = at_least(tokens, max_tokens or tokens, "packing.max_tokens")
         # A budget of one image would pack nothing.
         roomy = images if images > 1 else max(1, tokens // _FEWEST_CAPTION_TOKENS)
-        images = checks.whole_number("packing.max_images", max_images or roomy, images)
+        images = at_least(images, max_images or roomy, "packing.max_images")
         packer = copy.copy(self)
         packer.shape = replace(self.shape, max_tokens=tokens, max_images=images)
         return packer
 
-    def budget(self) -> tuple[int, ...]:
+    def budget(self) -> tuple[int, int]:
         return self.shape.max_tokens, self.shape.max_images
-
-    def block_budget(self, rows: int) -> tuple[int, ...]:
-        # Every lane holds a block of decoded images, so rows of many images make for a shorter block.
-        tokens, images = self.budget()
-        return rows * tokens, min(rows * images, _BLOCK_IMAGES_PER_ROW * max(rows, images))
 
     def packing_options(self) -> list[Any]:
         return [*self.budget(), self.encoder.fingerprint()]
 
-    def cost(self, example: Example) -> tuple[int, ...]:
+    def cost(self, example: Example) -> tuple[int, int]:
         return len(example.ids), len(example.images)
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
@@ -125,6 +131,11 @@ class TokenTask(PackableTask):
     def image_batch(self, examples: list[Example], slots: int) -> Deferred:
         padded = [image for example in examples for image in (*example.images, *[None] * (slots - len(example.images)))]
         return self.transform.batch(padded, [len(examples), slots, *[1] * self.shape.frame_axis])
+
+
+def at_least(least: int, value: Any, name: str) -> int:
+    """For a bound that follows from the tokenizer or from another option."""
+    return int(checks.validate(Annotated[checks.Integer, Field(ge=least)], value, name))
 
 
 def pad(rows: Sequence[Sequence[int]], filler: int, length: int | None = None) -> tuple[Any, Any]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
-from flamingo_data import checks
+from flamingo_data.checks import Flag, Model, Text
 from flamingo_data.errors import ConfigError
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.labels import IGNORED
@@ -24,32 +23,26 @@ class Round(NamedTuple):
     label: str
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(Model):
     """A chat is `start`, and then rounds joined by `between`. Each round is
 
     `before_user`, the question, `before_answer`, the answer, `after_answer`. The last two are trained on.
     """
 
-    start: str = ""
-    before_user: str = ""
-    before_answer: str = ""
-    after_answer: str = "{eos}"
-    between: str = ""
+    start: Text = ""
+    before_user: Text = ""
+    before_answer: Text = ""
+    after_answer: Text = "{eos}"
+    between: Text = ""
     #: Fills `{system}` in `start`.
-    system: str = ""
+    system: Text = ""
     #: Fills `{label_line}` in `before_answer`, if the answer has a `{label}` or there is a default.
-    label_line: str = ""
-    default_label: str = ""
-    strips_questions: bool = False
-    drops_leading_answer: bool = False
+    label_line: Text = ""
+    default_label: Text = ""
+    strips_questions: Flag = False
+    drops_leading_answer: Flag = False
     #: There is one round, and of its question only the images are kept.
-    images_only: bool = False
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            check = checks.flag if field.type == "bool" else checks.string
-            check(f"template.{field.name}", getattr(self, field.name))
+    images_only: Flag = False
 
 
 _ASSISTANT = (
@@ -106,7 +99,7 @@ TEMPLATES = {
     ),
     "nvgpt": _NVGPT,
     "nv_steerlm": _NVGPT,
-    "nv_dpo": replace(_NVGPT, system="\n", default_label=""),
+    "nv_dpo": _NVGPT.model_copy(update={"system": "\n", "default_label": ""}),
 }
 
 

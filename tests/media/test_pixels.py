@@ -12,7 +12,9 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from flamingo_data import FlamingoDataError, Loader
+from flamingo_data.limits import Limits
 from flamingo_data.media import pixels
+from flamingo_data.media.decoding import decode_image, image_size
 from flamingo_data.media.transform import ImageTransform
 from tests.support.flamingo import MEAN, STD, clip_processor, grey_levels
 from tests.support.shards import encode, picture, write_tar
@@ -84,7 +86,7 @@ def test_any_other_processor_is_called_as_it_is(processor, workers, tokenizer, t
     ("processor", "options", "message"),
     [
         (transforms.Resize(8), {}, "ToTensor"),
-        (3, {}, "must be a callable"),
+        (3, {}, "image_processor must be"),
         (np.array, {}, "channels, height, width"),
         (transforms.Normalize(MEAN, STD), {}, "fails on an RGB PIL image"),
         (transforms.PILToTensor(), {"uint8_images": True}, "uint8_images needs"),
@@ -143,3 +145,13 @@ def test_the_kernel_and_the_fallback_give_the_same_pixels(sides, cubic, flip, se
     finally:
         pixels.kernel.use_simd(True)
     assert run() == fallback
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_the_size_in_the_header_is_that_of_the_upright_image(kind):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        data = encode(picture(size=(48, 40)), kind, exif=exif)
+        upright = (48, 40) if orientation > 4 else (40, 48)
+        assert image_size(data, Limits()) == decode_image(data, Limits()).pixels.shape[:2] == upright

@@ -209,7 +209,7 @@ def test_placeholders_expand_to_patches(template, options, expected):
     task = make(template, side=336, placeholder={"patch_size": 14, **options})
     example = task.prepare(chat("(<image>)", "a", images=[9]))
     assert f"({expected})" in decode(task, example.ids)
-    assert decode(task, task.image_token_ids()) == expected
+    assert decode(task, task.image_token_ids(224, 224)) == expected
     assert len(trained(task, example)) == 1
 
 
@@ -323,7 +323,7 @@ def test_keep_resizes_without_a_crop_and_batches_with_sizes():
     assert batch["images"].shape == (4, 1, 1, 3, 448, 448)
     assert batch["image_sizes"][:, 0].tolist() == list(sizes.values())
     for example, image, (height, width) in zip(examples, batch["images"][:, 0, 0, 0], sizes.values()):
-        assert example.ids.count(task.image_token_ids()[0]) == (height // 14) * (width // 14)
+        assert example.ids.count(task.image_token_ids(224, 224)[0]) == (height // 14) * (width // 14)
         assert image[:height, :width].all()
         assert image.count_nonzero() == height * width
     assert reason(task, chat("<image>", "a", images=[picture(9, 900, 10)])) == "extreme_aspect_ratio"

@@ -159,7 +159,7 @@ def test_splitting_loses_no_image_and_no_text(options, kind):
     assert [shade for piece in pieces for shade in shades(piece)] == list(range(9))
     text = "".join(task.encoder.tokenizer.decode(piece.ids, skip_special_tokens=True) for piece in pieces)
     assert text.replace(" ", "") == "Acatonamat." * 18
-    first, last = task.image_token_ids()[0], task.image_token_ids()[-1]
+    first, last = task.image_token_ids(224, 224)[0], task.image_token_ids(224, 224)[-1]
     for piece in pieces:
         assert len(piece.ids) == len(piece.labels) <= 24
         assert piece.ids.count(first) == piece.ids.count(last) == len(piece.images) <= 2

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Optional, Union
 
 from flamingo_data import checks
+from flamingo_data.checks import Count, Text, checked
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.media.aspect import Aspect
+from flamingo_data.media.aspect import AspectSetting
 from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.conversation.turns import ASSISTANT, SYSTEM, USER, Turn, read_turns
+from flamingo_data.tasks.images import image_suffixes
 from flamingo_data.tasks.interleaved import InterleavedTask
-from flamingo_data.tasks.members import image_suffixes
-from flamingo_data.tasks.placeholders import LLAMA_3_TOKENS, NEVA_TOKENS, Placeholders
+from flamingo_data.tasks.placeholders import LLAMA_3_TOKENS, NEVA_TOKENS, PlaceholderSetting, PlaceholderTask
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask
 from flamingo_data.text.chat_template import ChatTemplateWriter
 from flamingo_data.text.templates import TEMPLATES, Round, Template, TemplateWriter
@@ -33,38 +33,37 @@ _ADVICE = {
 }
 
 
-class ConversationTask(TokenTask):
+class ConversationTask(PlaceholderTask):
+    @checked
     def __init__(
         self,
         context: TaskContext,
         *,
-        template: str | Mapping[str, Any] = "v1",
-        system: str | None = None,
-        max_tokens: int = 2048,
-        max_images: int = 16,
-        placeholder: Any = None,
-        aspect: Any = "square",
-        caption_prompts: Sequence[str] = _PROMPTS,
+        template: Union[Text, Template] = "v1",
+        system: Optional[Text] = None,
+        max_tokens: Count = 2048,
+        max_images: Count = 16,
+        placeholder: PlaceholderSetting = None,
+        aspect: AspectSetting = "square",
+        caption_prompts: Union[Text, list[Text], tuple[Text, ...]] = _PROMPTS,
     ) -> None:
-        encoder = context.encoder
-        self.template = template if isinstance(template, str) else "custom"
-        self.aspect = Aspect.of(aspect, context.transform, context.image_processor)
+        self.template = "custom"
+        if isinstance(template, str):
+            self.template = checks.choice("template", template, [*TEMPLATES, "tokenizer"])
         patch_tokens = LLAMA_3_TOKENS if template == "llama_3" else NEVA_TOKENS
-        self.placeholders = Placeholders.of(placeholder, encoder, self.aspect, patch_tokens)
+        super().__init__(context, Shape(max_tokens, max_images), aspect, placeholder, patch_tokens)
+        tokens = self.placeholders.tokens
         self.writer = (
-            ChatTemplateWriter(encoder, self.placeholders.tokens)
+            ChatTemplateWriter(self.encoder, tokens)
             if template == "tokenizer"
-            else TemplateWriter(_template(template), encoder, self.placeholders.tokens)
+            else TemplateWriter(TEMPLATES[template] if isinstance(template, str) else template, self.encoder, tokens)
         )
-        self.system = None if system is None else encoder.clean(checks.string("system", system))
+        self.system = None if system is None else self.encoder.clean(system)
         if self.system is not None and not self.writer.takes_system:
             raise ConfigError(f"Template {self.template!r} has no system prompt. Leave 'system' out.")
-        prompts = [caption_prompts] if isinstance(caption_prompts, str) else caption_prompts
-        if not (isinstance(prompts, (list, tuple)) and prompts):
-            raise ConfigError(f"caption_prompts must be a list of one or more texts, not {caption_prompts!r}.")
-        self.caption_prompts = [checks.string("caption_prompts", prompt) for prompt in prompts]
-        shape = Shape(self.placeholders.check_room(max_tokens), checks.whole_number("max_images", max_images))
-        super().__init__(context, replace(shape, frame_axis=True, image_sizes=self.aspect.mode == "keep"))
+        self.caption_prompts = checks.as_list(caption_prompts)
+        if not self.caption_prompts:
+            raise ConfigError("caption_prompts must be a list of one or more texts, not an empty one.")
 
     def prepare(self, sample: Sample) -> Example:
         suffixes = image_suffixes(sample)
@@ -77,12 +76,11 @@ class ConversationTask(TokenTask):
         rounds = self._rounds(turns)
 
         ids, labels = self.writer.encode(system, rounds, self.shape.max_tokens)
-        images = [sample[suffix] for suffix in suffixes[: self.shape.max_images]]
-        expansions = [self.placeholders.ids_for(image, sample.limits) for image in images]
+        expansions = [self.placeholders.ids_for(sample, suffix) for suffix in suffixes[: self.shape.max_images]]
         cut = self.placeholders.cut(ids, labels, expansions, self.shape.max_tokens)
         if not cut.trains():
             raise Skip("nothing_to_train", "no answer begins within max_tokens and max_images")
-        pixels = [self.aspect.load(image, sample.limits) for image in images[: cut.images]]
+        pixels = [self.aspect.load(sample[suffix], sample.limits) for suffix in suffixes[: cut.images]]
         if cut.used < len(ids):
             sample.note("truncated")
         if len(turns) % 2:
@@ -115,21 +113,14 @@ class ConversationTask(TokenTask):
     def _text(self, turn: Turn) -> str:
         return self.placeholders.marker.join(map(self.encoder.clean, turn.texts))
 
-    def image_token_ids(self) -> list[int]:
-        return self.placeholders.fixed_ids or self.placeholders.token_ids
-
     def options(self) -> dict[str, Any]:
-        wording = self.encoder.tokenizer.chat_template if self.template == "tokenizer" else asdict(self.writer.template)
+        wording = self.encoder.tokenizer.chat_template if self.template == "tokenizer" else dict(self.writer.template)
         return {
             "type": "conversation",
             "template": f"{self.template}:{_digest(wording)}",
             "system": _digest(self.system),
-            "max_tokens": self.shape.max_tokens,
-            "max_images": self.shape.max_images,
-            "placeholder": self.placeholders.options(),
-            "aspect": self.aspect.options(),
             "caption_prompts": _digest(self.caption_prompts),
-            "tokenizer": self.encoder.fingerprint(),  # It decides whether an answer fits.
+            **super().options(),
         }
 
     def advice(self, skipped: Mapping[str, int]) -> str:
@@ -143,15 +134,9 @@ class ConversationTask(TokenTask):
 def make_conversation_task(context: TaskContext, **options: Any) -> TokenTask:
     """NeVA counts `interleaved` among its templates. Here that is a task of its own."""
     if options.get("template") != "interleaved":
-        return checks.call_with_options("the conversation task", ConversationTask, options, context)
+        return checks.call_with_options("the conversation task", ConversationTask, options, context, path="")
     del options["template"]
     return checks.call_with_options("template 'interleaved'", InterleavedTask, {"format": "neva", **options}, context)
-
-
-def _template(setting: Any) -> Template:
-    if isinstance(setting, Mapping):
-        return checks.call_with_options("template", Template, setting)
-    return TEMPLATES[checks.choice("template", setting, [*TEMPLATES, "tokenizer"])]
 
 
 def _digest(wording: object) -> str:

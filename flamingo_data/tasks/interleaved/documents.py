@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.task import Sample
-from flamingo_data.tasks.members import image_suffixes
+from flamingo_data.tasks.images import image_suffixes
 from flamingo_data.text.encoder import TextEncoder
 
 # OBELICS puts this paragraph where one page holds several articles.

@@ -39,8 +39,7 @@ class OpenFlamingoFormat:
                 del pieces[0][-1 - len(self._encoder.suffix)]
                 note("truncated")
         self._chunks.count_images([token for ids in pieces for token in ids], len(expansions))
-        labels = (self._chunks.example("", ids, []).labels for ids in pieces)
-        return [Cut(ids, row, ids.count(self._chunks.image_id), len(ids)) for ids, row in zip(pieces, labels)]
+        return [Cut(ids, self._chunks.labels(ids), ids.count(self._chunks.image_id), len(ids)) for ids in pieces]
 
 
 class NevaFormat:

@@ -17,8 +17,6 @@ from flamingo_data.tasks.mmc4.embedded import Payload, Record
 from flamingo_data.text.encoder import TextEncoder
 
 _SMALLEST_IMAGE_BYTES = 11_000
-# Each broken image costs a new layout of the whole document.
-_MOST_BROKEN_IMAGES = 100
 _PLACEHOLDER = re.compile(r"(_!_IMAGE\d+_!_)")
 
 
@@ -51,7 +49,6 @@ class Page:
         self._sentences, self._encoder, self._threshold = sentences, encoder, threshold
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
-        _check_broken(without)
         candidates = [index for index in self._candidates if index not in without]
         similarity = self._similarity[candidates]
         rows, columns = linear_sum_assignment(-similarity)
@@ -81,7 +78,6 @@ class Chat:
         ]
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
-        _check_broken(without)
         runs = [[self._texts[0]]]
         images: list[int] = []
         for index, text in enumerate(self._texts[1:]):
@@ -93,11 +89,6 @@ class Chat:
                 runs.append([])
             runs[-1].append(text)
         return Layout(OPENING.join(self._encoder.clean("".join(run)) for run in runs), images)
-
-
-def _check_broken(images: Collection[int]) -> None:
-    if len(images) > _MOST_BROKEN_IMAGES:
-        raise BadSample("corrupt_image", f"over {_MOST_BROKEN_IMAGES} of its images are broken")
 
 
 def _matrix(rows: Any, images: int, sentences: int, limits: Limits) -> NDArray[np.float64]:

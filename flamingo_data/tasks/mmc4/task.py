@@ -2,44 +2,47 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
+from functools import cache
 from itertools import islice
 from typing import Any
 
-from flamingo_data import checks
+from flamingo_data.checks import Count, NonNegative, Number, Probability, checked
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.transform import Processed
-from flamingo_data.task import Pieces, Sample
+from flamingo_data.task import Pieces, Sample, Task
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.mmc4.embedded import Payload, Record
+from flamingo_data.tasks.images import lay_out_and_load
+from flamingo_data.tasks.mmc4.embedded import Record
 from flamingo_data.tasks.mmc4.layouts import Chat, Layout, Page
-from flamingo_data.tasks.tokens import Example, Shape, TokenTask
+from flamingo_data.tasks.tokens import Example, Shape, TokenTask, at_least
+
+_USUAL_THRESHOLDS = (0.15, 0.2, 0.22, 0.24, 0.26, 0.28, 0.3, 0.35)
 
 
 class Mmc4Task(TokenTask):
     samples_per_job = 4
 
+    @checked
     def __init__(
         self,
         context: TaskContext,
         *,
-        sim_threshold: float = 0.24,
-        min_num_images: int = 1,
-        max_num_images: int = 6,
-        max_tokens: int = 256,
-        flip_probability: float = 0.5,
-        single_image_drop_probability: float = 0.5,
+        sim_threshold: Number = 0.24,
+        min_num_images: NonNegative = 1,
+        max_num_images: Count = 6,
+        max_tokens: Count = 256,
+        flip_probability: Probability = 0.5,
+        single_image_drop_probability: Probability = 0.5,
     ) -> None:
-        self.format = ChunkFormat(context.encoder)
-        self.sim_threshold = checks.number("sim_threshold", sim_threshold)
-        self.min_num_images = checks.whole_number("min_num_images", min_num_images, 0)
-        self.max_num_images = checks.whole_number("max_num_images", max_num_images)
-        if self.min_num_images > self.max_num_images:
+        if min_num_images > max_num_images:
             raise ConfigError(f"min_num_images ({min_num_images}) must not exceed max_num_images ({max_num_images}).")
-        self.max_tokens = checks.whole_number("max_tokens", max_tokens, self.format.fewest_tokens)
-        self.flip_probability = checks.probability("flip_probability", flip_probability)
-        self.drop_probability = checks.probability("single_image_drop_probability", single_image_drop_probability)
+        self.format = ChunkFormat(context.encoder)
+        self.sim_threshold, self.min_num_images, self.max_num_images = sim_threshold, min_num_images, max_num_images
+        self.max_tokens = at_least(self.format.fewest_tokens, max_tokens, "max_tokens")
+        self.flip_probability, self.drop_probability = flip_probability, single_image_drop_probability
         self.splits = context.split_documents
         super().__init__(context, Shape(self.max_tokens, self.max_num_images, fixed_tokens=True, fixed_images=True))
 
@@ -51,27 +54,35 @@ class Mmc4Task(TokenTask):
         source = (
             Chat(record, self.encoder) if is_chat else Page(record, self.encoder, sample.limits, self.sim_threshold)
         )
-        loaded: dict[int, Processed] = {}
         faults: dict[int, BadSample] = {}
-        while True:
-            try:
-                layout = source.layout(None if self.splits else self.max_num_images, faults)
-                pieces, counts = self._tokenise(layout, sample, is_chat)
-            except Skip as skip:
-                if faults and skip.reason != "single_image_dropped":
-                    raise next(iter(faults.values())) from None  # That, not the filter, is what lost the document.
-                raise
-            shown = layout.images[: sum(counts)]
-            if self._load(shown, source.payloads, sample, loaded, faults):
-                break
+
+        def lay_out() -> tuple[list[list[int]], list[int]]:
+            layout = source.layout(None if self.splits else self.max_num_images, faults)
+            pieces, count = self._tokenise(layout, sample, is_chat)
+            return pieces, layout.images[:count]
+
+        def load(image: int) -> Processed:
+            if (payload := source.payloads[image]) is None:
+                raise BadSample("missing_image", "a placeholder has no image in image_map")
+            flip = sample.chance(self.flip_probability, "flip", image)
+            return self.transform.load(payload.decode(), sample.limits, flip)
+
+        try:
+            pieces, images = lay_out_and_load(lay_out, load, faults)
+        except Skip as skip:
+            if faults and skip.reason != "single_image_dropped":
+                raise next(iter(faults.values())) from None  # That, not the filter, is what lost the document.
+            raise
         for fault in faults.values():
             sample.note(fault.reason)
-        images = (loaded[index] for index in shown)
-        examples = [self.format.example(sample.key, ids, list(islice(images, n))) for ids, n in zip(pieces, counts)]
+        examples = [
+            Example(sample.key, ids, self.format.labels(ids), list(islice(images, ids.count(self.format.image_id))))
+            for ids in pieces
+        ]
         return Pieces(examples) if self.splits else examples[0]
 
-    def _tokenise(self, layout: Layout, sample: Sample, is_chat: bool) -> tuple[list[list[int]], list[int]]:
-        """The ids of each piece, and its number of images."""
+    def _tokenise(self, layout: Layout, sample: Sample, is_chat: bool) -> tuple[list[list[int]], int]:
+        """The ids of each piece, and the number of images in them."""
         if len(layout.images) == 1 and self.min_num_images:  # Spares the tokenizer half of such documents.
             self._check_count(1, sample, is_chat)
         text = self.format.document(layout.text)
@@ -84,7 +95,7 @@ class Mmc4Task(TokenTask):
         self._check_count(count, sample, is_chat)
         if count == 1 and not is_chat and pieces[-1][-1] == self.format.image_id:
             raise Skip("image_is_last_token")
-        return pieces, [ids.count(self.format.image_id) for ids in pieces]
+        return pieces, count
 
     def _check_count(self, count: int, sample: Sample, is_chat: bool) -> None:
         if count < self.min_num_images:
@@ -92,27 +103,15 @@ class Mmc4Task(TokenTask):
         if count == 1 and not is_chat and sample.chance(self.drop_probability, "single_image"):
             raise Skip("single_image_dropped")
 
-    def _load(
-        self,
-        shown: list[int],
-        payloads: list[Payload | None],
-        sample: Sample,
-        loaded: dict[int, Processed],
-        faults: dict[int, BadSample],
-    ) -> bool:
-        """Add the images to `loaded`, or stop at the first that fails and add it to `faults`."""
-        for index in (index for index in shown if index not in loaded):
-            try:
-                if (payload := payloads[index]) is None:
-                    raise BadSample("missing_image", "a placeholder has no image in image_map")
-                flip = sample.chance(self.flip_probability, "flip", index)
-                loaded[index] = self.transform.load(payload.decode(), sample.limits, flip)
-            except BadSample as fault:
-                faults[index] = fault
-                return False
-        return True
+    def threshold_variants(self) -> dict[float, Task]:
+        transform: Any = copy.copy(self.transform)
+        transform.load = cache(self.transform.load)  # They decode each image once between them.
+        variants = {threshold: copy.copy(self) for threshold in (self.sim_threshold, *_USUAL_THRESHOLDS)}
+        for threshold, variant in variants.items():
+            variant.sim_threshold, variant.transform = threshold, transform
+        return {**variants}
 
-    def image_token_ids(self) -> list[int]:
+    def image_token_ids(self, height: int, width: int) -> list[int]:
         return [self.format.image_id]
 
     def options(self) -> dict[str, Any]:

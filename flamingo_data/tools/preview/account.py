@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from flamingo_data.tools.preview.documents import meter
 from flamingo_data.tools.preview.fields import worded
 from flamingo_data.tools.preview.markup import Html, clipped, joined, tag
+from flamingo_data.tools.preview.rows import meter
 
 _MOST_ENTRIES = 30
 _OPEN_REASONS = 3

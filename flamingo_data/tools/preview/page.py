@@ -5,21 +5,17 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib import resources
 from itertools import islice
-from typing import Any, Callable
+from typing import Any
 
 from flamingo_data.limits import MB
 from flamingo_data.loader import Loader
-from flamingo_data.tasks.features import FeaturesTask
-from flamingo_data.tasks.tokens import TokenTask
-from flamingo_data.tasks.video.task import BucketedVideoTask, VideoTask
 from flamingo_data.tools.preview.account import panels
-from flamingo_data.tools.preview.clips import Videos, feature_rows
-from flamingo_data.tools.preview.documents import KINDS, Documents
 from flamingo_data.tools.preview.fields import Fields, count_rows, describe, flatten
 from flamingo_data.tools.preview.markup import OPENING, Html, Room, clipped, tag
+from flamingo_data.tools.preview.rows import KINDS, Cards, count_positions
 
 #: For the batches. The part that crosses it and the side of the page come on top.
 MOST_BYTES = 16 * MB
@@ -31,24 +27,10 @@ class Page:
     def __init__(self, loader: Loader, title: str, rows: int) -> None:
         self._loader, self._title, self._most_rows = loader, clipped(title), rows
         self._room = Room(MOST_BYTES)
-        self._documents: Documents | None = None
-        self._rows_of = self._choose_rows()
+        self._cards, self._fields = Cards(self._room), Fields(loader.tokenizer, self._room)
         self._sections: list[Html] = []
         self._batches: list[dict[str, Any]] = []
         self._tokens: Counter[str] = Counter()
-
-    def _choose_rows(self) -> Callable[[Any], Iterator[Html]]:
-        """By who collates: a user's subclass may make batches of another form."""
-        spec, tokenizer = self._loader._engine.spec, self._loader.tokenizer
-        task = spec.collator
-        collate = type(task).collate
-        if collate is TokenTask.collate:
-            tasks = [source.task for source in spec.sources if isinstance(source.task, TokenTask)]
-            self._documents = Documents(tasks, self._room)
-            return self._documents.rows
-        if isinstance(task, (VideoTask, BucketedVideoTask)):
-            return Videos(task.normalization, task.settings.use_img_num, tokenizer, self._room).rows
-        return feature_rows if collate is FeaturesTask.collate else Fields(tokenizer, self._room).rows
 
     @property
     def is_full(self) -> bool:
@@ -57,12 +39,13 @@ class Page:
     def add(self, batch: Any) -> None:
         rows, fields = count_rows(batch), {name: describe(leaf) for name, leaf in flatten(batch).items()}
         self._batches.append({"rows": rows, "fields": fields})
-        if self._documents:
-            self._tokens.update(self._documents.count(batch))
+        described = self._loader._spec.collator.describe(batch)
+        for row in described or ():
+            self._tokens.update(count_positions(row))
         shown = f"the first {self._most_rows:,} of " * (rows > self._most_rows) + f"{rows:,} row" + "s" * (rows != 1)
         heading = tag("h2", f"Batch {len(self._batches)}", tag("span.count", shown))
-        cards = self._room.fill(islice(self._rows_of(batch), self._most_rows))
-        self._sections.append(tag("section.batch", heading, tag("div.grid", cards)))
+        cards = islice(self._cards.of(described) if described else self._fields.rows(batch), self._most_rows)
+        self._sections.append(tag("section.batch", heading, tag("div.grid", self._room.fill(cards))))
 
     def summary(self) -> dict[str, Any]:
         """Plain data. It counts whole batches, also the rows that are not shown."""

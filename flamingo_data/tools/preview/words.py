@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,12 @@ class Words:
         """`losses` says which tokens are trained on. `before` decides whether the first word starts with a space."""
         spans = self._spans(list(ids), losses or [False] * len(ids), list(before))
         return tag("p.text", self._room.fill(spans), dir="auto")
+
+    def summary(self, ids: Sequence[int]) -> Html:
+        """For an image's placeholder, which may be hundreds of tokens."""
+        names = self._tokenizer.convert_ids_to_tokens
+        runs = [names(token) + f" × {count:,}" * (count > 1) for token, count in Counter(ids).items()]
+        return tag("span", runs[0] if len(runs) == 1 else f"{len(ids):,} tokens", title=" ".join(runs))
 
     def _spans(self, ids: list[int], losses: Sequence[bool], before: list[int]) -> Iterator[Html]:
         """One for each token, or for the few that spell one character between them."""

@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from flamingo_data.stream.stats import Tally
+
 
 @dataclass
 class Yield:
@@ -14,19 +16,21 @@ class Yield:
     source: str
     task: str
     samples: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    #: The first case of each reason, as `shard`, `key` and `detail`.
-    examples: dict[str, dict[str, str]] = field(default_factory=dict)
-    #: Losses within samples that are still used.
-    notes: Counter[str] = field(default_factory=Counter)
+    tally: Tally = field(default_factory=Tally)
     #: The task's similarity threshold, and the documents and images that it and others would keep.
     threshold: float | None = None
     documents_at: Counter[float] = field(default_factory=Counter)
     images_at: Counter[float] = field(default_factory=Counter)
 
     @property
+    def examples(self) -> dict[str, dict[str, str]]:
+        """The first case of each reason for a skip."""
+        firsts = {reason: incidents[0] for reason, incidents in self.tally.incidents.items()}
+        return {reason: {"shard": it.shard, "key": it.key, "detail": it.detail} for reason, it in firsts.items()}
+
+    @property
     def accepted(self) -> int:
-        return self.samples - sum(self.skipped.values())
+        return self.samples - sum(self.tally.skipped.values())
 
     @property
     def share(self) -> float:
@@ -45,9 +49,9 @@ class Yield:
             "samples": self.samples,
             "accepted": self.accepted,
             "yield": self.share,
-            "skipped": dict(self.skipped.most_common()),
+            "skipped": dict(self.tally.skipped.most_common()),
             "skipped_examples": self.examples,
-            "notes": dict(self.notes.most_common()),
+            "notes": dict(self.tally.notes.most_common()),
             "thresholds": self.thresholds(),
         }
 

@@ -26,7 +26,7 @@ class TrialRun:
 
     def __init__(self, subject: Subject, tokenizer: str | None) -> None:
         self._subject, self._loader = subject, trial_loader(subject, tokenizer)
-        self._spec = self._loader._engine.spec
+        self._spec = self._loader._spec
 
     def run(
         self, sizes: Sequence[Sequence[int]], most: int | None, threads: int, on_samples: Callable[[int], object]
@@ -38,10 +38,10 @@ class TrialRun:
             found = measure_yield(source, self._spec, selection, threads, on_samples)
             trial.yields.append(found)
             if not found.accepted:
-                detail = f"none of {found.samples:,} samples was accepted. {source.task.advice(found.skipped)}"
+                detail = f"none of {found.samples:,} samples was accepted. {source.task.advice(found.tally.skipped)}"
                 problems.append(Problem("nothing_usable", source.name, detail.strip()))
-            if _TASK_ERROR in found.skipped and self._subject.keys.get("on_task_error") != "skip":
-                detail = f"the task fails on {found.skipped[_TASK_ERROR]:,} samples, each of which would stop training"
+            if (failures := found.tally.skipped[_TASK_ERROR]) and self._subject.config.on_task_error != "skip":
+                detail = f"the task fails on {failures:,} samples, each of which would stop training"
                 problems.append(Problem(_TASK_ERROR, source.name, detail))
         if all(found.accepted for found in trial.yields):
             try:
