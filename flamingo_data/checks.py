@@ -72,6 +72,11 @@ PathText = Annotated[Text, BeforeValidator(lambda v: os.fspath(v) if isinstance(
 Object = Annotated[Any, AfterValidator(_object), SkipJsonSchema()]
 
 
+def option(default: Any, description: str, **settings: Any) -> Any:
+    """A model's field, with the line that editors and the manual show for it."""
+    return Field(default, description=description, **settings)
+
+
 class Model(BaseModel):
     """A mapping in a config. A validator's `ValueError` says what is wrong with the value: "must be odd"."""
 
@@ -170,7 +175,7 @@ _KINDS = {
     "object": "an object",
     **dict.fromkeys(("float", "finite"), "a number, such as 0.5"),
     **dict.fromkeys(("list", "tuple", "sequence"), "a list"),
-    **dict.fromkeys(("dict", "mapping", "model"), "a mapping of keys to values"),
+    **dict.fromkeys(("dict", "mapping", "model", "dataclass"), "a mapping of keys to values"),
 }
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 

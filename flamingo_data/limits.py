@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import Field
+from pydantic import model_validator
+from pydantic.dataclasses import dataclass
 
-from flamingo_data.checks import Count, Model, NonNegative, Positive, validate
+from flamingo_data.checks import Count, NonNegative, Positive, option, refuse_unknown, validate
 
 MB = 1 << 20
 
 
-class Limits(Model):
+@dataclass(frozen=True)
+class Limits:
     """Bounds on input and on patience."""
 
-    shards: Count = Field(2_000_000, description="Shards that a source may name.")
-    member_bytes: Count = Field(1024 * MB, description="Bytes in one member of a sample.")
-    header_bytes: Count = Field(1 * MB, description="Bytes in a tar's extended header.")
-    text_bytes: Count = Field(32 * MB, description="Bytes in a text or JSON member.")
-    json_depth: Count = Field(200, description="Levels of nesting in JSON.")
-    matrix_cells: Count = Field(2_000_000, description="Cells in a document's similarity matrix.")
-    pixels: Count = Field(150_000_000, description="Pixels in an image.")
-    aspect_ratio: Positive = Field(500, description="An image's long side over its short side.")
-    frame_pixels: Count = Field(36_000_000, description="Pixels in a video's frame.")
-    clip_frames: Count = Field(1_000_000, description="Frames in a clip.")
+    shards: Count = option(2_000_000, "Shards that a source may name.")
+    member_bytes: Count = option(1024 * MB, "Bytes in one member of a sample.")
+    header_bytes: Count = option(1 * MB, "Bytes in a PAX header or a long name.")
+    text_bytes: Count = option(32 * MB, "Bytes in a text or JSON member.")
+    json_depth: Count = option(200, "Levels of nesting in JSON.")
+    matrix_cells: Count = option(2_000_000, "Cells in a document's similarity matrix.")
+    pixels: Count = option(150_000_000, "Pixels in an image.")
+    aspect_ratio: Positive = option(500, "An image's long side over its short side.")
+    frame_pixels: Count = option(36_000_000, "Pixels in a video's frame.")
+    clip_frames: Count = option(1_000_000, "Frames in a clip.")
 
-    stall_seconds: Positive = Field(60, description="Seconds that a store may stay silent.")
-    retries: NonNegative = Field(8, description="Further attempts at a store that fails.")
-    pipe_retries: NonNegative = Field(3, description="Further attempts at a pipe that fails.")
+    stall_seconds: Positive = option(60, "Seconds that a store may stay silent.")
+    retries: NonNegative = option(8, "Retries of a store in a row, without progress.")
+    pipe_retries: NonNegative = option(3, "The same, for a pipe.")
 
-    skips_at_start: Count = Field(2_000, description="Skipped samples before the first usable one.")
-    skips_in_a_row: Count = Field(50_000, description="Skipped samples in a row after that.")
-    shards_in_a_row: Count = Field(1_000, description="Shards in a row that give no sample.")
+    skips_at_start: Count = option(2_000, "Skipped samples before the first usable one.")
+    skips_in_a_row: Count = option(50_000, "Skipped samples in a row after that.")
+    shards_in_a_row: Count = option(1_000, "Shards in a row that give no sample.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_keys(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            refuse_unknown(value, cls.__annotations__)
+            return dict(value)
+        return value
 
     @classmethod
     def of(cls, value: Any) -> Limits:

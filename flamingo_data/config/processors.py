@@ -7,15 +7,15 @@ from typing import Annotated, Any, Literal, Optional, Union
 
 from pydantic import AfterValidator, Field
 
-from flamingo_data.checks import Count, Model, Number, Object, PathText, Positive, Text, as_list
+from flamingo_data.checks import Count, Model, Number, Object, PathText, Positive, Text, as_list, option
 
 
 class TokenizerConfig(Model):
     """A saved tokenizer, and tokens to add to it."""
 
     name: PathText = Field(description="A hub name or a folder.")
-    special_tokens: list[Text] = Field([], description='Tokens to add, such as ["<|endofchunk|>", "<image>"].')
-    pad_token: Optional[Text] = Field(None, description="Added if the tokenizer has no pad token.")
+    special_tokens: list[Text] = option([], 'Tokens to add, such as ["<|endofchunk|>", "<image>"].')
+    pad_token: Optional[Text] = option(None, "Added if the tokenizer has no pad token.")
 
 
 def _for_each_channel(value: Any) -> tuple[float, ...]:
@@ -31,10 +31,10 @@ _Std = Annotated[Union[Positive, list[Positive]], AfterValidator(_for_each_chann
 class ImageProcessorConfig(Model):
     """Resizes the short side, crops the centre and normalises."""
 
-    size: Count = Field(224, description="The side of the square, in pixels.")
-    mean: Optional[_Mean] = Field(None, description="One number, or one for each channel; by default CLIP's.")
-    std: Optional[_Std] = Field(None, description="One number, or one for each channel; by default CLIP's.")
-    interpolation: Literal["bicubic", "bilinear"] = Field("bicubic", description="The filter that resizes.")
+    size: Count = option(224, "The side of the square, in pixels.")
+    mean: Optional[_Mean] = option(None, "One number, or one for each channel; by default CLIP's.")
+    std: Optional[_Std] = option(None, "One number, or one for each channel; by default CLIP's.")
+    interpolation: Literal["bicubic", "bilinear"] = option("bicubic", "The filter that resizes.")
 
 
 # In this order, so that nothing tries to read a tokenizer as a list.

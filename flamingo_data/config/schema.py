@@ -17,9 +17,8 @@ def config_schema() -> dict[str, Any]:
     """The models' own schema, with the short forms and the choices that their validators make."""
     factories = {name: checks.import_object(name, path) for name, path in BUILT_IN.items()}
     options = {name: checks.options_model(factory) for name, factory in factories.items()}
-    references, schema = models_json_schema(
-        [(m, "validation") for m in (LoaderConfig, *KINDS.values(), *options.values())]
-    )
+    models: list[type[checks.Model]] = [LoaderConfig, *KINDS.values(), *options.values()]
+    references, schema = models_json_schema([(model, "validation") for model in models])
     definitions = schema["$defs"]
 
     def take(model: type[checks.Model]) -> Any:
@@ -35,6 +34,7 @@ def config_schema() -> dict[str, Any]:
     task = {"type": "object", "properties": {"type": task_type}, "required": ["type"], "allOf": by_type}
     definitions["TaskConfig"] = {"anyOf": [task_type, task]}
     definitions["SourceConfig"] = {"anyOf": [{"type": "string"}, *map(take, KINDS.values())]}
+    definitions["Limits"].update(type=["object", "null"], additionalProperties=False)
     loader = take(LoaderConfig)
     sources = loader["properties"]["sources"]
     source = sources.pop("items")

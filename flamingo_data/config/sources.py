@@ -9,7 +9,7 @@ from typing import Annotated, Any, Optional, Union
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from flamingo_data import checks
-from flamingo_data.checks import Count, Flag, Model, Number, Object, PathText, Text
+from flamingo_data.checks import Count, Flag, Model, Number, Object, PathText, Text, option
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.manifest import ManifestSource
@@ -48,13 +48,13 @@ _Patterns = Annotated[
 class SourceConfig(Model):
     """The keys that every kind of source has."""
 
-    name: Optional[Text] = Field(None, description="What statistics and messages call it.")
-    weight: Number = Field(1.0, ge=0, description="Its share of the delivered samples; 0 leaves it out.")
-    task: TaskSetting = Field(None, description="Its own task, in place of the loader's.")
-    members: dict[_Suffix, Union[_Suffix, list[_Suffix]]] = Field(
-        {}, description="Each suffix that the task asks for, to its name in the shards: {txt: [caption, alt]}."
+    name: Optional[Text] = option(None, "What statistics and messages call it.")
+    weight: Number = option(1.0, "Its share of the delivered samples; 0 leaves it out.", ge=0)
+    task: TaskSetting = option(None, "Its own task, in place of the loader's.")
+    members: dict[_Suffix, Union[_Suffix, list[_Suffix]]] = option(
+        {}, "Each suffix that the task asks for, to its name in the shards: {txt: [caption, alt]}."
     )
-    storage_options: StorageOptions = Field(None, description="In place of the loader's.", repr=False)
+    storage_options: StorageOptions = option(None, "In place of the loader's.", repr=False)
 
     def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
         raise NotImplementedError
@@ -82,10 +82,10 @@ class EnergonSourceConfig(SourceConfig):
     """A folder prepared for Megatron-Energon."""
 
     energon: PathText = Field(description="The folder that holds .nv-meta.")
-    split: Text = Field("train", description="The part of the split file to read.")
-    dataset_config: Text = Field("dataset.yaml", description="The file in .nv-meta that names the sample type.")
-    split_config: Optional[Text] = Field(None, description="The file in .nv-meta that lists the splits.")
-    run_sample_loader: Flag = Field(False, description="Allow the folder's sample_loader, which is code, to run.")
+    split: Text = option("train", "The part of the split file to read.")
+    dataset_config: Text = option("dataset.yaml", "The file in .nv-meta that names the sample type.")
+    split_config: Optional[Text] = option(None, "The file in .nv-meta that lists the splits.")
+    run_sample_loader: Flag = option(False, "Allow the folder's sample_loader, which is code, to run.")
 
     def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
         from flamingo_data.config.energon import open_energon  # Its sample types import torch.
@@ -97,9 +97,9 @@ class ManifestSourceConfig(SourceConfig):
     """A table of loose clips or images, with their captions."""
 
     manifest: _Location = Field(description="A local CSV, JSON, JSONL or Parquet file, or a list of such files.")
-    data_folder: Optional[_Location] = Field(None, description="Where relative paths start; by default beside it.")
-    file_column: Optional[Text] = Field(None, description="The column of paths, if it has an unusual name.")
-    rows_per_shard: Count = Field(256, description="Rows that are dealt to a lane together.")
+    data_folder: Optional[_Location] = option(None, "Where relative paths start; by default beside it.")
+    file_column: Optional[Text] = option(None, "The column of paths, if it has an unusual name.")
+    rows_per_shard: Count = option(256, "Rows that are dealt to a lane together.")
 
     def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
         """Read the whole manifest now, so that a fault in it shows before training starts."""

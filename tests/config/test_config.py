@@ -1,6 +1,7 @@
 """The native loader's keywords, and configs as people write and save them."""
 
 import codecs
+import inspect
 import json
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from flamingo_data import FlamingoDataError, Loader, Skip, Task
+from flamingo_data.config.loader import LoaderConfig
 from tests.support.shards import caption_shards, jpeg, write_shards
 from tests.support.streams import frozen, take
 from tests.support.tokenizers import make_tokenizer
@@ -86,6 +88,21 @@ def test_json_with_tabs_is_a_config_too(load):
         ("workers: 0", "packing: {split: true}", "Did you mean 'split_documents'"),
         ("workers: 0", "packing: {max_tokens: 4}", "packing.max_tokens must be at least 16"),
         ("workers: 0", "workers: many", "workers must be a whole number"),
+        ("workers: 0", "workers: true", "workers must be a whole number, not True"),
+        ("workers: 0", "processes: 5", "processes is 5, but workers is 4"),
+        ("workers: 0", "workers: 0\nprocesses: 1", "each process needs a worker"),
+        ("workers: 0", "limits: {retries: -1}", "limits.retries must be at least 0"),
+        ("workers: 0", "limits: 3", "limits must be a mapping"),
+        ("workers: 0", "packing: {block_rows: 0}", "packing.block_rows must be at least 1"),
+        ("workers: 0", "epoch_mode: restrat", "epoch_mode cannot be 'restrat'. Did you mean 'restart'"),
+        ("0.5, 0.5]", "0.5]", "image_processor.std must be one number, or three"),
+        ("0.5, 0.5]", "0, 0.5]", r"image_processor.std\[1\] must be above 0"),
+        ("weight: 1", "weight: .nan", r"sources\[0\].weight must be a number"),
+        ("weight: 1", "weight: -1", r"sources\[0\].weight must be at least 0"),
+        ("weight: 1", "weight: 0", "a weight above 0"),
+        ("weight: 1", "members: {jpg: [png, 1]}", r"sources\[0\].members.jpg\[1\] must be text"),
+        ("weight: 1", "energon: here", r"sources\[0\] needs exactly one of the keys"),
+        ("{type: caption, max_tokens: 16}", "{max_tokens: 16}", "'type' is missing in task"),
         ("workers: 0", "batch_size: 8", "line 8: the key 'batch_size' is repeated"),
         ("workers: 0", "a: &a [*a, *a]", "aliases"),
         ("workers: 0", "a: !!python/object/apply:print [1]", "not valid YAML"),
@@ -106,6 +123,33 @@ def test_json_with_tabs_is_a_config_too(load):
 def test_a_mistake_is_named(load, old, new, message):
     with pytest.raises(FlamingoDataError, match=message):
         load(lambda text: text.replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "message"),
+    [
+        ({"nmae": "x"}, "Unknown key 'nmae' in tokenizer. Did you mean 'name'"),
+        ({"pad_token": "x"}, "The key 'name' is missing in tokenizer"),
+        (["x", {"name": "x", "special_tokens": "<image>"}], r"tokenizer\[1\].special_tokens must be a list"),
+        ("/no/such/folder", "Cannot load tokenizer from /no/such/folder"),
+    ],
+)
+def test_a_mistake_in_the_tokenizer_is_named(captions, tokenizer, message):
+    with pytest.raises(FlamingoDataError, match=message):
+        Loader(sources=captions, tokenizer=tokenizer)
+
+
+def test_numpys_numbers_and_paths_are_taken(captions, tokenizer, tmp_path):
+    keys = {"batch_size": np.int64(2), "batches_per_epoch": np.float32(3), "seed": np.uint8(7), "resampled": np.True_}
+    loader = Loader(sources=captions, task="caption", tokenizer=tokenizer, state_dir=tmp_path, workers=0, **keys)
+    assert len(list(loader)) == 3
+    assert json.loads(json.dumps(loader.state_dict())) == loader.state_dict()
+
+
+def test_the_keywords_are_the_keys_with_the_same_defaults():
+    defaults = {name: each.default for name, each in inspect.signature(Loader).parameters.items()}
+    assert defaults.keys() == LoaderConfig.model_fields.keys()
+    assert LoaderConfig.of({**defaults, "sources": "data"}) == LoaderConfig.of({"sources": "data"})
 
 
 def test_a_config_in_another_encoding_or_missing_says_so(load):

@@ -101,3 +101,9 @@ def test_settings_that_do_not_fit_are_refused(captions, options, message):
 
 def test_a_mistyped_config_key_gets_the_nearest(captions, tmp_path):
     assert "Did you mean 'batch_size'" in refusal("validate", config_file(tmp_path, sources=captions, batchsize=2))
+
+
+def test_a_configs_processes_do_not_stand_in_the_way(captions, tokenizer, tmp_path):
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    config = config_file(tmp_path, task="caption", sources=captions, batch_size=2, batches_per_epoch=1, processes=4)
+    assert validate(config, "--workers", 2, "--deep", "--sample", 2, "--tokenizer", tmp_path / "tokenizer")["ok"]
