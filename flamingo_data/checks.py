@@ -103,6 +103,9 @@ def refuse_unknown(keys: Iterable[Any], valid: Collection[str]) -> None:
             raise _UnknownKeyError(key, valid)
 
 
+_adapter = functools.lru_cache(TypeAdapter)  # Making one takes far longer than using it.
+
+
 @overload
 def validate(kind: type[T], value: Any, path: str = "", where: str = "") -> T: ...
 @overload
@@ -110,7 +113,7 @@ def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any: ...
 def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any:
     """`value` as the type `kind`. Messages call it `path`, or `where` when they speak of its keys."""
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         raise ConfigError(_explain(error, value, path, where or path or "the config")) from None
 

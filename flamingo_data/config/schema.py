@@ -29,7 +29,8 @@ def config_schema() -> dict[str, Any]:
     for name, model in options.items():
         own = take(model)
         own["properties"]["type"] = {"const": name}
-        own["additionalProperties"] = inspect.getfullargspec(factories[name]).varkw is not None
+        parameters = inspect.signature(factories[name]).parameters.values()
+        own["additionalProperties"] = any(each.kind is each.VAR_KEYWORD for each in parameters)
         by_type.append({"if": {"properties": {"type": {"const": name}}}, "then": own})
     task = {"type": "object", "properties": {"type": task_type}, "required": ["type"], "allOf": by_type}
     definitions["TaskConfig"] = {"anyOf": [task_type, task]}

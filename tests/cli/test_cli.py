@@ -64,6 +64,7 @@ def test_a_mistake_gets_a_short_message(tmp_path, monkeypatch, words, message):
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_progress_shows_on_a_terminal_only(tmp_path):
     put(tmp_path / "a.jpg", picture(1))
     put(tmp_path / "a.txt", "a caption")
