@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from pydantic.json_schema import models_json_schema
@@ -11,12 +10,13 @@ from flamingo_data import checks
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import KINDS
 from flamingo_data.tasks import BUILT_IN
+from flamingo_data.tasks.conversation.task import ConversationTask
 
 
 def config_schema() -> dict[str, Any]:
     """The models' own schema, with the short forms and the choices that their validators make."""
-    factories = {name: checks.import_object(name, path) for name, path in BUILT_IN.items()}
-    options = {name: checks.options_model(factory) for name, factory in factories.items()}
+    tasks = {name: checks.import_object(name, path) for name, path in BUILT_IN.items()}
+    options = {name: checks.options_model(task) for name, task in {**tasks, "conversation": ConversationTask}.items()}
     models: list[type[checks.Model]] = [LoaderConfig, *KINDS.values(), *options.values()]
     references, schema = models_json_schema([(model, "validation") for model in models])
     definitions = schema["$defs"]
@@ -25,13 +25,14 @@ def config_schema() -> dict[str, Any]:
         return definitions.pop(references[model, "validation"]["$ref"].rpartition("/")[2])
 
     task_type = {"type": "string", "anyOf": [{"enum": list(BUILT_IN)}, {"pattern": ":", "title": "module:Class"}]}
-    by_type = []
-    for name, model in options.items():
-        own = take(model)
-        own["properties"]["type"] = {"const": name}
-        parameters = inspect.signature(factories[name]).parameters.values()
-        own["additionalProperties"] = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        by_type.append({"if": {"properties": {"type": {"const": name}}}, "then": own})
+    own = {name: take(model) for name, model in options.items()}
+    for keys in own.values():
+        keys["properties"]["type"] = task_type
+    # With the template `interleaved`, a conversation has the options of that task.
+    as_template = {**own["interleaved"]["properties"], "template": {"const": "interleaved"}}
+    as_interleaved = {**own["interleaved"], "properties": as_template, "required": ["template"]}
+    own["conversation"] = {"anyOf": [own["conversation"], as_interleaved]}
+    by_type = [{"if": {"properties": {"type": {"const": name}}}, "then": keys} for name, keys in own.items()]
     task = {"type": "object", "properties": {"type": task_type}, "required": ["type"], "allOf": by_type}
     definitions["TaskConfig"] = {"anyOf": [task_type, task]}
     definitions["SourceConfig"] = {"anyOf": [{"type": "string"}, *map(take, KINDS.values())]}

@@ -40,6 +40,7 @@ def test_a_users_task_may_have_any_options(editor):
         {"task": "captions"},
         {"task": {"type": "caption", "max_token": 8}},
         {"task": {"type": "mmc4", "max_tokens": "many"}},
+        {"task": {"type": "conversation", "tempalte": "v1"}},
         {"task": {"type": "video", "num_frame": 8}},
         {"sources": [{"shards": "data", "wieght": 1}]},
         {"sources": [{"shards": "data", "weight": -1}]},

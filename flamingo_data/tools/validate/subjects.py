@@ -30,10 +30,6 @@ class Subject:
     #: A config describes a `Loader`. Anything else is taken for `get_data`, whose epochs depend on its workers.
     is_config: bool = False
 
-    @property
-    def keys(self) -> dict[str, Any]:
-        return dict(self.config)
-
 
 def subject_of_shards(name: str, patterns: Sequence[str], keys: Mapping[str, Any], samples: int | None) -> Subject:
     """With no patterns, only the length of an epoch can be worked out."""
