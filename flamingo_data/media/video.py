@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, Callable, NamedTuple
+from typing import Any, BinaryIO, Callable, NamedTuple, Union
 
 import numpy as np
 
@@ -26,6 +26,9 @@ _SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist":
 # Decoders count the padding of their buffers against `max_pixels`.
 _PIXEL_HEADROOM = 2
 
+#: A file, its bytes, or what reads them.
+Content = Union[Path, bytes, Callable[[], bytes]]
+
 
 class _Orientation(NamedTuple):
     """What makes stored pixels upright: swap the axes or not, then step through each forward or backward."""
@@ -38,10 +41,10 @@ class _Orientation(NamedTuple):
 class Clip:
     """An MP4, MOV, MKV, WebM or AVI file. Anything wrong with its content raises `BadSample`.
 
-    Making one lists the packets and decodes one frame. It keeps nothing open, so it may wait and change threads.
+    Making one lists the packets and decodes one frame. It keeps nothing open, so it may wait and be pickled.
     """
 
-    def __init__(self, source: bytes | Path, limits: Limits) -> None:
+    def __init__(self, source: Content, limits: Limits) -> None:
         self._source, self._limits = source, limits
         with self._opened() as (container, stream):
             self._check_frame_size(stream.codec_context.height, stream.codec_context.width)
@@ -80,11 +83,11 @@ class Clip:
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
-        av = load_av()
+        av, source = load_av(), fetch(self._source)
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
         options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
         try:
-            with _open_file(self._source) as file, av.open(file, "r", **options) as container:
+            with _open_file(source) as file, av.open(file, "r", **options) as container:
                 cover_art = av.stream.Disposition.attached_pic
                 stream = next((each for each in container.streams.video if not each.disposition & cover_art), None)
                 if stream is None or stream.codec_context is None:
@@ -95,11 +98,11 @@ class Clip:
         except av.FFmpegError as error:
             raise BadSample("corrupt_video", f"it is no whole MP4, MOV, MKV, WebM or AVI: {error.strerror}") from None
         except FileNotFoundError:
-            raise BadSample("missing_file", f"there is no file {self._source!s}") from None
+            raise BadSample("missing_file", f"there is no file {source!s}") from None
         except (OSError, ValueError, OverflowError) as error:
             if getattr(error, "errno", errno.EINVAL) == errno.EINVAL:  # The content led to an impossible seek.
                 raise BadSample("corrupt_video", str(error)) from None
-            raise StoreError(f"Cannot read {self._source!s}: {error}. Check its permissions and its mount.") from None
+            raise StoreError(f"Cannot read {source!s}: {error}. Check its permissions and its mount.") from None
 
     def _check_frame_size(self, height: int, width: int) -> None:
         if height * width > self._limits.frame_pixels:
@@ -193,6 +196,10 @@ class Clip:
 @cache
 def load_av() -> Any:
     return checks.import_extra("av", "video", "Reading video")
+
+
+def fetch(content: Content) -> bytes | Path:
+    return content() if callable(content) else content
 
 
 def _open_file(source: bytes | Path) -> BinaryIO:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import html
 import re
 import string
+from typing import Literal, get_args
 
 from flamingo_data import checks
 
-LEVELS = ("none", "whitespace", "lower", "canonicalize", "web")
+Level = Literal["none", "whitespace", "lower", "canonicalize", "web"]
+LEVELS = get_args(Level)
 
 _WITHOUT_PUNCTUATION = str.maketrans("_", " ", string.punctuation.replace("_", ""))
 # `html.unescape` raises on a number with more digits than `int` accepts.

@@ -6,14 +6,16 @@ import os
 import re
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Optional, Union
 
 import torch
+from pydantic import Field
 
 from flamingo_data import checks
 from flamingo_data.checkpoints import Checkpoint, dtype_name, find_device, float_dtype
+from flamingo_data.checks import Flag, Integer, PathText, Text
 from flamingo_data.errors import ConfigError
-from flamingo_data.text.cleaning import LEVELS, clean_text
+from flamingo_data.text.cleaning import Level, clean_text
 from flamingo_data.text.encoder import TextEncoder
 
 MOST_TOKENS = 16_384
@@ -35,20 +37,21 @@ class TextEmbedder:
     The model runs in `compute_dtype`, and its output is converted once, to `dtype`.
     """
 
+    @checks.checked
     def __init__(
         self,
         name: str | os.PathLike[str] = "google/umt5-xxl",
         *,
-        subfolder: str = "",
-        revision: str | None = None,
-        tokenizer: str | os.PathLike[str] | None = None,
-        tokenizer_subfolder: str | None = None,
-        max_length: int = 512,
-        cleaning: str = "whitespace",
-        keep_chinese: bool = False,
-        dtype: str | torch.dtype = "bfloat16",
-        compute_dtype: str | torch.dtype = "float32",
-        device: str = "auto",
+        subfolder: Optional[Text] = "",
+        revision: Optional[Text] = None,
+        tokenizer: Optional[PathText] = None,
+        tokenizer_subfolder: Optional[Text] = None,
+        max_length: Annotated[Integer, Field(ge=2, le=MOST_TOKENS)] = 512,
+        cleaning: Level = "whitespace",
+        keep_chinese: Flag = False,
+        dtype: Union[Text, torch.dtype] = "bfloat16",
+        compute_dtype: Union[Text, torch.dtype] = "float32",
+        device: Text = "auto",
     ) -> None:
         self.checkpoint = Checkpoint.of("text_encoder", name, subfolder, revision)
         if tokenizer is None:
@@ -57,14 +60,9 @@ class TextEmbedder:
             self._tokenizer = Checkpoint.of("the tokenizer", name, tokenizer_subfolder or beside, revision)
         else:
             self._tokenizer = Checkpoint.of("text_encoder.tokenizer", tokenizer, tokenizer_subfolder)
-        self.max_length = checks.whole_number("text_encoder.max_length", max_length, 2)
-        if self.max_length > MOST_TOKENS:
-            raise ConfigError(f"text_encoder.max_length must be at most {MOST_TOKENS:,}, not {max_length}.")
-        self.cleaning = checks.choice("text_encoder.cleaning", cleaning, LEVELS)
-        self._keep_chinese = checks.flag("text_encoder.keep_chinese", keep_chinese)
+        self.max_length, self.cleaning, self._keep_chinese, self._device = max_length, cleaning, keep_chinese, device
         self.dtype = float_dtype("dtype", dtype)
         self._compute_dtype = float_dtype("text_encoder.compute_dtype", compute_dtype)
-        self._device = checks.string("device", device)
         self._loaded: tuple[TextEncoder, Any] | None = None
 
     def __call__(self, captions: str | Sequence[str]) -> Embeddings:

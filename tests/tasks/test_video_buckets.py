@@ -110,7 +110,7 @@ def test_a_row_that_misstates_its_clip_is_skipped(stated, reason):
         ({"240p": {16: [0, None]}}, {}, "accepts nothing"),
         ({"240p": {16: [1, 1]}}, {"size": 256}, "size has no effect with buckets"),
         ({"240p": {16: [1, 1]}}, {"sampler": "short_clip"}, "sampler: window"),
-        ({"a": {16: [1, 1]}}, {"bucket_shapes": {"a": [30, 50]}}, "list of"),
+        ({"a": {16: [1, 1]}}, {"bucket_shapes": {"a": [30, 50]}}, r"bucket_shapes.a\[0\] must be \[height, width\]"),
     ],
 )
 def test_wrong_buckets_are_refused(buckets, options, message):

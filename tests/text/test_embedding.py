@@ -128,7 +128,7 @@ def test_a_model_with_missing_weights_or_of_another_kind_is_refused(umt5, tmp_pa
     [
         ({"subfolder": "nowhere"}, "nowhere, which is not a folder"),
         ({"max_length": 1}, "at least 2"),
-        ({"max_length": 10**9}, "at most 16,384"),
+        ({"max_length": 10**9}, "at most 16,?384"),
         ({"cleaning": "whitespaces"}, "Did you mean 'whitespace'"),
         ({"dtype": "int8"}, "Valid: bfloat16"),
         ({"device": "abacus"}, "device 'abacus' cannot be used"),

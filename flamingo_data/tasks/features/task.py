@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from flamingo_data import checks
 from flamingo_data.checkpoints import dtype_name, float_dtype
+from flamingo_data.checks import Count, Flag, Positive, checked
+from flamingo_data.descriptions import Row, Strip
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.task import Sample, Task
@@ -27,6 +28,11 @@ _NUMBERS = {
     "num_frames": ("num_frames",),
     "fps": ("framerate",),
     "aesthetic_score": ("aesthetic_score",),
+}
+_ADVICE = {
+    "pickle_not_allowed": "These shards are NeMo's pickles. If you trust their origin, set the task's allow_pickle.",
+    "no_features": "These shards hold no features. Write some from them with 'flamingo-data prepare'.",
+    "unknown_format": "If a newer flamingo_data wrote these shards, upgrade this one.",
 }
 
 
@@ -44,20 +50,19 @@ class FeaturesTask(Task):
 
     samples_per_job = 2
 
+    @checked
     def __init__(
         self,
         context: TaskContext,
         *,
-        max_length: int | None = None,
-        dtype: str | None = None,
-        max_magnitude: float | None = 1000,
-        allow_pickle: bool = False,
+        max_length: Optional[Count] = None,
+        dtype: Any = None,
+        max_magnitude: Optional[Positive] = 1000.0,
+        allow_pickle: Flag = False,
     ) -> None:
         stored.safetensors()
-        self.max_length = None if max_length is None else checks.whole_number("max_length", max_length)
+        self.max_length, self.max_magnitude, self.allow_pickle = max_length, max_magnitude, allow_pickle
         self.dtype = None if dtype is None else float_dtype("dtype", dtype)
-        self.max_magnitude = None if max_magnitude is None else checks.positive("max_magnitude", max_magnitude)
-        self.allow_pickle = checks.flag("allow_pickle", allow_pickle)
 
     def prepare(self, sample: Sample) -> Example:
         features = self._unpack(sample)
@@ -76,7 +81,7 @@ class FeaturesTask(Task):
 
     def _unpack(self, sample: Sample) -> stored.Features:
         if stored.SUFFIX in sample or not nemo.is_nemo(sample):
-            sample.member([stored.SUFFIX], "no_features")
+            sample.find([stored.SUFFIX], "no_features")
             return stored.unpack(sample)
         if not self.allow_pickle:
             raise Skip("pickle_not_allowed", "it is in NeMo's layout, whose arrays are pickles")
@@ -84,7 +89,9 @@ class FeaturesTask(Task):
 
     def _converted(self, array: torch.Tensor) -> torch.Tensor:
         # torch can store 8-bit floats, but not compute with them.
-        return array.to(self.dtype or (array.dtype if array.dtype.itemsize > 1 else torch.bfloat16))
+        array = array.to(self.dtype or (array.dtype if array.dtype.itemsize > 1 else torch.bfloat16)).contiguous()
+        # A slice would take all of its tensor along to another process.
+        return array.clone() if array.untyped_storage().nbytes() > array.nbytes else array
 
     def collate(self, examples: list[Example]) -> dict[str, Any]:
         _check_one_kind(examples)
@@ -101,6 +108,10 @@ class FeaturesTask(Task):
             "keys": [each.key for each in examples],
         }
 
+    def describe(self, batch: Any) -> list[Row] | None:
+        is_ours = type(self).collate is FeaturesTask.collate  # A subclass may make batches of another form.
+        return [_describe_row(batch, row) for row in range(len(batch["keys"]))] if is_ours else None
+
     def options(self) -> dict[str, Any]:
         return {
             "type": "features",
@@ -111,19 +122,28 @@ class FeaturesTask(Task):
         }
 
     def advice(self, skipped: Mapping[str, int]) -> str:
-        if "pickle_not_allowed" in skipped:
-            return "These shards are NeMo's pickles. If you trust where they came from, set the task's allow_pickle."
-        if "no_features" in skipped:
-            return "These shards hold no features. Write some from them with 'flamingo-data prepare'."
-        if "unknown_format" in skipped:
-            return "If a newer flamingo_data wrote these shards, upgrade this one."
-        return ""
+        return next((advice for reason, advice in _ADVICE.items() if reason in skipped), "")
 
 
 def _number(metadata: Mapping[str, Any], names: Sequence[str]) -> float:
     """NaN where the shard does not say."""
     values = (metadata[name] for name in names if name in metadata)
     return float(next((value for value in values if type(value) in (int, float) and abs(value) < 1e38), math.nan))
+
+
+def _describe_row(batch: Mapping[str, Any], row: int) -> Row:
+    mask, text_mask = batch["latent_mask"][row], batch["text_mask"][row]
+    frames, height, width = int(mask[:, 0, 0].sum()), int(mask[0, :, 0].sum()), int(mask[0, 0].sum())
+    latent, text_rows = batch["latent"][row, :, :frames, :height, :width].float(), int(text_mask.sum())
+    shown = latent[: 3 if len(latent) >= 3 else 1]
+    numbers = {name: float(batch[name][row]) for name in ("width", "height", "num_frames", "fps")}
+    facts = [f"latent {tuple(latent.shape)}", f"{text_rows:,} text rows", f"{len(text_mask) - text_rows:,} padding"]
+    details = [
+        f"channels shown: {len(shown)} of {len(latent)}",
+        f"mean {latent.mean():.3g}, std {latent.std(correction=0):.3g}",
+        *(f"{name} {value:g}" for name, value in numbers.items() if not math.isnan(value)),
+    ]
+    return Row(batch["keys"][row], [Strip(shown, [True] * frames, None), batch["text"][row]], facts, details)
 
 
 def _check_one_kind(examples: list[Example]) -> None:

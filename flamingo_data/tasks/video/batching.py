@@ -1,13 +1,16 @@
-"""Video examples into batches. Pixels stay bytes until they reach the trainer's process."""
+"""Video examples into batches, and back into rows to show. Pixels stay bytes until they reach the trainer."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from flamingo_data.checks import as_list
+from flamingo_data.descriptions import Prompt, Row, Strip
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.decoding import Pixels
 from flamingo_data.media.pixels import Normalization
@@ -56,3 +59,23 @@ def _stack(pool: BufferPool, arrays: list[Pixels], normalization: Normalization 
     else:
         np.stack(arrays, out=out.numpy())
     return out
+
+
+def describe_row(batch: Mapping[str, Any], row: int, extra_images: int, tokenizers: Sequence[Any]) -> Row:
+    length = batch["video"].shape[2] - extra_images
+    frames, height, width = (int(batch[name][row]) for name in ("num_frames", "height", "width"))
+    facts = [f"{frames:,} frames at {batch['fps'][row]:.3g} fps" if frames > 1 else "1 frame"]
+    facts += [f"{length - frames:,} padding"] * (length > frames) + [f"{width} × {height}"]
+    strips = []
+    for name, score, half in ("video", "score", "chosen"), ("video_rejected", "score_rejected", "rejected"):
+        if name in batch:
+            video, real = batch[name][row], batch[f"{name}_mask"][row].tolist()
+            title = f"{half}, score {batch[score][row]:g}" if score in batch else ""
+            strips.append(Strip(video[:, :length], real[:length], NORMALIZATION, title))
+            if extra_images:
+                strips.append(Strip(video[:, length:], real[length:], NORMALIZATION, "extra images"))
+    prompts = [  # Extra images repeat the prompt.
+        Prompt(torch.atleast_2d(ids[row])[0], torch.atleast_2d(mask[row])[0], tokenizer)
+        for tokenizer, ids, mask in zip(tokenizers, as_list(batch.get("prompt_ids")), as_list(batch.get("prompt_mask")))
+    ]
+    return Row(batch["keys"][row], [*strips, batch["text"][row], *prompts], facts)

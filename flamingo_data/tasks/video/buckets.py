@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Optional, Union
 
-from flamingo_data import checks
+from pydantic import BeforeValidator, Field
+
+from flamingo_data.checks import Count, Probability, choice
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.randomness import hash64
 from flamingo_data.task import Sample
@@ -24,6 +25,25 @@ _PIXEL_BUDGETS = {
 _LEAST_SHARE_OF_BUDGET = 0.8
 # Height to width. Each is also listed on its side.
 _LANDSCAPES = ((3, 8), (9, 21), (12, 25), (1, 2), (9, 17), (27, 50), (9, 16), (5, 8), (2, 3), (3, 4), (1, 1))
+
+
+def _pair(form: str) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if not (isinstance(value, (list, tuple)) and len(value) == 2):
+            raise ValueError(f"must be {form}, not {value!r}.")
+        return value
+
+    return BeforeValidator(check)
+
+
+# YAML reads the name 256 as a number, and JSON writes every key as text.
+_Name = Annotated[str, BeforeValidator(str)]
+_Frames = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
+_Chances = Union[Probability, tuple[Probability, Probability]]  # The second is the gate.
+_Entry = Annotated[tuple[_Chances, Optional[Count]], _pair("[probability, batch size]")]
+FrameSize = Annotated[tuple[Count, Count], _pair("[height, width]")]
+Table = dict[_Name, dict[_Frames, _Entry]]
+Shapes = dict[_Name, Annotated[list[FrameSize], Field(min_length=1)]]
 
 
 class Bucket(NamedTuple):
@@ -52,18 +72,14 @@ class _Resolution(NamedTuple):
 class Buckets:
     """From `{resolution: {frames: [probability, batch_size]}}`. `shapes` replaces or adds resolutions' shapes."""
 
-    def __init__(self, table: Any, shapes: Any = None, multiple: int = 2) -> None:
-        listed = {name: _shapes(budget, multiple) for name, budget in _PIXEL_BUDGETS.items()}
-        for name, pairs in checks.mapping("bucket_shapes", shapes or {}).items():
-            where = f"bucket_shapes.{name}"
-            if not (isinstance(pairs, (list, tuple)) and pairs and all(isinstance(p, (list, tuple)) for p in pairs)):
-                raise ConfigError(f"{where} must be a list of [height, width] pairs, not {pairs!r}.")
-            listed[str(name)] = [frame_size(where, pair) for pair in pairs]
+    def __init__(self, table: Table, shapes: Shapes, multiple: int) -> None:
+        listed = {**{name: _shapes(budget, multiple) for name, budget in _PIXEL_BUDGETS.items()}, **shapes}
         self._resolutions = []
-        for name, lengths in checks.mapping("buckets", table).items():
-            name = checks.choice("A resolution in buckets", str(name), listed)
+        for name, entries in table.items():
+            choice("A resolution in buckets", name, listed)
             budget = _PIXEL_BUDGETS.get(name) or max(map(math.prod, listed[name]))
-            self._resolutions.append(_Resolution(budget, name, listed[name], _lengths(f"buckets.{name}", lengths)))
+            lengths = sorted((_length(name, frames, *entry) for frames, entry in entries.items()), reverse=True)
+            self._resolutions.append(_Resolution(budget, name, listed[name], lengths))
         self._resolutions.sort(reverse=True)
         counts = [length.frames for each in self._resolutions for length in each.lengths if length.probability]
         if not counts:
@@ -96,14 +112,6 @@ class Buckets:
         }
 
 
-def frame_size(name: str, value: Any) -> tuple[int, int]:
-    """From `[height, width]`, or one number for a square."""
-    sides = value if isinstance(value, (list, tuple)) else [value, value]
-    if len(sides) != 2:
-        raise ConfigError(f"{name} must be [height, width], not {value!r}.")
-    return checks.whole_number(name, sides[0]), checks.whole_number(name, sides[1])
-
-
 def _passes(probability: float, sample: Sample, purpose: str, number: int) -> bool:
     # Put this way round, an evaluation pass loses nothing to chance.
     return probability > 0 and not sample.chance(1 - probability, purpose, number)
@@ -117,23 +125,8 @@ def _shapes(budget: int, multiple: int) -> list[tuple[int, int]]:
     return sorted({*wide, *((width, height) for height, width in wide)})
 
 
-def _lengths(where: str, entries: Mapping[Any, Any]) -> list[_Length]:
-    lengths = []
-    for count, entry in checks.mapping(where, entries).items():
-        # JSON's keys are always text.
-        frames = checks.whole_number(f"A frame count in {where}", int(count) if str(count).isdecimal() else count)
-        name = f"{where}.{frames}"
-        chances, batch_size = _pair(name, entry, "[probability, batch size]")
-        is_gated = isinstance(chances, (list, tuple))
-        chances = _pair(name, chances, "[[probability, gate], batch size]") if is_gated else (chances, 1)
-        probability, gate = (checks.probability(f"The probability of {name}", chance) for chance in chances)
-        unused = batch_size is None and not (probability and gate)
-        batch_size = 0 if unused else checks.whole_number(f"The batch size of {name}", batch_size)
-        lengths.append(_Length(frames, probability if gate else 0, gate, batch_size))
-    return sorted(lengths, reverse=True)
-
-
-def _pair(name: str, value: Any, form: str) -> Sequence[Any]:
-    if not (isinstance(value, (list, tuple)) and len(value) == 2):
-        raise ConfigError(f"{name} must be {form}, not {value!r}.")
-    return value
+def _length(resolution: str, frames: int, chances: _Chances, batch_size: int | None) -> _Length:
+    probability, gate = chances if isinstance(chances, tuple) else (chances, 1.0)
+    if batch_size is None and probability and gate:
+        raise ConfigError(f"The batch size of buckets.{resolution}.{frames} is missing. Give one, or probability 0.")
+    return _Length(frames, probability if gate else 0, gate, batch_size or 0)

@@ -5,22 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
-from flamingo_data.media.decoding import Pixels, check_size, decode_image
+from flamingo_data.media.decoding import Pixels, check_size, decode_image, image_size
+from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Crop, resize
-from flamingo_data.media.video import Clip
+from flamingo_data.media.video import Clip, Content, fetch
 from flamingo_data.sources.manifest import VIDEO_SUFFIXES, LocalPath
-from flamingo_data.task import IMAGE_SUFFIXES, Sample
+from flamingo_data.task import Sample
 
 IMAGE_FPS = 120
 
-_STILL_SUFFIXES = (*IMAGE_SUFFIXES, "bmp", "tif", "tiff", "avif")
+# A GIF may move, and its first frame would pass for it in silence.
+_STILL_SUFFIXES = tuple(suffix for suffix in IMAGE_SUFFIXES if suffix != "gif")
 
 
 class Measures(NamedTuple):
@@ -34,7 +36,7 @@ class Media(NamedTuple):
     """A clip or an image that has not been looked into yet."""
 
     suffix: str
-    content: bytes | Path
+    content: Content
 
     @classmethod
     def of(cls, sample: Sample, prefix: str = "", reason: str = "no_video") -> Media:
@@ -42,9 +44,10 @@ class Media(NamedTuple):
         on_disk = sample.get(f"{prefix}path")
         if isinstance(on_disk, LocalPath):
             return cls(on_disk.path().suffix[1:].lower(), on_disk.path())
-        suffixes = [prefix + suffix for suffix in (*VIDEO_SUFFIXES, *_STILL_SUFFIXES)]
-        content = sample.member(suffixes, reason)
-        return cls(next(suffix for suffix in suffixes if suffix in sample).removeprefix(prefix), content)
+        member = sample.find([prefix + suffix for suffix in (*VIDEO_SUFFIXES, *_STILL_SUFFIXES)], reason)
+        # Another process can read a shard's member from its place. A row's file would be downloaded again.
+        content = sample[member] if "file" in fields_of(sample) else partial(sample.__getitem__, member)
+        return cls(member.removeprefix(prefix), content)
 
     @property
     def is_image(self) -> bool:
@@ -52,7 +55,7 @@ class Media(NamedTuple):
 
 
 class Footage:
-    """Frames numbered from the start of the cut. An image has one. It holds no pixels, so it is cheap to keep."""
+    """Frames numbered from the start of the cut. An image has one. It holds no pixels, so it is cheap to pickle."""
 
     def __init__(self, media: Media, fields: Mapping[str, Any], limits: Limits) -> None:
         self._media, self._limits, self._crop = media, limits, _crop_of(fields)
@@ -71,9 +74,9 @@ class Footage:
         return Fraction(0) if clip is None else clip.seconds(self._cut[index]) - clip.seconds(self._cut[0])
 
     def measure(self) -> Measures:
-        # A JPEG gives its size at an eighth of the scale.
-        whole = self._clip or decode_image(self._image_bytes(), self._limits, least_side=1)
-        return Measures(len(self), *_cropped_size(whole.height, whole.width, self._crop), self.fps)
+        clip = self._clip
+        height, width = (clip.height, clip.width) if clip else image_size(self._image_bytes(), self._limits)
+        return Measures(len(self), *_cropped_size(height, width, self._crop), self.fps)
 
     def read(self, indices: Sequence[int], size: tuple[int, int], flip: bool = False) -> Pixels:
         """These frames as (3, T, H, W), scaled to cover `size` and cropped at the centre."""
@@ -88,8 +91,9 @@ class Footage:
         return video
 
     def _image_bytes(self) -> bytes:
-        assert isinstance(self._media.content, bytes)  # Only clips stay on disk.
-        return self._media.content
+        data = fetch(self._media.content)
+        assert isinstance(data, bytes)  # Only clips stay on disk.
+        return data
 
 
 def fields_of(sample: Sample) -> dict[str, Any]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
@@ -59,12 +60,12 @@ class Captions:
 class Tokenizers:
     """None, one, or a list. Each pads to a fixed length, as text encoders for diffusion expect."""
 
-    def __init__(self, tokenizers: Any, max_tokens: int | Sequence[int] | None) -> None:
+    def __init__(self, tokenizers: Any, max_tokens: int | list[int | None] | None) -> None:
         self._is_list = isinstance(tokenizers, (list, tuple))
-        given = checks.as_list(tokenizers)
+        self.given = given = checks.as_list(tokenizers)
         self._encoders = [TextEncoder(tokenizer) for tokenizer in given]
         self._pad_ids = [encoder.required_pad_id() for encoder in self._encoders]
-        lengths = max_tokens if isinstance(max_tokens, (list, tuple)) else [max_tokens] * len(given)
+        lengths = max_tokens if isinstance(max_tokens, list) else [max_tokens] * len(given)
         if len(lengths) != len(given):
             raise ConfigError(f"max_tokens lists {len(lengths)} lengths for {len(given)} tokenizers. Give one each.")
         self._lengths = [_length(encoder, length) for encoder, length in zip(self._encoders, lengths)]
@@ -85,7 +86,8 @@ class Tokenizers:
         return {"tokenizers": [encoder.fingerprint() for encoder in self._encoders], "max_tokens": self._lengths}
 
 
-def _length(encoder: TextEncoder, asked: Any) -> int:
+def _length(encoder: TextEncoder, asked: int | None) -> int:
     if asked is None:
         return min(int(encoder.tokenizer.model_max_length), _MOST_DEFAULT_TOKENS)
-    return checks.whole_number("max_tokens", asked, len(encoder.prefix) + len(encoder.suffix) + 1)
+    special_tokens = len(encoder.prefix) + len(encoder.suffix)
+    return checks.validate(Annotated[int, Field(gt=special_tokens)], asked, "max_tokens")

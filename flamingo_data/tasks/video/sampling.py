@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import ClassVar, NamedTuple, Union
 
-from flamingo_data.errors import Skip
+from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.task import Sample
 from flamingo_data.tasks.video.footage import Footage
 
@@ -76,9 +76,16 @@ class Resample:
 
     name: ClassVar[str] = "resample"
     num_frames: int
-    train_fps: float = 24
-    drop_short_ratio: float = 1
+    train_fps: float = 24.0
+    drop_short_ratio: float = 1.0
     min_num_frames: int = 29
+
+    def __post_init__(self) -> None:
+        if (length := trimmed(self.num_frames)) < self.min_num_frames:
+            raise ConfigError(
+                f"num_frames: {self.num_frames} is trimmed to {length} (4k + 1), below min_num_frames: "
+                f"{self.min_num_frames}, so every clip would be dropped. Raise num_frames or lower min_num_frames."
+            )
 
     def select(self, footage: Footage, sample: Sample) -> Selection:
         ticks = self._count_ticks(footage)

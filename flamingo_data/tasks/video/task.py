@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from flamingo_data.descriptions import Row
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.sources.manifest import REJECTED
 from flamingo_data.task import BucketedTask, Sample, Task
-from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_first_frames, collate_frames
+from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_first_frames, collate_frames, describe_row
 from flamingo_data.tasks.video.buckets import Bucket, Buckets
 from flamingo_data.tasks.video.footage import IMAGE_FPS, Footage, Measures, Media, fields_of, is_number, stated_measures
 from flamingo_data.tasks.video.prompts import Captions, Tokenizers
@@ -42,7 +43,7 @@ class Settings:
 
 @dataclass
 class _Pending:
-    """A sample whose text is settled and whose pixels are not."""
+    """A sample whose text is settled and whose pixels are not. Any process can finish it."""
 
     sample: Sample
     fields: dict[str, Any]
@@ -134,6 +135,10 @@ class _VideoTask(Task):
             batch.update(collate_frames("video_rejected", rejected, length, extra, self._applied))
             batch.update({name: np.array([each.scores[name] for each in examples], np.float32) for name in _SCORES})
         return batch
+
+    def describe(self, batch: Any) -> list[Row]:
+        rows = range(len(batch["keys"]))
+        return [describe_row(batch, row, self.settings.use_img_num, self.tokenizers.given) for row in rows]
 
     def options(self) -> dict[str, Any]:
         return {"type": "video", **asdict(self.settings), **asdict(self.captions), **self.tokenizers.options()}

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.limits import Limits
+from flamingo_data.media.formats import IMAGE_SUFFIXES
 
-IMAGE_EXTENSIONS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jfif")
+IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
 
-# Loaders pick members by three suffixes but decode by content, so rarer formats travel unchanged as `png`.
+# Other loaders pick members by a few suffixes but decode by content, so rarer formats travel unchanged as `png`.
 _SIGNATURES = re.compile(
     rb"(?P<jpg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<png>\x89PNG|GIF8|BM....\0\0|II\*\0|MM\0\*|....ftypavi)",
     re.DOTALL,

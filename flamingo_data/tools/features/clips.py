@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -14,19 +15,14 @@ from flamingo_data.tasks.video import make_video_task
 from flamingo_data.tasks.video.footage import Footage, Media, fields_of, is_number
 from flamingo_data.tasks.video.task import VideoTask
 
-_OWN_OPTIONS = ("short_side", "size_multiple")
-_VIDEO_OPTIONS = (
-    "size",
-    "num_frames",
-    "sampler",
-    "frame_interval",
-    "text_add_fps",
-    "fps_max",
-    "train_fps",
-    "drop_short_ratio",
-    "min_num_frames",
-    "caption_field",
-)
+
+class _Scaling(checks.Model):
+    short_side: checks.Count = 512
+    size_multiple: checks.Count = 2
+
+
+_SAMPLER_OPTIONS = ("frame_interval", "text_add_fps", "fps_max", "train_fps", "drop_short_ratio", "min_num_frames")
+_VIDEO_OPTIONS = ("size", "num_frames", "caption_field", "sampler", *_SAMPLER_OPTIONS)
 _SCORE_FIELDS = ("aesthetic_score", "aesthetic", "aes")
 
 
@@ -40,15 +36,15 @@ class Captioned(NamedTuple):
 class ClipReader(Task):
     """Scales to `short_side` and keeps the shape, or with `size` scales and crops every clip to one."""
 
-    def __init__(self, setting: Any) -> None:
-        options = checks.mapping("clips", setting)
-        checks.known_keys("clips", options, [*_OWN_OPTIONS, *_VIDEO_OPTIONS])
-        if "size" in options and (other := next(filter(options.__contains__, _OWN_OPTIONS), None)):
-            raise ConfigError(f"clips.{other} has no effect beside clips.size. Remove one of them.")
-        self._short_side = checks.whole_number("clips.short_side", options.pop("short_side", 512))
-        self._multiple = checks.whole_number("clips.size_multiple", options.pop("size_multiple", 2))
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        checks.known_keys("clips", options, [*_Scaling.model_fields, *_VIDEO_OPTIONS])
+        own = {name: value for name, value in options.items() if name not in _VIDEO_OPTIONS}
+        if own and "size" in options:
+            raise ConfigError(f"clips.{min(own)} has no effect beside clips.size. Remove one of them.")
+        self._scaling: _Scaling = checks.validate(_Scaling, own, "clips")
         # Causal autoencoders take 4k + 1 frames, and some drop any others without a word.
-        video = make_video_task(TaskContext(), **{"num_frames": 17, **options})
+        others = {"num_frames": 17, **{name: value for name, value in options.items() if name not in own}}
+        video = checks.call_with_options("clips", make_video_task, others, TaskContext())
         assert isinstance(video, VideoTask)
         self._sampler, self._captions = video.sampler, video.captions
         self._size = video.size if "size" in options else None
@@ -72,13 +68,12 @@ class ClipReader(Task):
 
     def _scaled(self, footage: Footage) -> tuple[int, int]:
         _, *sides, _ = footage.measure()
-        height, width = (round(side * self._short_side / min(sides)) for side in sides)
-        return height + -height % self._multiple, width + -width % self._multiple
+        height, width = (round(side * self._scaling.short_side / min(sides)) for side in sides)
+        return height + -height % self._scaling.size_multiple, width + -width % self._scaling.size_multiple
 
     def options(self) -> dict[str, Any]:
-        scaling = {"short_side": self._short_side, "size_multiple": self._multiple}
         return {
-            **({"size": self._size} if self._size else scaling),
+            **({"size": self._size} if self._size else self._scaling.model_dump()),
             "sampler": self._sampler.name,
             **asdict(self._sampler),
             "caption_field": self._captions.caption_field,

@@ -21,7 +21,7 @@ from flamingo_data.sources.records import Record
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.stream.stats import Tally
-from flamingo_data.task import Sample
+from flamingo_data.task import TaskInput, run_task
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
 from flamingo_data.tools.features.clips import Captioned
@@ -101,12 +101,14 @@ class Extraction:
             tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
 
     def _decode(self, shard: int, record: Record) -> _Item | Skip:
-        try:
-            members, random_key = self.source.read(record), f"{self.seed}/{shard}/{record.key}"
-            clip = self.source.task.prepare(Sample(record.key, members, limits=self.limits, random_key=random_key))
-            text = self.text.clean(clip.caption)
-        except Skip as skip:
-            return skip.with_traceback(None)
+        given = [TaskInput(record, self.source.shards.label(shard), f"{self.seed}/{shard}/{record.key}")]
+        task, members = self.source.task, self.source.members
+        [(clip, *_)] = run_task(task, given, members=members, limits=self.limits, training=True, skip_errors=False)
+        if isinstance(clip, FlamingoDataError):
+            raise clip
+        if isinstance(clip, Skip):
+            return clip
+        text = self.text.clean(clip.caption)
         return _Item(record.key, clip, text) if text.strip() else Skip("empty_caption", "cleaning left nothing of it")
 
     def _encode(self, batch: list[_Item], shard: int) -> list[stored.Features]:

@@ -5,23 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 import json
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 import torch
 
 from flamingo_data import checks
 from flamingo_data.checkpoints import Checkpoint, dtype_name, find_device, float_dtype
+from flamingo_data.checks import Flag, PathText, Text
 from flamingo_data.errors import ConfigError
 
 _WHERE = "visual_encoder"
 
 
-def make_visual_encoder(setting: Any, device: str) -> VisualEncoder:
-    """From an autoencoder's name or folder, or a mapping with `name` or `callable`."""
-    options = {"name": setting} if isinstance(setting, (str, os.PathLike)) else checks.mapping(_WHERE, setting)
+def make_visual_encoder(options: dict[str, Any], device: str) -> VisualEncoder:
     return checks.call_with_options(_WHERE, UsersEncoder if "callable" in options else Autoencoder, options, device)
 
 
@@ -66,21 +63,21 @@ class VisualEncoder(ABC):
 class Autoencoder(VisualEncoder):
     """A diffusers autoencoder. One made for images encodes each frame by itself."""
 
+    @checks.checked
     def __init__(
         self,
         device: str,
         *,
-        name: str | os.PathLike[str],
-        subfolder: str = "",
-        revision: str | None = None,
-        compute_dtype: str = "float32",
-        tiling: bool = False,
+        name: PathText,
+        subfolder: Optional[Text] = "",
+        revision: Optional[Text] = None,
+        compute_dtype: Text = "float32",
+        tiling: Flag = False,
     ) -> None:
         super().__init__(device)
         self._checkpoint = Checkpoint.of(_WHERE, name, subfolder, revision)
         self._dtype = float_dtype(f"{_WHERE}.compute_dtype", compute_dtype)
-        self._tiling = checks.flag(f"{_WHERE}.tiling", tiling)
-        self.label = self._checkpoint.label
+        self.label, self._tiling = self._checkpoint.label, tiling
 
     def settings(self) -> dict[str, Any]:
         return {"model": self._checkpoint.identity(), "compute_dtype": dtype_name(self._dtype), "tiling": self._tiling}
@@ -117,10 +114,10 @@ class Autoencoder(VisualEncoder):
 class UsersEncoder(VisualEncoder):
     """A function, which gets `options` with every call, or a class, which is made from them once in each worker."""
 
-    def __init__(self, device: str, *, callable: str, options: Mapping[str, Any] | None = None) -> None:
+    @checks.checked
+    def __init__(self, device: str, *, callable: Text, options: Optional[dict[str, Any]] = None) -> None:
         super().__init__(device)
-        self.label = checks.string(f"{_WHERE}.callable", callable)
-        self._options = checks.mapping(f"{_WHERE}.options", options or {})
+        self.label, self._options = callable, options or {}
 
     def settings(self) -> dict[str, Any]:
         return {"callable": self.label, "options": json.loads(json.dumps(self._options, default=str))}
