@@ -10,6 +10,7 @@ Run 'flamingo-data convert FORMAT --help' for a format's options.
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flamingo_data.cli._console import add_json_option, counted, positive_int, progress_bar, show_result
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--zip-files 'docs_shard_{0..23098}_v2.jsonl.zip' --image-dir images",
     )
     _add_input(mmc4, "--zip-files", "zips, as names, brace patterns, globs or a folder")
-    _add_image_dir(mmc4, "holds SHARD_NUMBER/IMAGE_NAME for each image")
+    mmc4.add_argument("--image-dir", required=True, metavar="DIR", help="holds SHARD_NUMBER/IMAGE_NAME for each image")
 
     pairs = add_format("pairs", "Images with caption files, or a table of paths and captions.", "--input captions.csv")
     _add_input(pairs, "--input", "a folder of images and .txt files, or CSV, TSV, JSON, JSONL or Parquet tables")
@@ -44,13 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "llava", "LLaVA's JSON of conversations, with its images.", "--input chats.json --image-dir data"
     )
     _add_input(llava, "--input", "JSON, JSONL or Parquet files of records with 'conversations'")
-    _add_image_dir(llava, "where the records' image paths start")
+    llava.add_argument("--image-dir", required=True, metavar="DIR", help="where the records' image paths start")
 
     obelics = add_format(
         "obelics", "OBELICS rows, with the downloaded images.", "--input 'data/*.parquet' --image-dir images"
     )
     _add_input(obelics, "--input", "Parquet, JSONL or JSON files of rows with 'images' and 'texts'")
-    _add_image_dir(obelics, "holds the downloaded images")
+    obelics.add_argument("--image-dir", required=True, metavar="DIR", help="holds the downloaded images")
     naming = obelics.add_mutually_exclusive_group()
     naming.add_argument(
         "--image-names",
@@ -78,17 +79,12 @@ def _add_input(parser: argparse.ArgumentParser, option: str, text: str) -> None:
     parser.add_argument(option, dest="inputs", required=True, nargs="+", action="extend", metavar="PATH", help=text)
 
 
-def _add_image_dir(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument("--image-dir", required=True, metavar="DIR", help=text)
-
-
 def run(args: argparse.Namespace) -> int:
     from flamingo_data.processes import default_workers
-    from flamingo_data.tools.convert.conversion import Converter
+    from flamingo_data.tools.convert.conversion import convert
 
-    converter = Converter(_conversion(args), args.output_dir, args.workers or default_workers(), args.overwrite)
-    with progress_bar("Converting", converter.shards_to_write, "shards") as advance:
-        outcome = converter.run(advance)
+    progress = partial(progress_bar, "Converting", unit="shards")
+    outcome = convert(_conversion(args), args.output_dir, args.workers or default_workers(), args.overwrite, progress)
     show_result(args, outcome, "\n".join(_describe(outcome)))
     return 1 if outcome["damaged_inputs"] or not outcome["samples"] else 0
 

@@ -12,14 +12,10 @@ from __future__ import annotations
 
 import argparse
 from functools import partial
-from typing import TYPE_CHECKING
 
 from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
 from flamingo_data.cli._written_text import describe
 from flamingo_data.errors import ConfigError
-
-if TYPE_CHECKING:
-    from flamingo_data.tools.features.preparation import Map
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,19 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from flamingo_data.processes import map_in_processes
     from flamingo_data.runtime.ranks import find_rank
+    from flamingo_data.tools.features.cluster import map_on_cluster
     from flamingo_data.tools.features.config import read_preparation
-    from flamingo_data.tools.features.preparation import Preparation
+    from flamingo_data.tools.features.preparation import Map, prepare
 
     rank, world_size = (0, 1) if args.scheduler else find_rank()
-    extraction, output_dir = read_preparation(args.config)
-    if not (output_dir := args.output_dir or output_dir):
+    extraction, folder = read_preparation(args.config)
+    if not (folder := args.output_dir or folder):
         raise ConfigError(f"{args.config} names no output_dir. Add one, or pass --output-dir.")
-    preparation = Preparation(
-        extraction, output_dir, _runner(args), rank=rank, world_size=world_size, overwrite=args.overwrite
-    )
-    with progress_bar("Encoding", len(preparation.shards_to_write), "shards") as advance:
-        outcome = preparation.run(advance)
+    runner: Map = partial(map_in_processes, workers=args.workers)
+    if args.scheduler:
+        runner = partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
+    bar = partial(progress_bar, "Encoding", unit="shards")
+    outcome = prepare(extraction, folder, runner, rank=rank, ranks=world_size, overwrite=args.overwrite, progress=bar)
     lines = describe(outcome, "encoded", {"Input shards with a fault": outcome["bad_inputs"]})
     written, unfinished = outcome["written"], outcome["unfinished"]
     if world_size > 1:
@@ -63,12 +61,3 @@ def run(args: argparse.Namespace) -> int:
     show_result(args, outcome, "\n".join(lines))
     # torchrun stops all ranks as soon as one fails, so a problem with the data is left to the last.
     return 1 if written and not unfinished and (outcome["bad_inputs"] or not outcome["samples"]) else 0
-
-
-def _runner(args: argparse.Namespace) -> Map:
-    from flamingo_data.processes import map_in_processes
-    from flamingo_data.tools.features.cluster import map_on_cluster
-
-    if args.scheduler:
-        return partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
-    return partial(map_in_processes, workers=args.workers)

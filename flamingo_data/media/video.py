@@ -12,7 +12,7 @@ from contextlib import closing, contextmanager
 from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO, Callable, NamedTuple, Union
+from typing import Any, Callable, NamedTuple, Union
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Clip:
     def __init__(self, source: Content, limits: Limits) -> None:
         self._source, self._limits = source, limits
         with self._opened() as (container, stream):
-            self._check_frame_size(stream.codec_context.height, stream.codec_context.width)
+            check_frame_size(stream.codec_context.height, stream.codec_context.width, limits)
             self._list_frames(container, stream)
             #: Whether frames are evenly spaced in time. If not, `fps` is their average rate.
             self.constant_rate, self.fps = self._rate(stream)
@@ -56,7 +56,7 @@ class Clip:
             self._orientation = _orientation_of(first)
             square_width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         self._stored_size = first.height, square_width
-        self._check_frame_size(*self._stored_size)
+        check_frame_size(*self._stored_size, limits)
         check_size(*self._stored_size, limits)
         #: As a player shows it: upright, with square pixels.
         self.height, self.width = self._stored_size[:: -1 if self._orientation.transposed else 1]
@@ -87,7 +87,9 @@ class Clip:
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
         options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
         try:
-            with _open_file(source) as file, av.open(file, "r", **options) as container:
+            # FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one.
+            file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+            with file, av.open(file, "r", **options) as container:
                 cover_art = av.stream.Disposition.attached_pic
                 stream = next((each for each in container.streams.video if not each.disposition & cover_art), None)
                 if stream is None or stream.codec_context is None:
@@ -103,10 +105,6 @@ class Clip:
             if getattr(error, "errno", errno.EINVAL) == errno.EINVAL:  # The content led to an impossible seek.
                 raise BadSample("corrupt_video", str(error)) from None
             raise StoreError(f"Cannot read {source!s}: {error}. Check its permissions and its mount.") from None
-
-    def _check_frame_size(self, height: int, width: int) -> None:
-        if height * width > self._limits.frame_pixels:
-            raise BadSample("frame_too_large", self._limits.exceeded("frame_pixels", f"it has {width}x{height} pixels"))
 
     def _list_frames(self, container: Any, stream: Any) -> None:
         """Headers misstate the number of frames and say nothing of a variable rate, so the packets are asked."""
@@ -193,6 +191,11 @@ class Clip:
                 return
 
 
+def check_frame_size(height: int, width: int, limits: Limits, subject: str = "it has") -> None:
+    if height * width > limits.frame_pixels:
+        raise BadSample("frame_too_large", limits.exceeded("frame_pixels", f"{subject} {width}x{height} pixels"))
+
+
 @cache
 def load_av() -> Any:
     return checks.import_extra("av", "video", "Reading video")
@@ -200,11 +203,6 @@ def load_av() -> Any:
 
 def fetch(content: Content) -> bytes | Path:
     return content() if callable(content) else content
-
-
-def _open_file(source: bytes | Path) -> BinaryIO:
-    """FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one."""
-    return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
 
 
 def _rgb_converter(height: int, width: int) -> Callable[[Any], Any]:

@@ -9,8 +9,10 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from flamingo_data import Loader
+from flamingo_data import Loader, Sample
 from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataError
+from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.features import FeaturesTask
 from flamingo_data.tasks.features.stored import Features, pack
 from flamingo_data.tools.writing.writer import write_shard
 
@@ -178,6 +180,14 @@ def test_nemos_layout_is_read_on_request(tmp_path, dot):
     assert batch["text_mask"].sum(dim=1).tolist() == [5, 512]
     assert [batch[name].tolist() for name in ("height", "width", "num_frames")] == [[512, 16], [684, 16], [1, 9]]
     assert batch["fps"][1] == 24
+
+
+def test_an_example_takes_no_padding_to_another_process():
+    latent, text = values(2, 3, 1, 4).permute(3, 2, 1, 0), values(5, 64)
+    example = FeaturesTask(TaskContext(), allow_pickle=True).prepare(Sample("a", nemos(latent, padded(text))))
+    assert len(sent := pickle.dumps(example)) < padded(text).nbytes / 10
+    _, *arrays = pickle.loads(sent)[:3]
+    assert all(array.is_contiguous() and torch.equal(array, own) for array, own in zip(arrays, (latent, text)))
 
 
 class Touches:

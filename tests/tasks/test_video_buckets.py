@@ -1,17 +1,25 @@
+import io
 import json
+import pickle
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.runtime.transport import finish
+from flamingo_data.sources.source import TarSource
+from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import Sample
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
 from tests.support.clips import clip, numbered_frame, numbers_of
-from tests.support.shards import encode
+from tests.support.clips import encode as encode_clip
+from tests.support.shards import encode, write_tar
 
 SMALL = {"small": [[30, 50], [40, 40], [50, 30]]}
 
@@ -91,6 +99,34 @@ def test_an_image_comes_as_one_frame_and_heeds_dropout():
     batch = batch_of(task, jpg=encode(Image.fromarray(numbered_frame(7, 100, 60))))
     assert (batch["video"].shape, numbers_of(batch["video"][0])) == ((1, 3, 1, 50, 30), [7])
     assert (batch["fps"].item(), batch["text"]) == (120, [""])
+
+
+def test_an_image_is_measured_upright_from_its_header():
+    task, exif = bucketed({"small": {1: [1, 2]}}, bucket_shapes=SMALL), Image.Exif()
+    exif[0x0112] = 6  # Stored on its side.
+    file = io.BytesIO()
+    Image.fromarray(numbered_frame(7, 60, 100)).save(file, "JPEG", exif=exif)
+    header = file.getvalue()[: file.getvalue().index(b"\xff\xda") + 20]
+    unfinished = task.prepare(Sample("0", {"txt": b"a cat", "jpg": header}))
+    assert task.bucket(unfinished)[0] == (1, 50, 30, 2)
+    with pytest.raises(Skip, match="corrupt_image"):
+        task.finish(unfinished)
+
+
+def test_another_process_can_finish_an_example_and_is_sent_no_clip(tmp_path):
+    data = encode_clip(list(np.random.default_rng(0).integers(0, 256, (24, 48, 80, 3), np.uint8)))
+    shard = write_tar(tmp_path / "0.tar", [("a.mp4", data), ("a.txt", "a cat")])
+    [record] = TarSource([str(shard)]).read(0, 0, ReadContext(Limits()))
+    task = bucketed({"small": {4: [1, 2]}}, bucket_shapes=SMALL, flip_probability=0.5)
+    unfinished = task.prepare(Sample(record.key, record.read()))
+    assert len(sent := pickle.dumps(unfinished)) < len(data) / 5
+
+    buffers = []
+    finished = pickle.loads(pickle.dumps(task)).finish(pickle.loads(sent))
+    outline = pickle.dumps(finished, 5, buffer_callback=buffers.append)
+    assert (len(outline) < 1000, [buffer.raw().nbytes for buffer in buffers]) == (True, [3 * 4 * 30 * 50])
+    examples = [pickle.loads(outline, buffers=buffers), task.finish(unfinished)]
+    assert torch.equal(*finish(task.collate(examples), BufferPool())["video"])
 
 
 @pytest.mark.parametrize(("stated", "reason"), [((99, 48, 80), "too_short"), ((12, 80, 48), "bad_field")])

@@ -69,14 +69,10 @@ def check_array(what: str, array: Any, axes: int) -> None:
 
 
 def check_values(features: Features, max_magnitude: float | None = None) -> None:
-    magnitude = _magnitude(features.latent)
+    magnitude = features.latent.abs().max()  # One NaN makes it NaN.
     if not magnitude.isfinite():
         raise BadSample("non_finite_latent", "its latent holds NaN or infinity")
     if max_magnitude is not None and magnitude.item() > max_magnitude:
         raise BadSample("latent_too_large", f"its latent reaches {magnitude.item():g}; see the task's max_magnitude")
-    if not _magnitude(features.text_embedding).isfinite():
+    if not features.text_embedding.abs().max().isfinite():
         raise BadSample("non_finite_embedding", "its text embedding holds NaN or infinity")
-
-
-def _magnitude(array: torch.Tensor) -> torch.Tensor:
-    return array.abs().max()  # One NaN makes it NaN.

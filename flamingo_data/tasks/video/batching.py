@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,16 +25,13 @@ class _ToSignedUnit(Normalization):
 NORMALIZATION: Normalization = _ToSignedUnit(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
 
 
-@dataclass
-class Frames:
+class Frames(NamedTuple):
     pixels: Pixels  # (3, T, H, W)
     #: How many frames are not padding.
     real: int
 
 
-def collate_frames(
-    name: str, clips: list[Frames], length: int, extra_images: int, normalization: Normalization | None
-) -> dict[str, Any]:
+def collate_frames(name: str, clips: list[Frames], length: int, extra_images: int, uint8: bool) -> dict[str, Any]:
     """(B, 3, length + extra_images, H, W) and its mask. Shorter clips repeat their last frame."""
     videos, mask = [], np.ones((len(clips), length + extra_images), bool)
     for row, clip in enumerate(clips):
@@ -43,21 +39,21 @@ def collate_frames(
         order = [*range(own), *[own - 1] * (length - own), *evenly_spaced(own, extra_images)]
         videos.append(clip.pixels if len(order) == own else clip.pixels.take(order, axis=1))
         mask[row, clip.real : length] = False
-    return {name: Deferred(_stack, videos, normalization), f"{name}_mask": mask}
+    return {name: Deferred(_stack, videos, uint8), f"{name}_mask": mask}
 
 
-def collate_first_frames(clips: list[Frames], normalization: Normalization | None) -> Deferred:
-    return Deferred(_stack, [np.ascontiguousarray(clip.pixels[:, 0]) for clip in clips], normalization)
+def collate_first_frames(clips: list[Frames], uint8: bool) -> Deferred:
+    return Deferred(_stack, [np.ascontiguousarray(clip.pixels[:, 0]) for clip in clips], uint8)
 
 
-def _stack(pool: BufferPool, arrays: list[Pixels], normalization: Normalization | None) -> torch.Tensor:
-    out = pool.empty((len(arrays), *arrays[0].shape), torch.float32 if normalization else torch.uint8)
-    if normalization:
+def _stack(pool: BufferPool, arrays: list[Pixels], uint8: bool) -> torch.Tensor:
+    out = pool.empty((len(arrays), *arrays[0].shape), torch.uint8 if uint8 else torch.float32)
+    if uint8:
+        np.stack(arrays, out=out.numpy())
+    else:
         # With time folded into height, a video is one tall image.
         tall = (3, -1, arrays[0].shape[-1])
-        normalization.fill(out.view(len(arrays), *tall), [array.reshape(tall) for array in arrays])
-    else:
-        np.stack(arrays, out=out.numpy())
+        NORMALIZATION.fill(out.view(len(arrays), *tall), [array.reshape(tall) for array in arrays])
     return out
 
 

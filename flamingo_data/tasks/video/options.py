@@ -13,8 +13,8 @@ from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.video.buckets import Buckets, FrameSize, Shapes, Table
 from flamingo_data.tasks.video.prompts import Captions, Tokenizers
-from flamingo_data.tasks.video.sampling import Resample, Sampler, ShortClip, Window
-from flamingo_data.tasks.video.task import BucketedVideoTask, Settings, VideoTask
+from flamingo_data.tasks.video.sampling import Resample, Sampler, ShortClip, Window, trimmed
+from flamingo_data.tasks.video.task import BucketedVideoTask, VideoTask
 from flamingo_data.text.cleaning import Level, clean_text
 
 
@@ -51,9 +51,9 @@ def make_video_task(
     clean_text("", cleaning)  # A missing extra should show now, not in a worker.
     if cleaning != "canonicalize":
         _refuse("without cleaning: canonicalize", keep=keep or None)
-    settings = Settings(use_img_num, cfg, flip_probability, preference)
     captions = Captions(caption_field, require_caption, cleaning, keep, keep_chinese)
-    shared = settings, captions, Tokenizers(context.tokenizer, max_tokens), context.uint8_images
+    tokenizers = Tokenizers(context.tokenizer, max_tokens)
+    shared = captions, tokenizers, use_img_num, cfg, flip_probability, preference, context.uint8_images
 
     frames, stride = num_frames or 16, None if frame_interval == 1 else frame_interval
     resampling = _given(train_fps=train_fps, drop_short_ratio=drop_short_ratio, min_num_frames=min_num_frames)
@@ -75,13 +75,14 @@ def make_video_task(
     if buckets is None:
         _refuse("without buckets", bucket_shapes=bucket_shapes, bucket_multiple=bucket_multiple)
         sides = size if isinstance(size, tuple) else (size or 256, size or 256)
-        task = VideoTask(chosen, sides, image_mode != "image2image", *shared)
+        longest = trimmed(frames) if sampler == Resample.name else frames
+        task = VideoTask(*shared, chosen, sides, 1 if image_mode == "image2image" else longest)
     else:
         _refuse("with buckets", num_frames=num_frames, size=size, image_mode=image_mode)
         if type(chosen) is not Window:
             raise ConfigError(f"Buckets take their frames with sampler: window, not {sampler}. Remove the option.")
         table = Buckets(buckets, bucket_shapes or {}, bucket_multiple or 2)
-        task, frames = BucketedVideoTask(chosen, table, *shared), table.fewest_video_frames
+        task, frames = BucketedVideoTask(*shared, chosen, table), table.fewest_video_frames
     if use_img_num > frames:
         raise ConfigError(f"use_img_num is {use_img_num}, but a clip may have only {frames} frames. Lower it.")
     return task

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_fi
 from flamingo_data.tasks.video.buckets import Bucket, Buckets
 from flamingo_data.tasks.video.footage import IMAGE_FPS, Footage, Measures, Media, fields_of, is_number, stated_measures
 from flamingo_data.tasks.video.prompts import Captions, Tokenizers
-from flamingo_data.tasks.video.sampling import Resample, Sampler, Selection, Window, trimmed
+from flamingo_data.tasks.video.sampling import Sampler, Selection, Window
 
 _SCORES = ("score", "score_rejected")
 _ADVICE = {
@@ -29,16 +29,6 @@ _ADVICE = {
     "no_rejected": "With preference: true, a row needs file_rejected, and a shard's sample KEY.rejected.mp4.",
     "no_score": "With preference: true, each sample needs the numbers score and score_rejected.",
 }
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What both kinds of video task take, beside captions and tokenizers."""
-
-    use_img_num: int
-    cfg: float
-    flip_probability: float
-    preference: bool
 
 
 @dataclass
@@ -58,8 +48,7 @@ class _Pending:
         return self.footage
 
 
-@dataclass
-class _Example:
+class _Example(NamedTuple):
     key: str
     file: str
     text: str
@@ -70,18 +59,23 @@ class _Example:
     scores: dict[str, float]
 
 
+@dataclass(eq=False)
 class _VideoTask(Task):
-    samples_per_job = 1
+    captions: Captions
+    tokenizers: Tokenizers
+    use_img_num: int
+    cfg: float
+    flip_probability: float
+    preference: bool
+    uint8: bool
 
-    def __init__(self, settings: Settings, captions: Captions, tokenizers: Tokenizers, uint8: bool) -> None:
-        self.settings, self.captions, self.tokenizers = settings, captions, tokenizers
-        #: Turns a uint8 `video` or `first_frame` into [-1, 1], on whatever device it is on.
-        self.normalization = NORMALIZATION
-        self._applied = None if uint8 else NORMALIZATION
+    samples_per_job = 1
+    #: Turns a uint8 `video` or `first_frame` into [-1, 1], on whatever device it is on.
+    normalization = NORMALIZATION
 
     def _settle_text(self, sample: Sample) -> _Pending:
         media, fields, rejected = Media.of(sample), fields_of(sample), None
-        if self.settings.preference:
+        if self.preference:
             rejected = Media.of(sample, REJECTED, "no_rejected")
             if not all(is_number(fields.get(name)) for name in _SCORES):
                 raise Skip("no_score", "score and score_rejected must both be numbers")
@@ -96,12 +90,12 @@ class _VideoTask(Task):
             halves.append(Footage(pending.rejected, fields, sample.limits))
         still = Selection([0] * image_frames, IMAGE_FPS)
         selections = [still if footage.is_image else sampler.select(footage, sample) for footage in halves]
-        flip = sample.chance(self.settings.flip_probability, "flip")
+        flip = sample.chance(self.flip_probability, "flip")
         video, *rejected = (
             Frames(footage.read(selection.indices, size, flip), len(selection.indices) - selection.padding)
             for footage, selection in zip(halves, selections)
         )
-        dropped = sample.chance(self.settings.cfg, "caption_dropout")
+        dropped = sample.chance(self.cfg, "caption_dropout")
         text = "" if dropped or not pending.caption else pending.caption + selections[0].caption_suffix
         return _Example(
             key=sample.key,
@@ -117,10 +111,10 @@ class _VideoTask(Task):
     def collate(self, examples: list[_Example]) -> dict[str, Any]:
         chosen = [example.video for example in examples]
         rejected = [example.rejected for example in examples if example.rejected]
-        length, extra = max(clip.pixels.shape[1] for clip in chosen + rejected), self.settings.use_img_num
+        length, extra = max(clip.pixels.shape[1] for clip in chosen + rejected), self.use_img_num
         height, width = chosen[0].pixels.shape[2:]
         batch = {
-            **collate_frames("video", chosen, length, extra, self._applied),
+            **collate_frames("video", chosen, length, extra, self.uint8),
             **self.tokenizers.collate([example.ids for example in examples], extra),
             "text": [example.text for example in examples],
             "file": [example.file for example in examples],
@@ -132,16 +126,17 @@ class _VideoTask(Task):
             "fps": np.array([example.fps for example in examples], np.float32),
         }
         if rejected:
-            batch.update(collate_frames("video_rejected", rejected, length, extra, self._applied))
+            batch.update(collate_frames("video_rejected", rejected, length, extra, self.uint8))
             batch.update({name: np.array([each.scores[name] for each in examples], np.float32) for name in _SCORES})
         return batch
 
     def describe(self, batch: Any) -> list[Row]:
         rows = range(len(batch["keys"]))
-        return [describe_row(batch, row, self.settings.use_img_num, self.tokenizers.given) for row in rows]
+        return [describe_row(batch, row, self.use_img_num, self.tokenizers.given) for row in rows]
 
     def options(self) -> dict[str, Any]:
-        return {"type": "video", **asdict(self.settings), **asdict(self.captions), **self.tokenizers.options()}
+        own = {name: getattr(self, name) for name in ("use_img_num", "cfg", "flip_probability", "preference")}
+        return {"type": "video", **own, **asdict(self.captions), **self.tokenizers.options()}
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         return " ".join(advice for reason, advice in _ADVICE.items() if reason in skipped)
@@ -159,18 +154,18 @@ class _VideoTask(Task):
         return self
 
 
+@dataclass(eq=False)
 class VideoTask(_VideoTask):
-    def __init__(self, sampler: Sampler, size: tuple[int, int], repeat_images: bool, *shared: Any) -> None:
-        super().__init__(*shared)
-        self.sampler, self.size = sampler, size
-        longest = trimmed(sampler.num_frames) if isinstance(sampler, Resample) else sampler.num_frames
-        self.image_frames = longest if repeat_images else 1
+    sampler: Sampler
+    size: tuple[int, int]
+    #: How often an image is repeated.
+    image_frames: int
 
     def prepare(self, sample: Sample) -> _Example:
         return self._example(self._settle_text(sample), self.sampler, self.image_frames, self.size)
 
     def collate(self, examples: list[_Example]) -> dict[str, Any]:
-        first_frames = collate_first_frames([example.video for example in examples], self._applied)
+        first_frames = collate_first_frames([example.video for example in examples], self.uint8)
         return {**super().collate(examples), "first_frame": first_frames}
 
     def options(self) -> dict[str, Any]:
@@ -178,10 +173,10 @@ class VideoTask(_VideoTask):
         return {**super().options(), **sampling, "size": list(self.size)}
 
 
+@dataclass(eq=False)
 class BucketedVideoTask(_VideoTask, BucketedTask):
-    def __init__(self, window: Window, buckets: Buckets, *shared: Any) -> None:
-        super().__init__(*shared)
-        self.window, self.buckets = window, buckets
+    window: Window
+    buckets: Buckets
 
     def prepare(self, sample: Sample) -> tuple[_Pending, Measures, Bucket]:
         pending = self._settle_text(sample)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, Protocol
 
 from flamingo_data.processes import map_in_processes
 from flamingo_data.stream.stats import Tally
-from flamingo_data.tools.writing.output import OutputFolder
+from flamingo_data.tools.writing.output import OutputFolder, Progress
 from flamingo_data.tools.writing.receipts import OF_AN_IMAGE, add_up, report
 from flamingo_data.tools.writing.writer import RawSample
 
@@ -21,16 +19,14 @@ class DamagedInput(Exception):
     """One job's input file is broken. The other jobs go on."""
 
 
-class Job(ABC):
+class Job(Protocol):
     """The making of one shard. It is pickled to reach a worker."""
 
     name: str
 
-    @abstractmethod
     def fingerprint(self) -> str:
         """Changes when the shard's inputs do, but not when they move."""
 
-    @abstractmethod
     def samples(self, tally: Tally) -> Iterator[RawSample]: ...
 
 
@@ -45,54 +41,39 @@ class Conversion:
     missing_inputs: list[str] = field(default_factory=list)
 
 
-class Converter:
-    """Making one checks the input and the output folder. Nothing is deleted before the input has been read through."""
+def convert(conversion: Conversion, folder: str, workers: int, overwrite: bool, progress: Progress) -> dict[str, Any]:
+    """Write the missing shards, and report on all. Nothing is deleted before the input has been read through."""
+    output = OutputFolder(folder, conversion.settings)
+    names = [job.name for job in conversion.jobs()]
+    output.claim(overwrite)
+    written = {name: receipt.inputs for name, receipt in output.receipts().items() if receipt.samples}
+    ours = set(written).intersection(names)
+    jobs = (job for job in conversion.jobs() if job.name in ours) if ours else ()
+    fingerprints = map_in_processes(_fingerprint, jobs, min(workers, len(ours)))
+    kept = {name for name, fingerprint in fingerprints if fingerprint == written[name]}
+    output.discard((ours if conversion.adds_to_folder else set(written)) - kept, overwrite)
 
-    def __init__(
-        self, conversion: Conversion, output_dir: str | os.PathLike[str], workers: int = 1, overwrite: bool = False
-    ) -> None:
-        self._conversion, self._workers = conversion, workers
-        self._output = OutputFolder(output_dir, conversion.settings)
-        self._names = [job.name for job in conversion.jobs()]
-        self._output.claim(overwrite)
-        self._finished = self._keep_what_fits(overwrite)
-        self.shards_to_write = len(self._names) - len(self._finished)
+    output.begin(names, beside_others=conversion.adds_to_folder)
+    jobs, count = (job for job in conversion.jobs() if job.name not in kept), len(names) - len(kept)
+    faults, damaged = map_in_processes(partial(_write, output), jobs, min(workers, count)), {}
+    try:
+        with progress(count) as advance, closing(faults):
+            for fault in faults:
+                damaged.update(fault)
+                advance(1)
+    except BaseException:
+        output.remove_partial_files(set(names))
+        raise
 
-    def run(self, on_shards: Callable[[int], object] = lambda count: None) -> dict[str, Any]:
-        """Write what is missing, and report on all of the conversion's shards, as plain data."""
-        jobs = (job for job in self._conversion.jobs() if job.name not in self._finished)
-        damaged: dict[str, str] = {}
-        self._output.begin(self._names, beside_others=self._conversion.adds_to_folder)
-        try:
-            workers = min(self._workers, self.shards_to_write)
-            with closing(map_in_processes(partial(_write, self._output), jobs, workers)) as faults:
-                for fault in faults:
-                    damaged.update(fault)
-                    on_shards(1)
-        except BaseException:
-            self._output.remove_partial_files(set(self._names))
-            raise
-        receipts = self._output.finish(self._names, given_up=damaged)
-        total = add_up(receipts)
-        images = total.losses(OF_AN_IMAGE)
-        return {
-            **report(self._output.path, receipts, len(self._finished)),
-            "missing_images": total.skipped.get("missing_image", 0) + images.get("missing_image", 0),
-            "skipped_images": images,
-            "missing_inputs": self._conversion.missing_inputs,
-            "damaged_inputs": sorted(damaged.values()),
-        }
-
-    def _keep_what_fits(self, overwrite: bool) -> set[str]:
-        """Return the finished shards of this conversion, having refused or removed those of another."""
-        receipts = self._output.receipts()
-        written = {name for name, receipt in receipts.items() if receipt.samples}
-        ours = written.intersection(self._names)
-        jobs = (job for job in self._conversion.jobs() if job.name in ours) if ours else ()
-        fingerprints = map_in_processes(_fingerprint, jobs, min(self._workers, len(ours)))
-        finished = {name for name, fingerprint in fingerprints if fingerprint == receipts[name].inputs}
-        self._output.discard((ours if self._conversion.adds_to_folder else written) - finished, overwrite)
-        return finished
+    receipts = output.finish(names, given_up=damaged)
+    total = add_up(receipts)
+    return {
+        **report(output.path, receipts, len(kept)),
+        "missing_images": sum(total.losses(mark).get("missing_image", 0) for mark in ("", OF_AN_IMAGE)),
+        "skipped_images": total.losses(OF_AN_IMAGE),
+        "missing_inputs": conversion.missing_inputs,
+        "damaged_inputs": sorted(damaged.values()),
+    }
 
 
 def _fingerprint(job: Job) -> tuple[str, str]:

@@ -7,8 +7,9 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from flamingo_data import checks
-from flamingo_data.errors import BadSample, ConfigError
+from flamingo_data.errors import ConfigError
 from flamingo_data.media.decoding import Pixels
+from flamingo_data.media.video import check_frame_size
 from flamingo_data.task import Sample, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.video import make_video_task
@@ -27,6 +28,7 @@ _SCORE_FIELDS = ("aesthetic_score", "aesthetic", "aes")
 
 
 class Captioned(NamedTuple):
+    key: str
     #: (3, T, H, W)
     pixels: Pixels
     caption: str
@@ -59,12 +61,10 @@ class ClipReader(Task):
             indices, fps, padding, suffix = self._sampler.select(footage, sample)
             caption, timing = caption + suffix, {"num_frames": len(indices) - padding, "framerate": fps}
         height, width = self._size or self._scaled(footage)
-        if height * width > sample.limits.frame_pixels:
-            what = f"scaled, it would have {width}x{height} pixels"
-            raise BadSample("frame_too_large", sample.limits.exceeded("frame_pixels", what))
+        check_frame_size(height, width, sample.limits, "scaled, it would have")
         scores = [{"aesthetic_score": fields[name]} for name in _SCORE_FIELDS if is_number(fields.get(name))]
         metadata = {"image_height": height, "image_width": width, **timing, **next(iter(scores), {}), "source": fields}
-        return Captioned(footage.read(indices, (height, width)), caption, metadata)
+        return Captioned(sample.key, footage.read(indices, (height, width)), caption, metadata)
 
     def _scaled(self, footage: Footage) -> tuple[int, int]:
         _, *sides, _ = footage.measure()

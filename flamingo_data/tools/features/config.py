@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Optional, Union
+from typing import Annotated, Any, Optional
+
+from pydantic import BeforeValidator
 
 from flamingo_data import checks
 from flamingo_data.checks import Count, NonNegative, PathText, Text
+from flamingo_data.config.assembly import make_sources
 from flamingo_data.config.files import read_config
-from flamingo_data.config.sources import make_sources
+from flamingo_data.config.sources import Sources, StorageOptions
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.embedding import TextEmbedder
 from flamingo_data.tools.features.clips import ClipReader
 from flamingo_data.tools.features.extraction import Extraction
-from flamingo_data.tools.features.visual import make_visual_encoder
+from flamingo_data.tools.features.visual import Autoencoder, UsersEncoder
+
+# An encoder's options, or only its name.
+_Encoder = Annotated[dict[str, Any], BeforeValidator(lambda given: {"name": given} if type(given) is str else given)]
 
 
 def read_preparation(path: str | os.PathLike[str]) -> tuple[Extraction, str | None]:
@@ -26,34 +32,28 @@ def read_preparation(path: str | os.PathLike[str]) -> tuple[Extraction, str | No
 @checks.checked
 def _preparation(
     *,
-    source: Any,
-    visual_encoder: Union[PathText, dict[str, Any]],
+    source: Sources,
+    visual_encoder: _Encoder,
     output_dir: Optional[PathText] = None,
     clips: Optional[dict[str, Any]] = None,
-    text_encoder: Union[PathText, dict[str, Any], None] = None,
+    text_encoder: Optional[_Encoder] = None,
     dtype: Text = "bfloat16",
     seed: NonNegative = 0,
     batch_size: Count = 1,
     device: Text = "auto",
     decode_threads: Count = 4,
     cpu_threads: Count = 1,
-    storage_options: Optional[dict[str, Any]] = None,
-    limits: Any = None,
+    storage_options: StorageOptions = None,
+    limits: Optional[Limits] = None,
 ) -> tuple[Extraction, str | None]:
-    bounds, reader = Limits.of(limits), ClipReader(clips or {})
-    visual = make_visual_encoder(_options(visual_encoder), device)
-    text = _text_embedder(_options(text_encoder or {}), dtype=dtype, device=device)
+    bounds, reader = limits or Limits(), ClipReader(clips or {})
+    kind = UsersEncoder if "callable" in visual_encoder else Autoencoder
+    visual = checks.call_with_options("visual_encoder", kind, visual_encoder, device)
+    own, shared = text_encoder or {}, {"dtype": dtype, "device": device}
+    if misplaced := next(filter(own.__contains__, shared), None):
+        raise ConfigError(f"{misplaced} serves both encoders. Move it out of text_encoder, to the config's top level.")
+    text = checks.call_with_options("text_encoder", TextEmbedder, {**own, **shared})
     only, *others = make_sources(source, reader, TaskContext(), bounds, storage_options)
     if others or only.task is not reader:
         raise ConfigError("source must be one set of shards or one manifest, with no task. Prepare each by itself.")
     return Extraction(only, visual, text, bounds, seed, batch_size, decode_threads, cpu_threads), output_dir
-
-
-def _options(encoder: str | dict[str, Any]) -> dict[str, Any]:
-    return {"name": encoder} if isinstance(encoder, str) else encoder
-
-
-def _text_embedder(options: dict[str, Any], **shared: Any) -> TextEmbedder:
-    if misplaced := next(filter(options.__contains__, shared), None):
-        raise ConfigError(f"{misplaced} serves both encoders. Move it out of text_encoder, to the config's top level.")
-    return checks.call_with_options("text_encoder", TextEmbedder, {**options, **shared})

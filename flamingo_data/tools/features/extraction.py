@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,12 +28,6 @@ from flamingo_data.tools.features.clips import Captioned
 from flamingo_data.tools.features.visual import VisualEncoder
 from flamingo_data.tools.writing.receipts import OF_A_SHARD
 from flamingo_data.tools.writing.writer import RawSample
-
-
-class _Item(NamedTuple):
-    key: str
-    clip: Captioned
-    text: str
 
 
 @dataclass(frozen=True)
@@ -80,7 +74,7 @@ class Extraction:
                         previous_key = item.key
                         yield item.key, stored.pack(features)
 
-    def _items(self, shard: int, tally: Tally) -> Generator[_Item, None, None]:
+    def _items(self, shard: int, tally: Tally) -> Generator[Captioned, None, None]:
         """Usable samples in order. Threads decode the next ones while the encoders work."""
         with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, tally)) as records:
             started = ((record.key, pool.submit(self._decode, shard, record)) for record in records)
@@ -100,7 +94,7 @@ class Extraction:
         except ShardError as fault:
             tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
 
-    def _decode(self, shard: int, record: Record) -> _Item | Skip:
+    def _decode(self, shard: int, record: Record) -> Captioned | Skip:
         given = [TaskInput(record, self.source.shards.label(shard), f"{self.seed}/{shard}/{record.key}")]
         task, members = self.source.task, self.source.members
         [(clip, *_)] = run_task(task, given, members=members, limits=self.limits, training=True, skip_errors=False)
@@ -109,18 +103,18 @@ class Extraction:
         if isinstance(clip, Skip):
             return clip
         text = self.text.clean(clip.caption)
-        return _Item(record.key, clip, text) if text.strip() else Skip("empty_caption", "cleaning left nothing of it")
+        return clip._replace(caption=text) if text.strip() else Skip("empty_caption", "cleaning left nothing of it")
 
-    def _encode(self, batch: list[_Item], shard: int) -> list[stored.Features]:
+    def _encode(self, batch: list[Captioned], shard: int) -> list[stored.Features]:
         torch.manual_seed(hash64(self.seed, shard, batch[0].key))  # For a user's encoder that samples.
         try:
             latents = self._latents(batch)
-            embeddings, lengths = self.text.embed([self.text.tokenize(item.text) for item in batch])
+            embeddings, lengths = self.text.embed([self.text.tokenize(item.caption) for item in batch])
             texts = [rows[:length].cpu() for rows, length in zip(embeddings, lengths.tolist())]
         except FlamingoDataError:
             raise
         except Exception as cause:
-            shapes = ", ".join(sorted({str(item.clip.pixels.shape) for item in batch}))
+            shapes = ", ".join(sorted({str(item.pixels.shape) for item in batch}))
             raise TaskError(
                 f"An encoder failed on sample {batch[0].key!r} of {self.source.shards.label(shard)}, given pixels of "
                 f"shape {shapes}: {type(cause).__name__}: {cause}. Check that the frames and size under 'clips' suit "
@@ -133,18 +127,18 @@ class Extraction:
             "cleaning": self.text.cleaning,
         }
         return [
-            stored.Features(latent, text, self.text.max_length, {**made_by, "text": item.text, **item.clip.metadata})
+            stored.Features(latent, text, self.text.max_length, {**made_by, "text": item.caption, **item.metadata})
             for item, latent, text in zip(batch, latents, texts)
         ]
 
-    def _latents(self, batch: list[_Item]) -> list[torch.Tensor]:
+    def _latents(self, batch: list[Captioned]) -> list[torch.Tensor]:
         """Clips of one shape are encoded together."""
         places: dict[tuple[int, ...], list[int]] = {}
         for place, item in enumerate(batch):
-            places.setdefault(item.clip.pixels.shape, []).append(place)
+            places.setdefault(item.pixels.shape, []).append(place)
         latents: dict[int, torch.Tensor] = {}
         for group in places.values():
-            pixels = torch.from_numpy(np.stack([batch[place].clip.pixels for place in group]))
+            pixels = torch.from_numpy(np.stack([batch[place].pixels for place in group]))
             latents.update(zip(group, self.visual(pixels).to("cpu", self.text.dtype)))
         return [latents[place] for place in range(len(batch))]
 

@@ -16,77 +16,64 @@ from flamingo_data.stores.locations import name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.features.extraction import Extraction
-from flamingo_data.tools.writing.output import OutputFolder
+from flamingo_data.tools.writing.output import OutputFolder, Progress
 from flamingo_data.tools.writing.receipts import OF_A_SHARD, Receipt, add_up, report
 
 #: Runs a function over items, here or elsewhere, and yields the results in any order.
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Generator[Any, None, None]]
 
 
-class Preparation:
-    """Making one checks the output folder. Ranks need no contact: rank r makes shards r, r + world_size, ..."""
+def prepare(
+    extraction: Extraction, folder: str, map_items: Map, *, rank: int, ranks: int, overwrite: bool, progress: Progress
+) -> dict[str, Any]:
+    """Make every `ranks`-th shard, so that ranks need no contact, and report on the whole folder."""
+    output, shards = OutputFolder(folder, extraction.settings()), range(len(extraction.source.shards))
+    _refuse_own_input(extraction, output)
+    if overwrite and output.path.exists():
+        list(map_items(partial(_try_one_sample, extraction), [shards]))
+    output.claim(overwrite)
+    names, own = list(map(_name, shards)), shards[rank::ranks]
+    kept = _keep_what_fits(extraction, output, own, overwrite)
+    if missing := [shard for shard in own if shard not in kept]:
+        output.begin(names)
+        limits, limit, in_a_row = extraction.limits, "skips_in_a_row" if kept else "skips_at_start", add_up([])
+        receipts = map_items(partial(_write, extraction, output), missing)
+        with progress(len(missing)) as advance, closing(receipts):
+            for receipt in receipts:
+                advance(1)
+                if receipt.samples:
+                    limit, in_a_row = "skips_in_a_row", add_up([])
+                    continue
+                in_a_row = add_up([in_a_row, receipt])
+                if (skips := sum(in_a_row.skipped.values())) > getattr(limits, limit):
+                    raise _unusable(limits.exceeded(limit, f"{skips:,} samples in a row were skipped"), in_a_row)
+    finished = output.finish(names)
+    return {
+        **report(output.path, finished, len(kept)),
+        "written": len(missing),
+        "unfinished": len(names) - len(finished),  # Other ranks have these to go.
+        "bad_inputs": add_up(finished).losses(OF_A_SHARD),
+    }
 
-    def __init__(
-        self,
-        extraction: Extraction,
-        output_dir: str | os.PathLike[str],
-        map_items: Map,
-        *,
-        rank: int = 0,
-        world_size: int = 1,
-        overwrite: bool = False,
-    ) -> None:
-        self._extraction, self._map = extraction, map_items
-        self._output = OutputFolder(output_dir, extraction.settings())
-        self._refuse_own_input()
-        if overwrite and self._output.path.exists():
-            list(map_items(partial(_try_one_sample, extraction), [range(len(extraction.source.shards))]))
-        self._output.claim(overwrite)
-        self._names = [_name(shard) for shard in range(len(extraction.source.shards))]
-        self._own = range(rank, len(extraction.source.shards), world_size)
-        self._kept = self._keep_what_fits(overwrite)
-        self.shards_to_write = [shard for shard in self._own if shard not in self._kept]
 
-    def run(self, on_shards: Callable[[int], object] = lambda count: None) -> dict[str, Any]:
-        """Write this rank's missing shards, and report on the whole folder, as plain data."""
-        limits = self._extraction.limits
-        limit, in_a_row = "skips_in_a_row" if self._kept else "skips_at_start", add_up([])
-        if self.shards_to_write:
-            self._output.begin(self._names)
-            with closing(self._map(partial(_write, self._extraction, self._output), self.shards_to_write)) as receipts:
-                for receipt in receipts:
-                    on_shards(1)
-                    if receipt.samples:
-                        limit, in_a_row = "skips_in_a_row", add_up([])
-                        continue
-                    in_a_row = add_up([in_a_row, receipt])
-                    if (skips := sum(in_a_row.skipped.values())) > getattr(limits, limit):
-                        raise _unusable(limits.exceeded(limit, f"{skips:,} samples in a row were skipped"), in_a_row)
-        finished = self._output.finish(self._names)
-        return {
-            **report(self._output.path, finished, len(self._kept)),
-            "written": len(self.shards_to_write),
-            "unfinished": len(self._names) - len(finished),  # Other ranks have these to go.
-            "bad_inputs": add_up(finished).losses(OF_A_SHARD),
-        }
+def _refuse_own_input(extraction: Extraction, output: OutputFolder) -> None:
+    source = extraction.source.shards
+    for folder in set(map(os.path.dirname, source.locations)) if isinstance(source, TarSource) else ():
+        if scheme_of(folder) == "file" and os.path.realpath(folder) == os.path.realpath(output.path):
+            raise ConfigError(f"{output.path} holds the input shards. Choose another output folder.")
 
-    def _refuse_own_input(self) -> None:
-        source, output = self._extraction.source.shards, os.path.realpath(self._output.path)
-        folders = set(map(os.path.dirname, source.locations)) if isinstance(source, TarSource) else set()
-        if any(scheme_of(folder) == "file" and os.path.realpath(folder) == output for folder in folders):
-            raise ConfigError(f"{self._output.path} holds the input shards. Choose another output folder.")
 
-    def _keep_what_fits(self, overwrite: bool) -> set[int]:
-        """Return this rank's finished shards, having refused or removed those that were made from other input."""
-        receipts = self._output.receipts()
-        surplus = {name for name, receipt in receipts.items() if receipt.samples} - set(self._names)
-        found = {shard: receipts[_name(shard)] for shard in self._own if _name(shard) in receipts}
-        # An input that was missing or damaged is tried again.
-        whole = {shard for shard, receipt in found.items() if receipt.samples and not receipt.losses(OF_A_SHARD)}
-        kept = {shard for shard in whole if _made_from(found[shard], _fingerprint(self._extraction, shard))}
-        self._output.discard({*surplus, *map(_name, whole - kept)}, overwrite)
-        self._output.discard([_name(shard) for shard in found if shard not in whole], overwrite=True)
-        return kept
+def _keep_what_fits(extraction: Extraction, output: OutputFolder, own: range, overwrite: bool) -> set[int]:
+    """Return this rank's finished shards, having refused or removed those that were made from other input."""
+    receipts, names = output.receipts(), map(_name, range(len(extraction.source.shards)))
+    surplus = {name for name, receipt in receipts.items() if receipt.samples}.difference(names)
+    found = {shard: receipts[_name(shard)] for shard in own if _name(shard) in receipts}
+    # An input that was missing or damaged is tried again.
+    whole = {shard for shard, receipt in found.items() if receipt.samples and not receipt.losses(OF_A_SHARD)}
+    kept = {shard for shard in whole if _made_from(found[shard], _fingerprint(extraction, shard))}
+    output.discard({*surplus, *map(_name, whole - kept)}, overwrite)
+    output.discard([_name(shard) for shard in found if shard not in whole], overwrite=True)
+    return kept
 
 
 def _write(extraction: Extraction, output: OutputFolder, shard: int) -> Receipt:

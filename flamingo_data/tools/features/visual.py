@@ -18,10 +18,6 @@ from flamingo_data.errors import ConfigError
 _WHERE = "visual_encoder"
 
 
-def make_visual_encoder(options: dict[str, Any], device: str) -> VisualEncoder:
-    return checks.call_with_options(_WHERE, UsersEncoder if "callable" in options else Autoencoder, options, device)
-
-
 class VisualEncoder(ABC):
     #: Its name in each sample's metadata.
     label: str

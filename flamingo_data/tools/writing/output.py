@@ -1,14 +1,7 @@
 """A folder of shards that remembers what made it, so that a rerun does only what is missing.
 
-    output = OutputFolder(path, settings={"encoder": "t5-small", "inputs": digest})
-    output.claim(overwrite=False)
-    output.begin(all_names)
-    for name in my_names:
-        if not output.receipt(name):
-            output.write(name, make_samples(name, tally := Tally()), tally)
-    receipts = output.finish(all_names)
-
-Any number of processes may do this at once. The object holds no open file and can be pickled.
+A run will `claim` it, `begin`, `write` each shard that has no `receipt`, and `finish`. Any number of processes may
+do so at once. The object holds no open file and can be pickled.
 """
 
 from __future__ import annotations
@@ -19,10 +12,10 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError
@@ -34,6 +27,9 @@ from flamingo_data.tools.writing.receipts import Receipt
 from flamingo_data.tools.writing.writer import RawSample, write_tar
 
 FORMAT_VERSION = 1
+
+#: Takes the number of shards to write, and gives a function to call with the number just written.
+Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
 
 _RECORDS = ".flamingo_data"
 _SETTINGS = "settings.json"
