@@ -185,7 +185,8 @@ def test_nemos_layout_is_read_on_request(tmp_path, dot):
 def test_an_example_takes_no_padding_to_another_process():
     latent, text = values(2, 3, 1, 4).permute(3, 2, 1, 0), values(5, 64)
     example = FeaturesTask(TaskContext(), allow_pickle=True).prepare(Sample("a", nemos(latent, padded(text))))
-    assert len(sent := pickle.dumps(example)) < padded(text).nbytes / 10
+    sent = pickle.dumps(example)
+    assert len(sent) < padded(text).nbytes / 10
     _, *arrays = pickle.loads(sent)[:3]
     assert all(array.is_contiguous() and torch.equal(array, own) for array, own in zip(arrays, (latent, text)))
 

@@ -119,7 +119,8 @@ def test_another_process_can_finish_an_example_and_is_sent_no_clip(tmp_path):
     [record] = TarSource([str(shard)]).read(0, 0, ReadContext(Limits()))
     task = bucketed({"small": {4: [1, 2]}}, bucket_shapes=SMALL, flip_probability=0.5)
     unfinished = task.prepare(Sample(record.key, record.read()))
-    assert len(sent := pickle.dumps(unfinished)) < len(data) / 5
+    sent = pickle.dumps(unfinished)
+    assert len(sent) < len(data) / 5
 
     buffers = []
     finished = pickle.loads(pickle.dumps(task)).finish(pickle.loads(sent))

@@ -39,7 +39,7 @@ def _pair(form: str) -> BeforeValidator:
 # YAML reads the name 256 as a number, and JSON writes every key as text.
 _Name = Annotated[str, BeforeValidator(str)]
 _Frames = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
-_Chances = Union[Probability, tuple[Probability, Probability]]  # The second is the gate.
+_Chances = Union[Probability, Annotated[tuple[Probability, Probability], _pair("a probability or [probability, gate]")]]
 _Entry = Annotated[tuple[_Chances, Optional[Count]], _pair("[probability, batch size]")]
 FrameSize = Annotated[tuple[Count, Count], _pair("[height, width]")]
 Table = dict[_Name, dict[_Frames, _Entry]]

@@ -13,6 +13,7 @@ from flamingo_data.limits import Limits
 from flamingo_data.media.formats import IMAGE_SUFFIXES
 
 IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
+_MOST_BYTES = Limits().member_bytes
 
 # Other loaders pick members by a few suffixes but decode by content, so rarer formats travel unchanged as `png`.
 _SIGNATURES = re.compile(
@@ -34,8 +35,8 @@ class ImageFolder:
         path, status = self.find(*names)
         if not status.st_size:
             raise Skip("empty_file", names[0])
-        if status.st_size > Limits.member_bytes:
-            raise Skip("file_too_large", f"{names[0]} is past the limit of {Limits.member_bytes:,} bytes")
+        if status.st_size > _MOST_BYTES:
+            raise Skip("file_too_large", f"{names[0]} is past the limit of {_MOST_BYTES:,} bytes")
         try:
             with open(path, "rb") as file:
                 return file.read()

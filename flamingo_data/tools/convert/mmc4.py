@@ -27,6 +27,7 @@ from flamingo_data.tools.convert.inputs import find_inputs
 from flamingo_data.tools.writing.receipts import skip_image
 from flamingo_data.tools.writing.writer import RawSample
 
+_LONGEST_LINE = Limits().text_bytes
 _LISTS = ("text_list", "image_info")
 # zipfile raises the last two for a password and for a compression that it lacks.
 _READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError, NotImplementedError)
@@ -81,7 +82,7 @@ class _Zip(Job):
             place = f"{self.path}, line {number + 1}"
             try:
                 if line is None:
-                    raise Skip("bad_record", f"the line is past the limit of {Limits.text_bytes:,} bytes")
+                    raise Skip("bad_record", f"the line is past the limit of {_LONGEST_LINE:,} bytes")
                 if line.removeprefix(codecs.BOM_UTF8).strip():
                     document = _document(line)
                     for image in document["image_info"]:
@@ -103,10 +104,10 @@ class _Zip(Job):
     def _lines(self) -> Iterator[bytes | None]:
         try:
             for file in self._open_each():
-                while line := file.readline(Limits.text_bytes + 1):
-                    yield line if len(line) <= Limits.text_bytes else None
+                while line := file.readline(_LONGEST_LINE + 1):
+                    yield line if len(line) <= _LONGEST_LINE else None
                     while line and not line.endswith(b"\n"):
-                        line = file.readline(Limits.text_bytes)
+                        line = file.readline(_LONGEST_LINE)
         except _READ_ERRORS as error:
             raise DamagedInput(f"{self.path} cannot be read ({error}). Download it again.") from None
 
