@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from PIL import Image
@@ -226,18 +226,12 @@ def run_task(
     skip_errors: bool,
 ) -> list[Result]:
     """What `task.prepare` makes of each record. `members` maps a suffix to those that may stand for it."""
-    samples = [
-        Sample(
-            record.key,
-            _Renamed(record.read(), members) if members else record.read(),
-            shard=shard,
-            limits=limits,
-            training=training,
-            random_key=random_key,
-        )
-        for record, shard, random_key in inputs
-        if not record.problem
-    ]
+
+    def sample_of(record: Record, shard: str, random_key: str) -> Sample:
+        stored = record.read().renamed(members) if members else record.read()
+        return Sample(record.key, stored, shard=shard, limits=limits, training=training, random_key=random_key)
+
+    samples = [sample_of(*each) for each in inputs if not each.record.problem]
     prepared = zip(samples, task.prepare_all(samples))
     results = []
     for record, _, _ in inputs:
@@ -260,28 +254,6 @@ def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
     if skip_errors and isinstance(value, TaskError):
         return BadSample("task_error", f"{type(value.__cause__).__name__}: {value.__cause__}")
     return value
-
-
-class _Renamed(Mapping[str, bytes]):
-    """Members under the suffixes that a task asks for."""
-
-    def __init__(self, members: Mapping[str, bytes], stand_ins: Mapping[str, Iterable[str]]) -> None:
-        self._members, self._names = members, {suffix: suffix for suffix in members if suffix not in stand_ins}
-        for wanted, names in stand_ins.items():
-            if found := [name for name in names if name in members]:
-                self._names[wanted] = found[0]
-
-    def __getitem__(self, suffix: str) -> bytes:
-        return self._members[self._names[suffix]]
-
-    def __contains__(self, suffix: object) -> bool:
-        return suffix in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample) -> Any:

@@ -62,9 +62,6 @@ class CaptionTask(TokenTask):
         data, flip = sample.member(IMAGE_SUFFIXES, "no_image"), sample.chance(self.flip_probability, "flip")
         return Example(sample.key, ids, labels, []), self.transform.plan(data, sample.limits, flip)
 
-    def image_token_ids(self, height: int, width: int) -> list[int]:
-        return [self.format.image_id]
-
     def options(self) -> dict[str, Any]:
         return {"type": "caption", "max_tokens": self.max_tokens, "flip_probability": self.flip_probability}
 

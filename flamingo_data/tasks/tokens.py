@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import copy
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from pydantic import Field
 
 from flamingo_data import checks
-from flamingo_data.descriptions import Row
+from flamingo_data.descriptions import Document, Row
 from flamingo_data.media.buffers import Deferred
 from flamingo_data.media.transform import Processed
 from flamingo_data.task import PackableTask, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import ImageTask
-from flamingo_data.tasks.token_rows import describe_row
+from flamingo_data.text.encoder import IMAGE
 from flamingo_data.text.labels import IGNORED
 
 _FEWEST_CAPTION_TOKENS = 4
@@ -54,14 +54,14 @@ class TokenTask(ImageTask, PackableTask):
     def __init__(self, context: TaskContext, shape: Shape) -> None:
         self.encoder, self.transform, self.shape = context.encoder, context.transform, shape
 
-    @abstractmethod
     def image_token_ids(self, height: int, width: int) -> list[int]:
         """The ids that stand for one processed image of this size, in order."""
+        return [self.encoder.token_id(IMAGE)]
 
     def describe(self, batch: Any) -> list[Row] | None:
         if type(self).collate is not TokenTask.collate:  # A subclass may make batches of another form.
             return None
-        return [describe_row(batch, row, [self, *self._mixed_in]) for row in range(len(batch["keys"]))]
+        return [_describe_row(batch, row, [self, *self._mixed_in]) for row in range(len(batch["keys"]))]
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         super().mixed_with(others)
@@ -164,3 +164,45 @@ def _joined(row: list[Example]) -> Example:
         joined.labels += [IGNORED, *example.labels[1:]]
         joined.images += example.images
     return joined
+
+
+def _describe_row(batch: Mapping[str, Any], row: int, tasks: Sequence[TokenTask]) -> Row:
+    """Takes a row apart again. `tasks` are those of all sources, whose placeholders may differ."""
+    images = [_image(batch, row, slot) for slot in range(batch["num_images"][row])]
+    if is_packed := "segment_ids" in batch:
+        keys, of_token, of_image = batch["keys"][row], batch["segment_ids"][row], batch["image_segment_ids"][row]
+    else:
+        keys, of_token, of_image = [batch["keys"][row]], batch["attention_mask"][row], torch.ones(len(images))
+    documents, shared = [], (tasks[0].encoder.tokenizer, tasks[0].transform)
+    for segment, key in enumerate(keys, 1):
+        ids, labels = (batch[name][row][of_token == segment] for name in ("input_ids", "labels"))
+        own = [image for image, owner in zip(images, of_image.tolist()) if owner == segment]
+        # The example's own task is the one whose placeholders account for the most.
+        readings = [_places(task, ids.tolist(), own) for task in tasks]
+        places = max(readings, key=lambda found: (len(found), sum(map(len, found))))
+        documents.append(Document(key, ids.tolist(), (labels != IGNORED).tolist(), own, places, *shared))
+    return Row(None if is_packed else keys[0], documents, padding=int((of_token == 0).sum()))
+
+
+def _image(batch: Mapping[str, Any], row: int, slot: int) -> torch.Tensor:
+    image = batch["images"][row, slot]
+    if "image_sizes" in batch:
+        height, width = batch["image_sizes"][row, slot].tolist()
+        image = image[..., :height, :width]
+    return image.squeeze(0) if image.ndim > 3 else image
+
+
+def _places(task: TokenTask, ids: list[int], images: Sequence[torch.Tensor]) -> list[range]:
+    """Where the images stand if `task` wrote the text, as far as that holds."""
+    places, start = [], 0
+    for image in images:
+        wanted = task.image_token_ids(*image.shape[-2:])
+        try:
+            start = ids.index(wanted[0], start)
+        except (ValueError, IndexError):
+            break
+        if ids[start : start + len(wanted)] != wanted:
+            break
+        places.append(range(start, start + len(wanted)))
+        start += len(wanted)
+    return places

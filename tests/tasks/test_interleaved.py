@@ -170,3 +170,9 @@ def test_splitting_loses_no_image_and_no_text(options, kind):
 def test_the_chunk_format_takes_no_patch_tokens():
     with pytest.raises(ConfigError, match="format: neva"):
         InterleavedTask(context(), placeholder={"patch_size": 14})
+
+
+def test_a_document_is_given_up_after_a_hundred_images_that_do_not_decode():
+    task = InterleavedTask(context(), max_images=1)
+    assert shades(task.prepare(matched(["A."], [0] * 101, *[b"junk"] * 100, 9))) == [9]
+    assert reason(task, matched(["A."], [0] * 102, *[b"junk"] * 101, 9)) == "corrupt_image"

@@ -1,5 +1,7 @@
 """A user's task, written with public names only."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torchvision import transforms
 from transformers import CLIPImageProcessor
 
 from flamingo_data import FlamingoDataError, ImageTask, Loader, PackableTask, Task
+from tests.support.commands import put, run_json
 from tests.support.flamingo import clip_processor
 from tests.support.shards import encode, jpeg, picture, write_tar
 
@@ -36,6 +39,14 @@ class Fused(ImageTask):
 class Forgetful(ImageTask):
     def prepare(self, sample):
         return {"pixels": self.load_image(sample)}
+
+
+class Tidy(Task):
+    def prepare(self, sample):
+        return self.finish(sample.text(), "!")
+
+    def finish(self, text, mark):
+        return text + mark
 
 
 class Letters(PackableTask):
@@ -181,3 +192,10 @@ def test_every_task_finds_the_rarer_kinds_of_image(loader, tokenizer, tmp_path, 
     for task in ("caption", "conversation", Calls, Fused):
         with loader(task, sources=str(tmp_path / "0.tar"), tokenizer=tokenizer) as made:
             assert [batch["keys"] for batch in made] == [["0"]]
+
+
+def test_a_tool_leaves_alone_a_method_that_only_tasks_with_buckets_must_have(captions, tmp_path):
+    config = put(
+        tmp_path / "config.json", json.dumps({"sources": captions, "task": f"{__name__}:Tidy", "batch_size": 4})
+    )
+    assert '"accepted": 80' in json.dumps(run_json("validate", config, "--deep"))

@@ -111,9 +111,6 @@ class Mmc4Task(TokenTask):
             variant.sim_threshold, variant.transform = threshold, transform
         return {**variants}
 
-    def image_token_ids(self, height: int, width: int) -> list[int]:
-        return [self.format.image_id]
-
     def options(self) -> dict[str, Any]:
         return {
             "type": "mmc4",

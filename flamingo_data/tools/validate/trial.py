@@ -51,14 +51,11 @@ class TrialRun:
         return trial, problems
 
     def _measure_batches(self, trial: Trial) -> None:
-        def silence(record: logging.LogRecord) -> bool:
-            return False
-
         accepted = sum(found.accepted for found in trial.yields)
         used: Counter[str] = Counter()
         room: Counter[str] = Counter()
         logger = logging.getLogger("flamingo_data")
-        logger.addFilter(silence)  # The report has the bad samples already.
+        was_disabled, logger.disabled = logger.disabled, True  # The report has the bad samples already.
         try:
             for batch in islice(self._loader, _MOST_BATCHES):
                 for name, filled, size in _fillings(batch):
@@ -67,7 +64,7 @@ class TrialRun:
                 if self._loader.stats()["delivered"] >= accepted:
                     break
         finally:
-            logger.removeFilter(silence)
+            logger.disabled = was_disabled
             self._loader.close()
         stats = self._loader.stats()
         trial.batches, trial.samples_per_batch = stats["batches"], stats["delivered"] / stats["batches"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Callable
@@ -20,8 +20,6 @@ _SHARDS_IN_A_SELECTION = 16
 
 #: For each shard to read, the places in it of the samples to try.
 Selection = dict[int, Sequence[int]]
-#: The result, and for each threshold that accepts the sample, the images shown.
-_Verdict = tuple[Result, dict[float, int]]
 
 
 def select(sizes: Sequence[int], most: int | None, seed: int) -> Selection:
@@ -52,7 +50,7 @@ def measure_yield(
     found.threshold = next(iter(thresholds), None)
     with closing(_inputs(source, spec, selection)) as inputs, ThreadPoolExecutor(threads) as pool:
         started = ((item.shard, item.record.key, pool.submit(_judge, source, spec, item)) for item in inputs)
-        ahead: deque[tuple[str, str, Future[_Verdict]]] = deque(islice(started, 4 * threads))
+        ahead = deque(islice(started, 4 * threads))
         while ahead:
             shard, key, future = ahead.popleft()
             ahead.extend(islice(started, 1))
@@ -78,7 +76,9 @@ def _inputs(source: SourceSpec, spec: LoaderSpec, selection: Selection) -> Gener
                     yield TaskInput(record, label, f"{spec.seed}/{shard}/{record.offset}")
 
 
-def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> _Verdict:
+def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> tuple[Result, dict[float, int]]:
+    """The result, and the images shown at each threshold that accepts the sample."""
+
     def run(task: Task) -> Result:
         [result] = run_task(
             task, [item], members=source.members, limits=spec.limits, training=spec.training, skip_errors=True
