@@ -6,7 +6,7 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 import simplejpeg
@@ -38,22 +38,25 @@ class Decoded(NamedTuple):
 
 def decode_image(data: Bytes, limits: Limits, least_side: int = 0) -> Decoded:
     """Decode, or raise `BadSample`. Given `least_side`, a JPEG may come at a reduced scale no smaller than that."""
-    return plan_decoding(data, limits, least_side)()
+    return decode_sized(data, plain_jpeg_size(data, limits), limits, least_side)
 
 
-def plan_decoding(data: Bytes, limits: Limits, least_side: int = 0) -> Callable[[], Decoded]:
-    """`decode_image` in two steps. For a plain JPEG, the second runs next to no Python."""
-    if size := _plain_jpeg_size(data):
+def plain_jpeg_size(data: Bytes, limits: Limits) -> tuple[int, int] | None:
+    """The first step of `decode_image`: height and width, if it is a JPEG that libjpeg-turbo can take as it is."""
+    if size := _frame_size(data):
         check_size(*size, limits)
+    return size
 
-    def decode() -> Decoded:
+
+def decode_sized(data: Bytes, size: tuple[int, int] | None, limits: Limits, least_side: int) -> Decoded:
+    """The second step, which for a plain JPEG runs next to no Python."""
+    try:
         if size:
-            with suppress(ValueError):  # Pillow can tell libjpeg-turbo's harmless complaints from real damage.
-                return Decoded(_reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data), *size)
-        pixels = np.asarray(open_image(data, limits))
-        return Decoded(pixels, *pixels.shape[:2])
-
-    return decode
+            return Decoded(_reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data), *size)
+    except ValueError:  # Pillow can tell libjpeg-turbo's harmless complaints from real damage.
+        pass
+    pixels = np.asarray(open_image(data, limits))
+    return Decoded(pixels, *pixels.shape[:2])
 
 
 def _reduced(data: Bytes, height: int, width: int, least_side: int) -> Pixels:
@@ -76,7 +79,7 @@ def open_image(data: Bytes, limits: Limits) -> Image.Image:
 def image_size(data: Bytes, limits: Limits) -> tuple[int, int]:
     """Height and width when upright, from the header alone."""
     with _as_bad_sample():
-        height, width = _plain_jpeg_size(data) or _upright_size(_identify(bytes(data)))
+        height, width = _frame_size(data) or _upright_size(_identify(bytes(data)))
     check_size(height, width, limits)
     return height, width
 
@@ -138,7 +141,7 @@ def _upright_size(image: Any) -> tuple[int, int]:
     return height, width
 
 
-def _plain_jpeg_size(data: Bytes) -> tuple[int, int] | None:
+def _frame_size(data: Bytes) -> tuple[int, int] | None:
     """Height and width of an 8-bit grey or colour JPEG that needs no rotation; None for anything else."""
     if data[:3] != _JPEG_MAGIC:
         return None

@@ -15,8 +15,8 @@ from PIL import Image
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
-from flamingo_data.media.decoding import Bytes, Decoded, Pixels, plan_decoding
-from flamingo_data.media.pixels import Normalization, resize
+from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_sized, plain_jpeg_size
+from flamingo_data.media.pixels import Crop, Normalization, resize
 from flamingo_data.media.recipes import Recipe, is_from_transformers, recognise
 from flamingo_data.randomness import permutation
 
@@ -62,16 +62,22 @@ class ImageTransform:
 
     def plan(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
         """`load` in two steps: reading the header, and then the work on pixels."""
-        decode = plan_decoding(data, limits, self.least_side)
-        return lambda: self._apply(decode(), flip)
+        size = plain_jpeg_size(data, limits)
+        geometry = self.recipe.geometry(*size) if self.recipe and size else None
+
+        def load() -> Processed:
+            image = decode_sized(data, size, limits, self.least_side)
+            return self._apply(image, flip, geometry if image[1:] == size else None)
+
+        return load
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""
         return self._apply(Decoded(pixels, *pixels.shape[:2]), flip)
 
-    def _apply(self, image: Decoded, flip: bool) -> Processed:
+    def _apply(self, image: Decoded, flip: bool, geometry: tuple[tuple[int, int], Crop] | None = None) -> Processed:
         if self.recipe:
-            size, crop = self.recipe.geometry(image.height, image.width)
+            size, crop = geometry or self.recipe.geometry(image.height, image.width)
             return resize(image.pixels, size, crop, cubic=self.recipe.cubic, flip=flip)
         result = _call(self._processor, image.pixels)
         return np.ascontiguousarray(result[..., ::-1] if flip else result)
