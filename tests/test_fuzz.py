@@ -62,7 +62,7 @@ def read_all(path, offset=0):
         records.extend(TarSource([str(path)]).read(0, offset, ReadContext(Limits(member_bytes=1 << 20))))
     except ShardError as error:
         reason = error.reason
-    return [(record.offset, record.key, None if record.problem else record.read()) for record in records], reason
+    return [(each.offset, each.key, None if each.problem else dict(each.read())) for each in records], reason
 
 
 def test_tar_reader(tmp_path, seed):

@@ -139,6 +139,7 @@ def test_converted_llava_and_obelics_load(tmp_path):
         assert batch["images"][0, :2, 0, 0, 0, 0].tolist() == [20, 10]
 
 
+@pytest.mark.slow
 def test_a_tiny_llava_learns_to_name_what_it_sees(tmp_path, request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # On busy cores, more threads only wait for each other.

@@ -195,7 +195,5 @@ def test_every_task_finds_the_rarer_kinds_of_image(loader, tokenizer, tmp_path, 
 
 
 def test_a_tool_leaves_alone_a_method_that_only_tasks_with_buckets_must_have(captions, tmp_path):
-    config = put(
-        tmp_path / "config.json", json.dumps({"sources": captions, "task": f"{__name__}:Tidy", "batch_size": 4})
-    )
-    assert '"accepted": 80' in json.dumps(run_json("validate", config, "--deep"))
+    keys = {"sources": captions, "task": f"{__name__}:Tidy", "batch_size": 4, "batches_per_epoch": 2}
+    assert '"accepted": 80' in json.dumps(run_json("validate", put(tmp_path / "a.json", json.dumps(keys)), "--deep"))
