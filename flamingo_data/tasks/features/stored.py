@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +15,7 @@ FORMAT_VERSION = 1
 SUFFIX = "safetensors"
 
 
-@dataclass(frozen=True)
-class Features:
+class Features(NamedTuple):
     #: (C, T, H, W). An image has T = 1.
     latent: torch.Tensor
     #: (length, D). Padding is not stored: it is zeros, and usually most of the rows.

@@ -69,7 +69,6 @@ class _VideoTask(Task):
     preference: bool
     uint8: bool
 
-    settings = property(lambda self: self)
     samples_per_job = 1
     #: Turns a uint8 `video` or `first_frame` into [-1, 1], on whatever device it is on.
     normalization = NORMALIZATION

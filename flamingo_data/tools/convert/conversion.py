@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 from flamingo_data.processes import map_in_processes
 from flamingo_data.stream.stats import Tally
@@ -30,15 +29,14 @@ class Job(Protocol):
     def samples(self, tally: Tally) -> Iterator[RawSample]: ...
 
 
-@dataclass(frozen=True)
-class Conversion:
+class Conversion(NamedTuple):
     #: The format and the options that shape every shard.
     settings: dict[str, Any]
     #: Called once to check the input and once to convert it, so that a large table is never held in memory.
     jobs: Callable[[], Iterable[Job]]
     #: Whether a shard's name comes from its input, so that runs over different inputs can share a folder.
     adds_to_folder: bool = False
-    missing_inputs: list[str] = field(default_factory=list)
+    missing_inputs: Sequence[str] = ()
 
 
 def convert(conversion: Conversion, folder: str, workers: int, overwrite: bool, progress: Progress) -> dict[str, Any]:
@@ -71,7 +69,7 @@ def convert(conversion: Conversion, folder: str, workers: int, overwrite: bool, 
         **report(output.path, receipts, len(kept)),
         "missing_images": sum(total.losses(mark).get("missing_image", 0) for mark in ("", OF_AN_IMAGE)),
         "skipped_images": total.losses(OF_AN_IMAGE),
-        "missing_inputs": conversion.missing_inputs,
+        "missing_inputs": list(conversion.missing_inputs),
         "damaged_inputs": sorted(damaged.values()),
     }
 

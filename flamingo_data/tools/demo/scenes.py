@@ -6,8 +6,7 @@ import functools
 import io
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageChops, ImageColor, ImageDraw
@@ -66,8 +65,7 @@ def pick(options: Sequence[T], *key: object) -> T:
     return options[int(uniform("demo", *key) * len(options))]
 
 
-@dataclass(frozen=True)
-class Scene:
+class Scene(NamedTuple):
     name: str
     colour: str
     shape: str

@@ -160,14 +160,11 @@ class OutputFolder:
         return f"{self.path} was written with other settings: {difference}."
 
     def _clear(self) -> None:
-        for name in self._data_files():
-            (self.path / name).unlink()
-        for name in _names_in(self.path):
-            if (partial := _PARTIAL.fullmatch(name)) and partial[1].endswith((".tar", SIZES_FILE)):
-                (self.path / name).unlink()
-        for name in _names_in(self._records):
-            if name != "lock":
-                (self._records / name).unlink()
+        partials = filter(None, map(_PARTIAL.fullmatch, _names_in(self.path)))
+        files = self._data_files() + [match[0] for match in partials if match[1].endswith((".tar", SIZES_FILE))]
+        records = [self._records / name for name in _names_in(self._records) if name != "lock"]
+        for path in [self.path / name for name in files] + records:
+            path.unlink()
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

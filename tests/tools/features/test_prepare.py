@@ -1,4 +1,4 @@
-"""What `flamingo-data prepare` writes."""
+"""What `flamingo-data prepare` writes. Tests with an autoencoder are slow because diffusers takes long to import."""
 
 import json
 import sys
@@ -7,7 +7,6 @@ import tarfile
 import pytest
 import torch
 import yaml
-from diffusers import AutoencoderKL, AutoencoderKLWan
 from safetensors.torch import load_file, save_file
 
 from flamingo_data import Loader
@@ -38,7 +37,10 @@ def prepare(tmp_path, umt5):
     return features
 
 
+@pytest.mark.slow
 def test_latents_and_embeddings_equal_the_libraries_own(tmp_path, prepare, umt5, wan):
+    from diffusers import AutoencoderKLWan
+
     shards = mixed_shards(tmp_path / "raw", [4])
     pixels = prepare(shards, dtype="float32")
     features = prepare(shards, {"name": wan, "subfolder": "vae"}, batch_size=3)
@@ -57,7 +59,10 @@ def test_latents_and_embeddings_equal_the_libraries_own(tmp_path, prepare, umt5,
         torch.testing.assert_close(each["text_embedding"], values[0, :length])
 
 
+@pytest.mark.slow
 def test_an_image_autoencoder_encodes_each_frame(tmp_path, prepare):
+    from diffusers import AutoencoderKL
+
     shards, folder = mixed_shards(tmp_path / "raw", [2]), save_image_autoencoder(tmp_path / "sd")
     pixels, features = prepare(shards, dtype="float32"), prepare(shards, folder, dtype="float32")
     assert [each["latent"].shape[:2] for each in features.values()] == [(4, 5), (4, 1)]
@@ -66,6 +71,7 @@ def test_an_image_autoencoder_encodes_each_frame(tmp_path, prepare):
     torch.testing.assert_close(features["0"]["latent"], frames.transpose(0, 1))
 
 
+@pytest.mark.slow
 def test_the_shipped_configs_prepare_and_train(tmp_path, umt5, wan, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mixed_shards(tmp_path / "data" / "clips", [3, 3])
@@ -211,6 +217,7 @@ def test_a_wrong_config_is_refused_with_its_cause(tmp_path, umt5, keys, message)
     assert not list(tmp_path.glob("out/*.tar"))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_no_whole_autoencoder_is_refused(tmp_path, umt5, wan):
     def message(visual_encoder):
         return refusal("prepare", write_config(tmp_path, mixed_shards(tmp_path / "raw", [1]), umt5, visual_encoder))
@@ -226,7 +233,7 @@ def test_a_model_that_is_no_whole_autoencoder_is_refused(tmp_path, umt5, wan):
     ("module", "extra", "words"),
     [("diffusers", "features", []), ("distributed", "dask", ["--scheduler", "tcp://127.0.0.1:0"])],
 )
-def test_a_missing_extra_is_named(tmp_path, umt5, wan, monkeypatch, module, extra, words):
-    config = write_config(tmp_path, mixed_shards(tmp_path / "raw", [1]), umt5, wan / "vae")
+def test_a_missing_extra_is_named(tmp_path, umt5, monkeypatch, module, extra, words):
+    config = write_config(tmp_path, mixed_shards(tmp_path / "raw", [1]), umt5, {"name": umt5})
     monkeypatch.setitem(sys.modules, module, None)
     assert f"pip install 'flamingo_data[{extra}]'" in refusal("prepare", config, *words)
