@@ -6,7 +6,6 @@ import difflib
 import functools
 import importlib
 import inspect
-import math
 import numbers
 import os
 import re
@@ -202,7 +201,9 @@ def _explain(failure: ValidationError, given: Any, root: str, root_label: str) -
         choices = [re.findall(r"'([^']*)'", e["ctx"]["expected"]) for e in faults if e["type"] == error["type"]]
         return f"{name} cannot be {value!r}. {suggestion(value, set().union(*choices))}"
     if bound := next((key for key in _BOUNDS if key in context), None):
-        return f"{name} must be {_BOUNDS[bound]} {context[bound]:g}, not {value}."
+        return f"{name} must be {_BOUNDS[bound]} {context[bound]:.15g}, not {value}."
+    if error["type"] == "too_short" and not value:
+        return f"{name} must not be empty."
     if kinds := list(dict.fromkeys(filter(None, map(_kind, faults)))):
         hint = " In YAML, put it in quotes." if kinds == ["text"] else ""
         return f"{name} must be {' or '.join(kinds)}, not {value!r}.{hint}"
@@ -282,32 +283,7 @@ def whole_number(name: str, value: Any, least: int | None = 1) -> int:
     return int(value)
 
 
-def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
-        raise ConfigError(f"{name} must be a number, such as 0.5, not {value!r}.")
-    if not least <= float(value) <= most:
-        bounds = f"at least {least:g}" if most == math.inf else f"between {least:g} and {most:g}"
-        raise ConfigError(f"{name} must be {bounds}, not {value}.")
-    return float(value)
-
-
-def positive(name: str, value: Any) -> float:
-    if number(name, value) <= 0:
-        raise ConfigError(f"{name} must be above 0, not {value}.")
-    return float(value)
-
-
-def probability(name: str, value: Any) -> float:
-    return number(name, value, 0, 1)
-
-
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ConfigError(f"{name} must be true or false, not {value!r}.")
     return bool(value)
-
-
-def string(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise ConfigError(f"{name} must be text, not {value!r}. In YAML, put it in quotes.")
-    return value

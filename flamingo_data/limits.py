@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import model_validator
 from pydantic.dataclasses import dataclass
 
-from flamingo_data.checks import Count, NonNegative, Positive, option, refuse_unknown, validate
+from flamingo_data.checks import Count, NonNegative, Positive, option, refuse_unknown
 
 MB = 1 << 20
 
@@ -43,10 +43,6 @@ class Limits:
             refuse_unknown(value, cls.__annotations__)
             return dict(value)
         return value
-
-    @classmethod
-    def of(cls, value: Any) -> Limits:
-        return validate(cls, value or {}, "limits")
 
     def exceeded(self, name: str, what: str) -> str:
         """Word a refusal so that it names the limit to raise."""

@@ -154,10 +154,3 @@ def open_sources(
         if config.weight:
             options = storage_options if config.storage_options is None else config.storage_options
             yield f"sources[{index}]", config, config.open(limits, options)
-
-
-def make_sources(settings: Any, *others: Any) -> Any:
-    """Moved to the assembly."""
-    from flamingo_data.config import assembly
-
-    return assembly.make_sources(checks.validate(Sources, settings, "source"), *others)
