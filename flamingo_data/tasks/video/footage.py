@@ -73,9 +73,10 @@ class Footage:
         clip = self._clip
         return Fraction(0) if clip is None else clip.seconds(self._cut[index]) - clip.seconds(self._cut[0])
 
-    def measure(self) -> Measures:
-        clip = self._clip
-        height, width = (clip.height, clip.width) if clip else image_size(self._image_bytes(), self._limits)
+    def measure(self, verify: bool = False) -> Measures:
+        """An image's header tells its size. To `verify` it is to decode it, a JPEG at an eighth of the scale."""
+        whole = self._clip or (decode_image(self._image_bytes(), self._limits, least_side=1) if verify else None)
+        height, width = (whole.height, whole.width) if whole else image_size(self._image_bytes(), self._limits)
         return Measures(len(self), *_cropped_size(height, width, self._crop), self.fps)
 
     def read(self, indices: Sequence[int], size: tuple[int, int], flip: bool = False) -> Pixels:

@@ -180,7 +180,8 @@ class BucketedVideoTask(_VideoTask, BucketedTask):
 
     def prepare(self, sample: Sample) -> tuple[_Pending, Measures, Bucket]:
         pending = self._settle_text(sample)
-        measures = stated_measures(pending.media, pending.fields) or pending.open().measure()
+        # A damaged image must take no place in a bucket: saved states count on the order that this gives.
+        measures = stated_measures(pending.media, pending.fields) or pending.open().measure(verify=True)
         return pending, measures, self.buckets.assign(measures, self.window.interval(measures.fps), sample)
 
     def bucket(self, unfinished: tuple[_Pending, Measures, Bucket]) -> tuple[Bucket, int]:

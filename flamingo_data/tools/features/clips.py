@@ -60,14 +60,13 @@ class ClipReader(Task):
         if not footage.is_image:
             indices, fps, padding, suffix = self._sampler.select(footage, sample)
             caption, timing = caption + suffix, {"num_frames": len(indices) - padding, "framerate": fps}
-        height, width = self._size or self._scaled(footage)
+        height, width = self._size or self._scaled(*footage.measure()[1:3])
         check_frame_size(height, width, sample.limits, "scaled, it would have")
         scores = [{"aesthetic_score": fields[name]} for name in _SCORE_FIELDS if is_number(fields.get(name))]
         metadata = {"image_height": height, "image_width": width, **timing, **next(iter(scores), {}), "source": fields}
         return Captioned(sample.key, footage.read(indices, (height, width)), caption, metadata)
 
-    def _scaled(self, footage: Footage) -> tuple[int, int]:
-        _, *sides, _ = footage.measure()
+    def _scaled(self, *sides: int) -> tuple[int, int]:
         height, width = (round(side * self._scaling.short_side / min(sides)) for side in sides)
         return height + -height % self._scaling.size_multiple, width + -width % self._scaling.size_multiple
 
