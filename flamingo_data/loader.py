@@ -1,9 +1,11 @@
-"""`Loader`, whose keywords are also the keys of a config."""
+"""`Loader`: epochs, state and statistics around a stream of batches."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,11 +15,14 @@ from flamingo_data.config.assembly import assemble
 from flamingo_data.config.files import Config, read_config
 from flamingo_data.config.loader import WINDOW_BYTES, WINDOW_SAMPLES, LoaderConfig
 from flamingo_data.errors import ConfigError
-from flamingo_data.runtime.controls import Controls
-from flamingo_data.runtime.engine import Engine
+from flamingo_data.runtime.supply import Supply
+from flamingo_data.state.epochs import Epochs
+from flamingo_data.state.folder import StateDir
+from flamingo_data.stream.pipeline import Assignment
+from flamingo_data.stream.stats import Statistics, logger
 
 
-class Loader(Controls):
+class Loader:
     """Iterating gives one epoch of batches. docs/configs.md describes every keyword."""
 
     def __init__(
@@ -56,8 +61,12 @@ class Loader(Controls):
 
     def _start(self, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> None:
         self._config = config
-        self._spec, self._context, engine_options = assemble(config, state_name)
-        self._engine = Engine(self._spec, epoch=epoch, **engine_options)
+        self._spec, self._context, self._layout, self._codec = assemble(config)
+        self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
+        self._supply = Supply(config.pin_memory and torch.cuda.is_available(), config.start_method)
+        self._epochs, self._statistics = Epochs(self._spec.epoch_length, self._spec.continues), Statistics()
+        self._epochs.set(epoch)
+        self._has_warned = False
         #: The tokenizer that was given, or the one that the config names.
         self.tokenizer = self._context.tokenizer
 
@@ -76,7 +85,14 @@ class Loader(Controls):
         return checks.call_with_options("the config" if isinstance(config, Mapping) else str(config), cls, keys)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._engine)
+        """The rest of the current epoch, or the next epoch if that one is over."""
+        finished = False
+        while not finished:
+            batch, finished = self._next()
+            if batch is not None:
+                handed = [batch]
+                del batch  # Holding on to it would keep its memory from the pool for one step longer.
+                yield handed.pop()
 
     def __len__(self) -> int:
         """Batches per epoch on each rank."""
@@ -87,6 +103,47 @@ class Loader(Controls):
 
     def __bool__(self) -> bool:
         return True
+
+    def __enter__(self) -> Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def epoch(self) -> int:
+        return self._epochs.progress.epoch
+
+    @property
+    def batches_done(self) -> int:
+        """Batches of the current epoch that were received, also those before a resume."""
+        return self._epochs.progress.done
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next epoch continues the stream; the current one starts again, unless its state was just loaded."""
+        epoch, before = checks.validate(checks.NonNegative, epoch, "epoch"), self._epochs.progress
+        if self._state_dir and epoch == before.epoch + 1 and before.done and not before.finished:
+            self._state_dir.save(self.state_dict(), self._layout)  # The epoch was cut short, and ends here.
+        self._epochs.set(epoch)
+        self._recover()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that says where this rank stands after the last batch that it received."""
+        self._recover()
+        return self._codec.encode(self._epochs.progress, self._layout)
+
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from this rank's state, or from the list of all ranks' states, which may be of another world size."""
+        progress, self._layout = self._codec.decode(state, self._layout)
+        self._epochs.restore(progress)
+
+    def stats(self) -> dict[str, Any]:
+        """The account of the batches that this object has delivered, and of what was skipped on the way to them."""
+        return self._statistics.as_dict()
+
+    def close(self) -> None:
+        """Stop the worker processes now, instead of when the loader is collected. Iterating again starts others."""
+        self._supply.close()
 
     def normalize(self, images: torch.Tensor, num_images: torch.Tensor | None = None) -> torch.Tensor:
         """What `uint8_images` left undone, on the images' device. Given `num_images`, empty slots become zero."""
@@ -100,3 +157,45 @@ class Loader(Controls):
             empty = torch.arange(images.shape[1], device=images.device) >= num_images.to(images.device)[:, None]
             result.masked_fill_(empty.view(*empty.shape, *[1] * (images.ndim - 2)), 0)
         return result
+
+    def _recover(self) -> None:
+        """After a jump to an epoch, take up the stream from the state folder if there is one."""
+        if self._epochs.jumped and self._state_dir:
+            epoch = self.epoch
+            self.load_state_dict(self._state_dir.load(epoch - 1, self._layout))
+            self._epochs.set(epoch)
+            # The user loaded nothing, so the next `set_epoch` means what it says.
+            self._epochs.move_to(self._epochs.progress)
+
+    def _next(self) -> tuple[Any, bool]:
+        began = time.perf_counter()
+        self._recover()
+        if self._epochs.jumped and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The loader starts at epoch {self.epoch} without a saved state. Its order is reproducible, "
+                "but it is not the interrupted run's, so samples may repeat. To resume exactly, checkpoint "
+                "state_dict() and call load_state_dict(), or set data_state_dir (state_dir in a config).",
+                stacklevel=3,
+            )
+        self._epochs.move_to(self._epochs.upcoming())
+        try:
+            delivery = self._supply.next(self._assignment())
+            batches = int(delivery.batch is not None)
+            progress = self._epochs.advance(delivery.position, batches, delivery.ends_pass)
+            if progress.finished and self._state_dir:
+                self._state_dir.save(self._codec.encode(progress, self._layout), self._layout)
+            self._epochs.move_to(progress)
+            self._supply.stands_at(self._assignment())
+        except BaseException:
+            self.close()  # Iterating again starts anew after the last batch that was handed over.
+            raise
+        if not batches:
+            skipped = dict(delivery.tally.skipped)
+            logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
+        self._statistics.record(delivery.tally, batches, time.perf_counter() - began)
+        return delivery.batch, progress.finished
+
+    def _assignment(self) -> Assignment:
+        upcoming = self._epochs.upcoming()
+        return Assignment(self._spec, self._layout, upcoming.position, 0 if self._spec.continues else upcoming.done)

@@ -21,7 +21,7 @@ LAYERS = [
     ["runtime"],
     ["stream"],
     ["state"],
-    ["task"],
+    ["task", "descriptions"],
     ["order"],
     ["media", "text"],
     ["sources"],

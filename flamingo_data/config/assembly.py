@@ -3,31 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 from flamingo_data import checks
-from flamingo_data.config.loader import LoaderConfig, PackingConfig
+from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import make_image_processor, make_tokenizer
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting, open_sources
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
+from flamingo_data.order.layout import Layout
+from flamingo_data.order.shards import ResampledShards, ShardsInTurn, ShuffledShards
 from flamingo_data.runtime.ranks import find_rank
-from flamingo_data.state.folder import StateDir
+from flamingo_data.state.codec import StateCodec
+from flamingo_data.state.fingerprint import flat_fingerprint
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.spec import LoaderSpec, SourceSpec
-from flamingo_data.task import BucketedTask, Task
+from flamingo_data.stream.bucket import Bucketer
+from flamingo_data.stream.gather import BatchesInTurn
+from flamingo_data.stream.pack import Packer
+from flamingo_data.stream.spec import Batching, LoaderSpec, SourceSpec
+from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
+
+# Up to here one GIL keeps up with the built-in tasks, and one process takes the least memory.
+_MOST_WORKERS_IN_ONE_PROCESS = 4
+_EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look-ahead.
 
 
 class Assembly(NamedTuple):
     spec: LoaderSpec
     context: TaskContext
-    engine_options: dict[str, Any]
+    layout: Layout
+    codec: StateCodec
 
 
-def assemble(config: LoaderConfig, state_name: str) -> Assembly:
-    """`state_name` begins the names of the loader's files in the state folder."""
+def assemble(config: LoaderConfig) -> Assembly:
     rank, world_size = find_rank(config.rank, config.world_size)
     packing = config.packs
     context = TaskContext(
@@ -38,34 +49,26 @@ def assemble(config: LoaderConfig, state_name: str) -> Assembly:
         split_documents=bool(packing and packing.split_documents),
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage_options)
-    collator = _collator(sources, packing)
-    if config.batch_size is None and not isinstance(collator, BucketedTask):
-        raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
+    collator, batching, batch_size = _batching(config, [source.task for source in sources])
     spec = LoaderSpec(
         sources,
         collator,
-        epoch_length=None if config.evaluate else _epoch_length(config, sources, collator, world_size),
+        batching,
+        order=ShardsInTurn if config.evaluate else ResampledShards if config.resampled else ShuffledShards,
+        epoch_length=None if config.evaluate else _epoch_length(config, sources, batch_size, world_size),
+        continues=config.epoch_mode == "continue" and not config.evaluate,
         seed=config.seed,
         workers=config.workers,
-        resampled=config.resampled,
-        epoch_mode=config.epoch_mode,
+        processes=config.processes or (config.workers if config.workers > _MOST_WORKERS_IN_ONE_PROCESS else 1),
         window_samples=config.window_samples,
         window_bytes=config.window_bytes,
-        block_rows=packing.block_rows if packing else None,
         limits=config.limits,
         on_shard_error=config.on_shard_error,
         on_task_error=config.on_task_error,
     )
-    engine_options = {
-        "batch_size": config.batch_size or 1,
-        "rank": rank,
-        "world_size": world_size,
-        "lanes": config.lanes,
-        "state_dir": StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None,
-        "start_method": config.start_method,
-        "pin_memory": config.pin_memory,
-    }
-    return Assembly(spec, context, engine_options)
+    layout = Layout.chosen(world_size if config.evaluate else config.lanes, rank, world_size, batch_size)
+    codec = StateCodec(_fingerprint(config, spec), len(sources), spec.epoch_length, config.lanes)
+    return Assembly(spec, context, layout, codec)
 
 
 def make_sources(
@@ -88,19 +91,48 @@ def _task(setting: TaskSetting, context: TaskContext, where: str) -> Task | None
     return None if setting is None else make_task(setting, context, where)
 
 
-def _collator(sources: Sequence[SourceSpec], packing: PackingConfig | None) -> Task:
-    first, *others = [source.task for source in sources]
+def _batching(config: LoaderConfig, tasks: Sequence[Task]) -> tuple[Task, Batching, int | None]:
+    """The task that collates, the stages that follow the mixer, and the rows of a batch unless those choose them."""
+    first, *others = tasks
     if any(isinstance(other, BucketedTask) != isinstance(first, BucketedTask) for other in others):
         raise ConfigError("Sources with buckets cannot be mixed with sources without. Give all of them buckets.")
-    task = first.mixed_with(others) if others else first
-    return task.with_rows_of(packing.max_tokens, packing.max_images) if packing else task
+    task, packing = first.mixed_with(others) if others else first, config.packs
+    if isinstance(task, BucketedTask) and not packing:
+        return task, Batching(task.collate, [Bucketer], BatchesInTurn), None
+    batching = Batching(task.collate)
+    if packing:
+        task = task.with_rows_of(packing.max_tokens, packing.max_images)
+        packer = partial(Packer, task=task, block_rows=packing.block_rows)
+        batching = Batching(task.collate_packed, [packer], appetite=_EXAMPLES_PER_PACKED_ROW * packing.block_rows)
+    if config.batch_size is None:
+        raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
+    return task, batching, config.batch_size
 
 
-def _epoch_length(config: LoaderConfig, sources: Sequence[SourceSpec], collator: Task, world_size: int) -> int:
+def _fingerprint(config: LoaderConfig, spec: LoaderSpec) -> dict[str, Any]:
+    packer, packing = cast(PackableTask, spec.collator), config.packs
+    settings = {
+        "seed": config.seed,
+        "resampled": config.resampled,
+        "epoch_mode": "evaluate" if config.evaluate else config.epoch_mode,
+        "window_samples": config.window_samples,
+        "window_bytes": config.window_bytes,
+        "packing": packing and [packing.block_rows, *packer.packing_options()],
+        "weights": [source.weight for source in spec.sources] if len(spec.sources) > 1 else None,
+    }
+    sources = [
+        {"shards": source.shards.fingerprint(), "members": dict(source.members) or None}
+        | {f"task.{name}": value for name, value in source.task.options().items()}
+        for source in spec.sources
+    ]
+    return flat_fingerprint(settings, sources)
+
+
+def _epoch_length(config: LoaderConfig, sources: Sequence[SourceSpec], batch_size: int | None, world_size: int) -> int:
     """As given, or else the batches in one pass."""
     if config.batches_per_epoch:
         return config.batches_per_epoch
-    if config.packs or isinstance(collator, BucketedTask) or not config.batch_size:
+    if config.packs or not batch_size:
         raise ConfigError("Set batches_per_epoch: with packing or buckets it does not follow from the data's size.")
     samples = 0
     for source in sources:
@@ -110,4 +142,4 @@ def _epoch_length(config: LoaderConfig, sources: Sequence[SourceSpec], collator:
                 "'flamingo-data validate SHARDS --write-sizes'."
             )
         samples += count
-    return -(-samples // (config.batch_size * world_size))
+    return -(-samples // (batch_size * world_size))

@@ -14,11 +14,12 @@ class Layout:
     lanes: int
     rank: int
     world_size: int
-    batch_size: int
+    #: None where a lane gives whole batches, of sizes of its own.
+    batch_size: int | None
 
     def __post_init__(self) -> None:
-        if self.lanes % self.world_size or self.batch_size * self.world_size % self.lanes:
-            valid = [count * self.world_size for count in divisors(self.batch_size)]
+        if self.lanes % self.world_size or (self.batch_size and self.global_batch % self.lanes):
+            valid = [count * self.world_size for count in divisors(self.batch_size or _MOST_DEFAULT_LANES_PER_RANK)]
             raise ConfigError(
                 f"{self.lanes} lanes do not fit world size {self.world_size} with batch size {self.batch_size}: the "
                 f"world size must divide the lanes, and the lanes the global batch. Valid lanes: {listed(valid)}."
@@ -26,22 +27,23 @@ class Layout:
 
     @classmethod
     def chosen(cls, lanes: int | None, rank: int, world_size: int, batch_size: int | None) -> Layout:
-        """With the default lanes unless given. Buckets have no batch size: there a lane gives whole batches."""
-        rows = batch_size or max(1, (lanes or 1) // world_size)
-        return cls(lanes or _default_lanes(rows, world_size), rank, world_size, rows)
+        """With the default lanes unless given."""
+        own = max(count for count in range(1, _MOST_DEFAULT_LANES_PER_RANK + 1) if (batch_size or 1) % count == 0)
+        return cls(lanes or own * world_size, rank, world_size, batch_size)
 
     @property
     def own_lanes(self) -> range:
         return range(self.rank, self.lanes, self.world_size)
 
     @property
+    def global_batch(self) -> int:
+        """In rows, or else in batches."""
+        return self.world_size * (self.batch_size or 1)
+
+    @property
     def rows_per_lane(self) -> int:
         """How many rows of each batch one lane gives."""
-        return self.batch_size * self.world_size // self.lanes
-
-
-def _default_lanes(batch_size: int, world_size: int) -> int:
-    return world_size * max(count for count in range(1, _MOST_DEFAULT_LANES_PER_RANK + 1) if batch_size % count == 0)
+        return max(1, self.global_batch // self.lanes)
 
 
 def divisors(number: int) -> list[int]:

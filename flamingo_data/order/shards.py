@@ -1,85 +1,82 @@
-"""Which shard is read when. Pure functions of integers, the same on every rank.
+"""Whole shards dealt to lanes: the order of state format 1.
 
-A plan is an endless list of entries, and lane `l` of `L` reads entries `l, l + L, l + 2L, ...`.
+Visits are numbered without end, and lane `l` of `L` makes visits `l, l + L, l + 2L, ...`.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
+from flamingo_data.order.slices import Order, ShardSlice
 from flamingo_data.randomness import hash64, permutation
 
 # Up to here every lane takes a stripe of every shard. That keeps lanes level, but each reads through every shard.
 _MOST_LANES_SHARING_A_SHARD = 8
 
 
-class Entry(NamedTuple):
-    """Every `Plan.stripes`-th sample of a shard, starting with sample number `stripe`."""
-
-    shard: int
-    stripe: int
-
-
-class Plan(ABC):
-    def __init__(self, shards: int, lanes: int, key: str) -> None:
-        self.shards, self.lanes, self.key = shards, lanes, key
-        if shards < lanes <= _MOST_LANES_SHARING_A_SHARD:
-            self.stripes = lanes
-        else:
-            self.stripes = -(-lanes // shards)
-        self.entries_per_pass = shards * self.stripes
+class _WholeShards(Order):
+    def __init__(self, shards: int, lanes: int, key: str, window_samples: int, window_bytes: int) -> None:
+        self._shards, self._lanes, self._key = shards, lanes, key
+        self.window_samples, self.window_bytes = window_samples, window_bytes
+        self._stripes = lanes if shards < lanes <= _MOST_LANES_SHARING_A_SHARD else -(-lanes // shards)
+        self.slices_per_pass = shards * self._stripes
 
     @abstractmethod
-    def entry(self, number: int) -> Entry | None:
-        """None past the end of a finite plan."""
+    def _shard_and_stripe(self, visit: int) -> tuple[int, int] | None: ...
 
-    @abstractmethod
-    def order(self, number: int, offset: int, size: int) -> list[int]:
-        """The order in which to take the samples of the window at `offset` in entry `number`."""
+    def slice_at(self, lane: int, index: int) -> ShardSlice | None:
+        visit = lane + index * self._lanes
+        found = self._shard_and_stripe(visit)
+        return found and ShardSlice(found[0], visit, found[1], self._stripes)
 
-    @abstractmethod
-    def random_key(self, number: int) -> str:
-        """What the random choices for samples of entry `number` are keyed by."""
+    def shard_of(self, visit: int) -> int | None:
+        found = self._shard_and_stripe(visit)
+        return found[0] if found else None
 
 
-class TrainingPlan(Plan):
+class ShuffledShards(_WholeShards):
     """Seeded passes over the shards, one after another."""
 
-    def __init__(self, shards: int, lanes: int, key: str, resampled: bool) -> None:
-        super().__init__(shards, lanes, key)
-        self._resampled = resampled
-
-    def entry(self, number: int) -> Entry:
-        turn, place = divmod(number, self.entries_per_pass)
-        if self.stripes == self.lanes:
-            step, lane = divmod(place, self.lanes)
+    def _shard_and_stripe(self, visit: int) -> tuple[int, int]:
+        turn, place = divmod(visit, self.slices_per_pass)
+        if self._stripes == self._lanes:
+            step, lane = divmod(place, self._lanes)
             # Stripes change lanes with each pass, so that no lane is stuck with an unusable one.
-            stripe = _shuffled(self.lanes, self.key, "stripes", turn)[lane]
-            slot = _shuffled(self.shards, self.key, turn)[(step + lane) % self.shards]
+            stripe = _shuffled(self._lanes, self._key, "stripes", turn)[lane]
+            shard = _shuffled(self._shards, self._key, turn)[(step + lane) % self._shards]
         else:
-            slot, stripe = divmod(_shuffled(self.entries_per_pass, self.key, turn)[place], self.stripes)
-        return Entry(hash64(self.key, turn, int(slot)) % self.shards if self._resampled else int(slot), int(stripe))
+            shard, stripe = divmod(_shuffled(self.slices_per_pass, self._key, turn)[place], self._stripes)
+        return int(shard), int(stripe)
 
-    def order(self, number: int, offset: int, size: int) -> list[int]:
-        return permutation(size, self.key, "window", number, offset).tolist()
+    def shuffle(self, part: ShardSlice, offset: int, size: int) -> Sequence[int]:
+        return permutation(size, self._key, "window", part.visit, offset).tolist()
 
-    def random_key(self, number: int) -> str:
-        return f"{self.key}/{number}"
+    def random_key(self, visit: int) -> str:
+        return f"{self._key}/{visit}"
 
 
-class EvaluationPlan(Plan):
+class ResampledShards(ShuffledShards):
+    """Shards drawn with replacement."""
+
+    def _shard_and_stripe(self, visit: int) -> tuple[int, int]:
+        draw, stripe = super()._shard_and_stripe(visit)
+        return hash64(self._key, visit // self.slices_per_pass, draw) % self._shards, stripe
+
+
+class ShardsInTurn(_WholeShards):
     """One pass, in the order of the data."""
 
-    def entry(self, number: int) -> Entry | None:
-        return Entry(*divmod(number, self.stripes)) if number < self.entries_per_pass else None
+    def _shard_and_stripe(self, visit: int) -> tuple[int, int] | None:
+        return divmod(visit, self._stripes) if visit < self.slices_per_pass else None
 
-    def order(self, number: int, offset: int, size: int) -> list[int]:
-        return list(range(size))
+    def shuffle(self, part: ShardSlice, offset: int, size: int) -> Sequence[int]:
+        return range(size)
 
-    def random_key(self, number: int) -> str:
-        return f"{self.key}/{number // self.stripes}"  # By shard, so that the number of ranks changes nothing.
+    def random_key(self, visit: int) -> str:
+        return f"{self._key}/{visit // self._stripes}"  # By shard, so that the number of ranks changes nothing.
 
 
 @lru_cache(maxsize=32)

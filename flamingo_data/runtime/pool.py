@@ -1,23 +1,97 @@
-"""The workers. Jobs hold no state and their results are used in order, so the pool's width changes no batch."""
+"""The workers: threads of this process, or of others."""
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Callable, TypeVar
 
+from flamingo_data.runtime.channel import Channel, Unpicklable
+from flamingo_data.stream.spec import LoaderSpec
+from flamingo_data.stream.stats import logger
+
 T = TypeVar("T")
+
+_READERS = 16
+
+
+class _Threads:
+    """Unlike an executor's, these threads never hold up the program's exit."""
+
+    def __init__(self, most: int, name: str) -> None:
+        self._most, self._name, self._started = most, name, 0
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._idle, self._starting = threading.Semaphore(0), threading.Lock()
+
+    def submit(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, partial(job, *arguments)))
+        with self._starting:
+            if self._started < self._most and not self._idle.acquire(blocking=False):
+                self._started += 1
+                threading.Thread(target=self._serve, name=f"flamingo_data.{self._name}", daemon=True).start()
+        return future.result
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while self._run(self._jobs.get()):
+            if self._started < self._most:
+                self._idle.release()
+        self._jobs.put(None)
+
+    def _run(self, entry: tuple[Future[Any], Callable[[], Any]] | None) -> bool:
+        if entry:
+            try:
+                entry[0].set_result(entry[1]())
+            except BaseException as error:
+                entry[0].set_exception(error)
+        return bool(entry)
 
 
 class Pool:
-    def __init__(self, workers: int) -> None:
-        self.workers = workers
-        self._executor = ThreadPoolExecutor(workers, "flamingo_data.worker") if workers else None
+    """Given channels to worker processes, its own threads only carry jobs there and wait for the results."""
 
-    def submit(self, function: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-        """Return a function that waits for the result. With no workers it does the work, so none is done ahead."""
-        return self._executor.submit(function, *arguments).result if self._executor else partial(function, *arguments)
+    def __init__(self, spec: LoaderSpec, channels: Sequence[Channel] = ()) -> None:
+        self.count, self._spec, self._is_remote = spec.workers, spec, bool(channels)
+        self._workers, self._readers = _Threads(len(channels) or spec.workers, "worker"), _Threads(_READERS, "reader")
+        self._idle: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+        for channel in channels:
+            self._idle.put(channel)
+
+    def submit(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        if not self.count:  # The work is done when it is waited for, so none is done ahead.
+            return partial(job, self._spec, *arguments)
+        return self._workers.submit(self._run, job, arguments)
+
+    def read(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        return self._readers.submit(job, *arguments)
 
     def close(self) -> None:
-        if self._executor:
-            self._executor.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+        self._readers.close()
+
+    def _run(self, job: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        if self._is_remote:
+            channel = self._idle.get()
+            try:
+                channel.send((job, arguments))
+                result = channel.receive()
+            except Unpicklable as error:
+                result = error
+            except (EOFError, OSError):
+                threading.Event().wait()  # The trainer sees which process has died, and says so.
+            finally:
+                self._idle.put(channel)
+            if not isinstance(result, Exception):
+                return result
+            if not isinstance(result, Unpicklable):
+                raise result
+            if self._is_remote:
+                self._is_remote = False
+                logger.warning("Examples cannot be pickled (%s), so all workers run in one process.", result)
+        return job(self._spec, *arguments)

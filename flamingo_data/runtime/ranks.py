@@ -9,7 +9,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 
 # Innermost launcher first: torchrun is often started by Slurm.
@@ -24,8 +23,6 @@ _LAUNCHERS = (
 
 def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
     """Complete what was given from Horovod, then torch.distributed, then a launcher's variables."""
-    rank = None if rank is None else checks.whole_number("rank", rank, 0)
-    world_size = None if world_size is None else checks.whole_number("world_size", world_size)
     if rank is None and world_size == 1:
         return 0, 1
     if rank is None or world_size is None:

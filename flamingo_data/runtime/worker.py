@@ -1,4 +1,7 @@
-"""The worker process. It runs the pipeline, so that the pipeline never competes with the trainer for the GIL."""
+"""What runs in the child processes, so that none of it competes with the trainer for the GIL.
+
+The coordinator runs the stages. With more than one process of workers, it sends their jobs to those.
+"""
 
 from __future__ import annotations
 
@@ -9,71 +12,87 @@ import pickle
 import signal
 import sys
 import threading
-import traceback
-from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
-from typing import NamedTuple
+from typing import Any, Callable
 
 import torch
 
 from flamingo_data.errors import FlamingoDataError, WorkerError
-from flamingo_data.order.layout import Layout
+from flamingo_data.runtime.channel import Channel, Unpicklable
 from flamingo_data.runtime.heap import Heap
-from flamingo_data.runtime.transport import Slot
-from flamingo_data.state.positions import Position
-from flamingo_data.stream.batches import Delivery, produce
+from flamingo_data.runtime.memory import Segment, SharedMemory
+from flamingo_data.runtime.pool import Pool
+from flamingo_data.stream.pipeline import Assignment, produce
 from flamingo_data.stream.spec import LoaderSpec
 
-Order = tuple[LoaderSpec, Layout, Position, int]  # What `produce` takes.
-
-SLOTS = 3
+#: Each worker thread has one job running and one waiting, so that it never waits for the coordinator.
+CHANNELS_PER_WORKER = 2
 _SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER = 0.5
 
-
-class Parcel(NamedTuple):
-    """A delivery whose arrays are in the next slot."""
-
-    delivery: Delivery
-    size: int
+Role = Callable[[Assignment, Sequence[Channel]], None]
 
 
-class Failure(NamedTuple):
-    error: FlamingoDataError
-    #: Of the exception behind `error`, if there is one.
-    traceback: str
-
-
-def work(connection: Connection, order: Order | None, handled_signals: list[int]) -> None:
-    """Fill the slots in turn. The trainer sends them, then `order` if it is None, then a message for each emptied."""
+def run_child(
+    role: Role,
+    assignment: Assignment | tuple[Segment, int],
+    connections: Sequence[Connection],
+    memory: SharedMemory,
+    handled_signals: list[int],
+) -> None:
+    """Unless the process was forked, its assignment waits pickled in shared memory."""
     _settle_in(handled_signals)
+    channels = [Channel(connection, memory) for connection in connections]
     try:
-        slots = deque(Slot(recv_handle(connection)) for _ in range(SLOTS))
-        for count, delivery in enumerate(produce(*(order or pickle.loads(connection.recv_bytes())))):
-            if count >= SLOTS:
-                connection.recv_bytes()
-            outline, size = slots[0].store(delivery.batch)
-            slots.rotate(-1)
-            connection.send_bytes(pickle.dumps(Parcel(delivery._replace(batch=outline), size)))
+        if not isinstance(assignment, Assignment):
+            assignment = pickle.loads(memory.view(assignment[0])[assignment[1] :].data)
+        role(assignment, channels)  # type: ignore[arg-type]
     except BaseException as error:
         with suppress(OSError, EOFError):  # Then the trainer is gone.
-            connection.send_bytes(pickle.dumps(_failure(error)))
-            while True:  # Leaving now could discard what the trainer has not read yet.
-                connection.recv_bytes()
+            channels[0].send(_reportable(error))
+            while True:  # Leaving now could discard what has not been read yet.
+                channels[0].receive()
     finally:
         _leave()
 
 
-def _failure(error: BaseException) -> Failure:
+def coordinate(assignment: Assignment, channels: Sequence[Channel]) -> None:
+    """Send a batch on the first channel for each message that comes back on it."""
+    trainer, *workers = channels
+    for delivery in produce(assignment, Pool(assignment.spec, workers)):
+        trainer.receive()
+        trainer.send(delivery)
+
+
+def work(assignment: Assignment, channels: Sequence[Channel]) -> None:
+    running = threading.Semaphore(len(channels) // CHANNELS_PER_WORKER)
+    for channel in channels[1:]:
+        threading.Thread(target=_serve, args=(assignment.spec, channel, running), daemon=True).start()
+    _serve(assignment.spec, channels[0], running)
+
+
+def _serve(spec: LoaderSpec, channel: Channel, running: threading.Semaphore) -> None:
+    def answer(job: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        try:
+            with running:
+                result = job(spec, *arguments)
+            channel.send(result)
+        except BaseException as error:
+            channel.send(error if isinstance(error, Unpicklable) else _reportable(error))
+
+    with suppress(OSError, EOFError):  # The coordinator is gone.
+        while True:
+            answer(*channel.receive())
+
+
+def _reportable(error: BaseException) -> FlamingoDataError:
     if isinstance(error, FlamingoDataError):
-        return Failure(error, _format(error.__cause__) if error.__cause__ else "")
+        return error
     hint = "Set workers to 0 to debug it in this process."
-    return Failure(WorkerError(f"The worker process failed: {type(error).__name__}: {error}. {hint}"), _format(error))
-
-
-def _format(error: BaseException) -> str:
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+    failure = WorkerError(f"The worker process failed: {type(error).__name__}: {error}. {hint}")
+    failure.__cause__ = error
+    return failure
 
 
 def _settle_in(handled_signals: list[int]) -> None:

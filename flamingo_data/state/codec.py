@@ -14,8 +14,8 @@ from flamingo_data import checks
 from flamingo_data.errors import StateError
 from flamingo_data.order.layout import Layout, divisors, listed
 from flamingo_data.state.epochs import Progress
-from flamingo_data.state.positions import LanePosition, Position
-from flamingo_data.stream.spec import LoaderSpec
+from flamingo_data.state.format1 import from_numbers, to_numbers
+from flamingo_data.state.positions import Position
 
 FORMAT = 1
 State = Mapping[str, Any]
@@ -24,21 +24,24 @@ _SAME_ON_ALL_RANKS = ("epoch", "batches_done", "plan", "num_lanes")
 
 
 class StateCodec:
-    def __init__(self, spec: LoaderSpec, chosen_lanes: int | None) -> None:
-        self._spec, self._chosen_lanes = spec, chosen_lanes
-        self._fingerprint = spec.fingerprint()
+    def __init__(self, fingerprint: State, sources: int, epoch_length: int | None, chosen_lanes: int | None) -> None:
+        self._fingerprint, self._sources = fingerprint, sources
+        self._epoch_length, self._chosen_lanes = epoch_length, chosen_lanes
 
     def encode(self, progress: Progress, layout: Layout) -> dict[str, Any]:
+        def by_lane(position: Position) -> dict[str, list[int]]:
+            return {str(n): to_numbers(position.of(n), n, layout.lanes, self._sources) for n in layout.own_lanes}
+
         return {
             "format": FORMAT,
             "epoch": progress.epoch,
-            "epoch_length": progress.done if progress.finished else self._spec.epoch_length,
+            "epoch_length": progress.done if progress.finished else self._epoch_length,
             "batches_done": progress.done,
-            "global_batch": self._global_batch(layout),
+            "global_batch": layout.global_batch,
             "plan": progress.position.plan,
             "num_lanes": layout.lanes,
-            "lanes": {str(lane): place.to_numbers() for lane, place in progress.position.lanes.items()},
-            "epoch_start": {str(lane): place.to_numbers() for lane, place in progress.start.lanes.items()},
+            "lanes": by_lane(progress.position),
+            "epoch_start": by_lane(progress.start),
             "fingerprint": dict(self._fingerprint),
         }
 
@@ -70,16 +73,14 @@ class StateCodec:
 
         def position(field: str) -> Position:
             saved = {lane: [*map(_count, by_lane[lane][field][str(lane)])] for lane in layout.own_lanes}
-            sources = len(self._spec.sources)
-            return Position(
-                _count(own["plan"]), {lane: LanePosition.from_numbers(saved[lane], sources) for lane in saved}
-            )
+            parts = {lane: from_numbers(saved[lane], lane, layout.lanes, self._sources) for lane in saved}
+            return Position(_count(own["plan"]), parts)
 
-        own, length = by_lane[layout.rank], self._spec.epoch_length
+        own, length = by_lane[layout.rank], self._epoch_length
         done = _count(own["batches_done"])
         finished = done == own["epoch_length"]
         if length is not None:
-            done = done * _count(own["global_batch"]) // self._global_batch(layout)
+            done = done * _count(own["global_batch"]) // layout.global_batch
             finished = finished or done >= length
         return Progress(_count(own["epoch"]), done, finished, position("lanes"), position("epoch_start")), layout
 
@@ -94,7 +95,7 @@ class StateCodec:
                     f"Cannot resume: {name} fixes the order of samples, and {what}: the state has {saved!r}, this "
                     f"loader has {now!r}. Go back to the saved setting, or start without the state."
                 )
-        for name in _SAME_ON_ALL_RANKS if self._spec.training else ():
+        for name in _SAME_ON_ALL_RANKS if self._epoch_length else ():
             if state[name] != first[name]:
                 raise StateError(
                     f"Cannot resume: the ranks' states disagree on {name} ({first[name]} and {state[name]}). "
@@ -104,10 +105,10 @@ class StateCodec:
     def _fitted(self, layout: Layout, lanes: int) -> Layout:
         if lanes == layout.lanes:
             return layout
-        if self._chosen_lanes or not self._spec.training:
+        if self._chosen_lanes or not self._epoch_length:
             raise StateError(
                 f"Cannot resume: the state has lanes={lanes}, this loader has lanes={layout.lanes}. "
-                + ("Leave lanes unset." if self._spec.training else "An evaluation pass keeps its world size.")
+                + ("Leave lanes unset." if self._epoch_length else "An evaluation pass keeps its world size.")
             )
         if lanes % layout.world_size:
             raise StateError(
@@ -115,16 +116,12 @@ class StateCodec:
                 f"sizes are {listed(divisors(lanes))}. To leave room for others, start a run with more lanes."
             )
         own = lanes // layout.world_size
-        if not self._spec.bucketed and layout.batch_size % own:
+        if layout.batch_size and layout.batch_size % own:
             raise StateError(
                 f"Cannot resume with batch size {layout.batch_size} on world size {layout.world_size}: the state has "
                 f"{lanes} lanes, so the valid batch sizes are {own}, {2 * own}, {3 * own} and other multiples of {own}."
             )
-        return replace(layout, lanes=lanes, batch_size=own if self._spec.bucketed else layout.batch_size)
-
-    def _global_batch(self, layout: Layout) -> int:
-        """In rows; with buckets, in batches."""
-        return layout.world_size * (1 if self._spec.bucketed else layout.batch_size)
+        return replace(layout, lanes=lanes)
 
 
 def _count(value: Any) -> int:

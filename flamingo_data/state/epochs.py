@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from flamingo_data.state.positions import Position
-from flamingo_data.stream.spec import LoaderSpec
 
 
 class Progress(NamedTuple):
@@ -18,8 +17,9 @@ class Progress(NamedTuple):
 
 
 class Epochs:
-    def __init__(self, spec: LoaderSpec, fresh: Position) -> None:
-        self._spec = spec
+    def __init__(self, length: int | None, continues: bool) -> None:
+        """Without a length, an epoch is an evaluation pass. Unless it `continues`, each epoch has a plan of its own."""
+        self._length, self._continues, fresh = length, continues, Position.fresh(0)
         self.progress = Progress(0, 0, False, fresh, fresh)
         #: True if the position is a guess, made for an epoch that the stream has not reached.
         self.jumped = False
@@ -31,13 +31,13 @@ class Epochs:
             return
         follows = epoch == now.epoch + 1 and not now.position.is_fresh
         if epoch == self._loaded_epoch:  # That epoch was over, and an empty one would be no use.
-            self.progress = now._replace(epoch=epoch) if self._spec.continues else now
+            self.progress = now._replace(epoch=epoch) if self._continues else now
         elif epoch == now.epoch:
             self.progress = Progress(epoch, 0, False, now.start, now.start)
-        elif follows or not self._spec.continues:
+        elif follows or not self._continues:
             self.progress, self._loaded_epoch = self._beginning(epoch), None
         else:
-            fresh = now.position.restarted(epoch)
+            fresh = Position.fresh(epoch)
             self.progress, self._loaded_epoch = Progress(epoch, 0, False, fresh, fresh), None
             self.jumped = epoch != 0
 
@@ -48,7 +48,7 @@ class Epochs:
     def advance(self, position: Position, batches: int, ends_pass: bool) -> Progress:
         """The progress after one more delivery."""
         done = self.progress.done + batches
-        finished = ends_pass or done == self._spec.epoch_length
+        finished = ends_pass or done == self._length
         return Progress(self.progress.epoch, done, finished, position, self.progress.start)
 
     def move_to(self, progress: Progress) -> None:
@@ -60,6 +60,6 @@ class Epochs:
 
     def _beginning(self, epoch: int) -> Progress:
         position = self.progress.position
-        if not self._spec.continues:
-            position = position.restarted(epoch if self._spec.training else 0)
+        if not self._continues:
+            position = Position.fresh(epoch if self._length else 0)
         return Progress(epoch, 0, False, position, position)

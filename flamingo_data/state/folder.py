@@ -7,15 +7,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from flamingo_data.errors import ConfigError, StateError
+from flamingo_data.errors import StateError
 from flamingo_data.files import atomic_write, decode_text
 from flamingo_data.order.layout import Layout
 
 
 class StateDir:
     def __init__(self, path: str | os.PathLike[str], name: str) -> None:
-        if not isinstance(path, (str, os.PathLike)):
-            raise ConfigError(f"The state folder must be a path, not {path!r}.")
         self._path, self._name = Path(path).expanduser().absolute(), name
         try:  # Now, and not at the end of the first epoch.
             self._path.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A logical reader: the examples of all sources, mixed. Its sequence does not depend on which rank runs it."""
+"""The examples of all sources, in one sequence that does not depend on which rank runs the lane."""
 
 from __future__ import annotations
 
@@ -6,25 +6,23 @@ from collections.abc import Sequence
 
 from flamingo_data.order.mixing import Schedule
 from flamingo_data.state.positions import LanePosition
-from flamingo_data.stream.prepare import Feed, Outcome
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stage import Item, Stage
 
 
-class Lane:
-    def __init__(self, feeds: Sequence[Feed], schedule: Schedule | None, turn: int, tally: Tally) -> None:
-        """Without a schedule, each source is read to its end in turn. `tally` is the one that the feeds count in."""
-        self.feeds, self.tally = feeds, tally
-        self._schedule, self._turn = schedule, turn
+class Mixer:
+    def __init__(self, sources: Sequence[Stage[Item]], saved: LanePosition, schedule: Schedule | None) -> None:
+        """Without a schedule, each source is read to its end in turn. The sources count in one tally."""
+        self._sources, self._schedule, self.tally = sources, schedule, sources[0].tally
+        self._turn: int = saved.get("mix", 0)
 
-    def take(self) -> Outcome | None:
-        """The next example, or None at the end of an evaluation pass."""
+    def take(self) -> Item | None:
         if self._schedule:
             self._turn += 1
-            return self.feeds[self._schedule.source_at(self._turn - 1)].take()
-        for feed in self.feeds:
-            if outcome := feed.take():
-                return outcome
+            return self._sources[self._schedule.source_at(self._turn - 1)].take()
+        for source in self._sources:
+            if item := source.take():
+                return item
         return None
 
     def position(self) -> LanePosition:
-        return LanePosition(tuple(feed.cursor for feed in self.feeds), self._turn)
+        return {"read": [source.position()["read"] for source in self._sources], "mix": self._turn}

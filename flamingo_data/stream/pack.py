@@ -1,71 +1,72 @@
-"""Packs a lane's examples into rows, a block at a time. Resume rebuilds the block from the cursors at its start."""
+"""Packs a lane's examples into rows, a block at a time. Resume rebuilds the block from the position at its start."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
 from operator import add, le, lt
+from typing import Any
 
+from flamingo_data.errors import Skip
+from flamingo_data.order.packing import Amounts, pack
 from flamingo_data.randomness import permutation
 from flamingo_data.state.positions import LanePosition
-from flamingo_data.stream.mix import Lane
-from flamingo_data.stream.prepare import Outcome
+from flamingo_data.stream.stage import Item, Lane, Provenance, Stage
 from flamingo_data.task import PackableTask, Pieces
 
-Amounts = Sequence[int]
 
+class Packer:
+    """Its items are rows, whose value is a list of examples."""
 
-class PackedLane:
-    def __init__(self, lane: Lane, task: PackableTask, block_rows: int, taken: int, shuffled: bool) -> None:
-        self._lane, self._task, self._block_rows, self._shuffled = lane, task, block_rows, shuffled
-        self._start, self._taken = lane.position(), taken
-        self._rows: deque[list[Outcome]] = deque()
+    def __init__(self, examples: Stage[Item], lane: Lane, *, task: PackableTask, block_rows: int) -> None:
+        self._examples, self._task, self._block_rows, self._shuffles = examples, task, block_rows, lane.spec.training
+        self._start, self.tally = examples.position(), examples.tally
+        self._taken: int = lane.saved.get("pack", 0)
+        self._rows: deque[Item] = deque()
+        self._spec, self._watchdog = lane.spec, lane.late_watchdog()
 
-    def take(self) -> list[Outcome] | None:
-        """The examples of the next row, or None at the end of an evaluation pass."""
+    def take(self) -> Item | None:
         if not self._rows:
             self._rows = deque(self._next_block()[self._taken :])
             if self._taken:
-                self._lane.tally.drain()  # The run that saved the state has counted this block's skips.
+                self.tally.drain()  # The run that saved the state has counted this block's skips.
         if not self._rows:
             return None
         row = self._rows.popleft()
         self._taken += 1
         if not self._rows:
-            self._start, self._taken = self._lane.position(), 0
+            self._start, self._taken = self._examples.position(), 0
         return row
 
     def position(self) -> LanePosition:
-        return self._start._replace(taken=self._taken)
+        return {**self._start, "pack": self._taken}
 
-    def _next_block(self) -> list[list[Outcome]]:
+    def _next_block(self) -> list[Item]:
         budget, block = self._task.budget(), self._task.block_budget(self._block_rows)
-        pieces: list[Outcome] = []
-        costs: list[Amounts] = []
+        pieces, origins, costs = [], [], []
         total: Amounts = [0] * len(budget)
-        while all(map(lt, total, block)) and (taken := self._lane.take()):
-            for index, piece in enumerate(taken.result if isinstance(taken.result, Pieces) else [taken.result]):
-                pieces.append(taken._replace(result=piece, is_first_piece=index == 0))
-                costs.append(self._task.cost(piece))
-                total = list(map(add, total, costs[-1]))
-        rows = [[pieces[index] for index in row] for row in pack(costs, budget)]
-        if self._shuffled:  # They come out sorted by length.
-            rows = [rows[index] for index in permutation(len(rows), "rows", *(piece.place for piece in pieces[:1]))]
+        while all(map(lt, total, block)) and (item := self._examples.take()):
+            for index, piece in enumerate(item.value if isinstance(item.value, Pieces) else [item.value]):
+                origin = item.origins[0]._replace(piece=index) if index else item.origins[0]
+                if cost := self._cost(piece, origin, budget):
+                    pieces.append(piece)
+                    origins.append(origin)
+                    costs.append(cost)
+                    total = list(map(add, total, cost))
+        rows = [Item([pieces[k] for k in row], tuple(origins[k] for k in row)) for row in pack(costs, budget)]
+        if rows and self._shuffles:  # They come out sorted by length.
+            key = "Place(source={}, entry={}, offset={})".format(*origins[0].address)  # Saved states rely on this text.
+            rows = [rows[index] for index in permutation(len(rows), "rows", key)]
         return rows
 
-
-def pack(costs: Sequence[Amounts], budget: Amounts) -> list[list[int]]:
-    """Best fit decreasing: from the longest down, put each in the fullest row that has room in every amount."""
-    rows: list[list[int]] = []
-    used: list[Amounts] = []
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index][0]):
-        totals = ([*map(add, amounts, costs[index])] for amounts in used)
-        fitting = [(total, row) for row, total in enumerate(totals) if all(map(le, total, budget))]
-        if fitting:
-            total, row = max(fitting)
-            rows[row].append(index)
-            used[row] = total
-        else:
-            rows.append([index])
-            used.append(costs[index])
-    return rows
+    def _cost(self, example: Any, origin: Provenance, budget: Amounts) -> Amounts | None:
+        """None, and a skip, if no row can hold it."""
+        cost = self._task.cost(example)
+        amounts = cost if isinstance(cost, Sequence) else (cost,)
+        if all(map(le, amounts, budget)):
+            self._watchdog.accepted()
+            return amounts
+        skipped = Skip("too_large_for_row", f"it costs {cost}, and a row holds {budget}"), self._spec.label(origin)
+        self.tally.skip(*skipped, origin.key)
+        self._watchdog.skipped(*skipped, origin.key)
+        return None

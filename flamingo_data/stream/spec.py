@@ -1,22 +1,19 @@
-"""Everything that a loader was asked for, checked, in a form that can be sent to its worker process."""
+"""Everything that a loader was asked for, checked, in a form that can be sent to its worker processes."""
 
 from __future__ import annotations
 
-import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable
 
-from flamingo_data import checks
-from flamingo_data.limits import MB, Limits
-from flamingo_data.sources.records import Record
+from flamingo_data.limits import Limits
+from flamingo_data.order.layout import Layout
+from flamingo_data.order.slices import Order
 from flamingo_data.sources.source import Source
-from flamingo_data.task import BucketedTask, PackableTask, Task
-
-WINDOW_SAMPLES = 5_000
-WINDOW_BYTES = 64 * MB
-EPOCH_MODES = ("continue", "restart")
-ERROR_POLICIES = ("skip", "raise")
+from flamingo_data.stream.gather import Gatherer, RowsInTurn
+from flamingo_data.stream.stage import Provenance, StageFactory
+from flamingo_data.task import Task
 
 
 @dataclass(frozen=True)
@@ -28,80 +25,55 @@ class SourceSpec:
     #: The suffix that the task asks for, to the suffixes in the shards that may stand for it.
     members: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    def read(self, record: Record) -> dict[str, bytes]:
-        """A record's members under the suffixes that the task asks for. An unusable record raises its `Skip`."""
-        if record.problem:
-            raise record.problem
-        members = record.read()
-        if not self.members:
-            return members
-        found = {wanted: [members[name] for name in names if name in members] for wanted, names in self.members.items()}
-        kept = {suffix: data for suffix, data in members.items() if suffix not in found}
-        return {**kept, **{wanted: data[0] for wanted, data in found.items() if data}}
+
+@dataclass(frozen=True)
+class Batching:
+    """How a lane's mixed examples become batches."""
+
+    #: Makes a batch from the values of its rows.
+    collate: Callable[[list[Any]], Any]
+    stages: Sequence[StageFactory] = ()
+    gatherer: type[Gatherer] = RowsInTurn
+    #: About how many examples the stages take from a lane at a time.
+    appetite: float = 0
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoaderSpec:
     sources: Sequence[SourceSpec]
     #: The task that makes the batches.
     collator: Task
+    batching: Batching
+    #: From a source's shards, the lanes, a key, and a window's samples and bytes.
+    order: Callable[[int, int, str, int, int], Order]
     #: None for an evaluation pass, which ends with its data.
     epoch_length: int | None
-    seed: int = 0
-    workers: int = 0
-    resampled: bool = False
-    epoch_mode: str = "continue"
-    window_samples: int = WINDOW_SAMPLES
-    window_bytes: int = WINDOW_BYTES
-    #: Rows that are packed together; None for no packing.
-    block_rows: int | None = None
-    limits: Limits = field(default_factory=Limits)
-    on_shard_error: str = "skip"
-    on_task_error: str = "raise"
-
-    def __post_init__(self) -> None:
-        self.seed = checks.whole_number("seed", self.seed, None)
-        self.workers = checks.whole_number("workers", self.workers, 0)
-        self.resampled = checks.flag("resampled", self.resampled)
-        self.window_samples = checks.whole_number("window_samples", self.window_samples)
-        self.window_bytes = checks.whole_number("window_bytes", self.window_bytes)
-        checks.choice("epoch_mode", self.epoch_mode, EPOCH_MODES)
-        checks.choice("on_shard_error", self.on_shard_error, ERROR_POLICIES)
-        checks.choice("on_task_error", self.on_task_error, ERROR_POLICIES)
+    #: Whether an epoch starts where the last one ended.
+    continues: bool
+    seed: int
+    workers: int
+    processes: int
+    window_samples: int
+    window_bytes: int
+    limits: Limits
+    on_shard_error: str
+    on_task_error: str
 
     @property
     def training(self) -> bool:
         return self.epoch_length is not None
 
-    @property
-    def continues(self) -> bool:
-        """Whether an epoch starts where the last one ended."""
-        return self.training and self.epoch_mode == "continue"
+    def label(self, origin: Provenance) -> str:
+        return self.sources[origin.source].shards.label(origin.shard)
 
-    @property
-    def bucketed(self) -> bool:
-        return isinstance(self.collator, BucketedTask)
+    def look_ahead(self, source: int, layout: Layout) -> tuple[int, int]:
+        """The samples in a job, and the jobs that each lane has under way.
 
-    def fingerprint(self) -> dict[str, Any]:
-        """What fixes the order of samples, as flat fields so that a mismatch can be named."""
-        packer = self.collator if self.block_rows and isinstance(self.collator, PackableTask) else None
-        fields: dict[str, Any] = {
-            "seed": self.seed,
-            "resampled": self.resampled,
-            "epoch_mode": self.epoch_mode if self.training else "evaluate",
-            "window_samples": self.window_samples,
-            "window_bytes": self.window_bytes,
-            "packing": packer and [self.block_rows, *packer.packing_options()],
-            "weights": [source.weight for source in self.sources] if len(self.sources) > 1 else None,
-        }
-        for index, source in enumerate(self.sources):
-            own = {"shards": source.shards.fingerprint(), "members": dict(source.members) or None}
-            own.update({f"task.{name}": value for name, value in source.task.options().items()})
-            fields.update({f"sources[{index}].{name}" if index else name: value for name, value in own.items()})
-        return {name: _scalar(value) for name, value in fields.items()}
-
-
-def _scalar(value: Any) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    return json.dumps(value, sort_keys=True, default=str)
+        That is enough for the lane's part of the next batch if half is filtered, and to keep all workers busy.
+        """
+        share = self.sources[source].weight / sum(each.weight for each in self.sources) if self.training else 1
+        job_size = self.sources[source].task.samples_per_job
+        busy = self.workers * job_size / len(layout.own_lanes)
+        samples = math.ceil(2 * share * max(layout.rows_per_lane, self.batching.appetite, busy))
+        job_size = max(1, min(job_size, samples // 2))
+        return job_size, -(-samples // job_size)

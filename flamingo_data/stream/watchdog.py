@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from flamingo_data.errors import NoUsableDataError, ShardError, Skip
 from flamingo_data.limits import Limits
-from flamingo_data.order.shards import Entry
+from flamingo_data.order.slices import ShardSlice
 from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.stream.stats import Tally
 
@@ -21,9 +21,9 @@ _PATIENCE_AT_START_SECONDS = 5
 class Watchdog:
     """Counts what one source has given since its last accepted sample."""
 
-    def __init__(self, source: SourceSpec, entries_per_pass: int | None, limits: Limits, starting: bool) -> None:
-        """`entries_per_pass` is None for a finite pass, which cannot spin and so is only checked at its end."""
-        self._source, self._entries_per_pass, self._limits = source, entries_per_pass, limits
+    def __init__(self, source: SourceSpec, slices_per_pass: int | None, limits: Limits, starting: bool) -> None:
+        """`slices_per_pass` is None for a finite pass, which cannot spin and so is only checked at its end."""
+        self._source, self._slices_per_pass, self._limits = source, slices_per_pass, limits
         #: True until the first sample of a fresh stream is accepted.
         self.starting = starting
         self._reset()
@@ -31,7 +31,7 @@ class Watchdog:
     def _reset(self) -> None:
         self._tally = Tally()
         self._skips = self._barren_count = 0
-        self._barren: set[Entry] = set()
+        self._barren: set[ShardSlice] = set()
         self._first_failure = 0.0
 
     def accepted(self) -> None:
@@ -43,19 +43,19 @@ class Watchdog:
         self._tally.skip(skip, shard, key)
         self._skips += 1
         limit = "skips_at_start" if self.starting else "skips_in_a_row"
-        if self._entries_per_pass and self._skips >= getattr(self._limits, limit):
+        if self._slices_per_pass and self._skips >= getattr(self._limits, limit):
             self._give_up(f"{self._skips:,} samples in a row (limits.{limit})")
 
-    def barren(self, entry: Entry, fault: ShardError | None) -> None:
-        """An entry has ended without one accepted sample."""
-        self._barren.add(entry)
+    def barren(self, part: ShardSlice, fault: ShardError | None) -> None:
+        """A slice has ended without one accepted sample."""
+        self._barren.add(part._replace(visit=0))
         self._barren_count += 1
         if fault:
             self._tally.shard_error(fault)
             self._first_failure = self._first_failure or time.monotonic()
-        if not self._entries_per_pass:
+        if not self._slices_per_pass:
             return
-        if len(self._barren) == self._entries_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
+        if len(self._barren) == self._slices_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
             self._give_up("a whole pass")
         if self._barren_count >= self._limits.shards_in_a_row:
             self._give_up(f"{self._barren_count:,} shards in a row (limits.shards_in_a_row)")

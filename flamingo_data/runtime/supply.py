@@ -1,0 +1,43 @@
+"""Keeps a producer running at the place where the trainer is."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from multiprocessing.util import Finalize
+from typing import Any
+
+from flamingo_data.runtime.producers import InlineProducer, ProcessProducer
+from flamingo_data.stream.pipeline import Assignment, Delivery
+
+
+class Supply:
+    """To go anywhere but forward, it ends its producer and starts another. So there is no stale batch to discard."""
+
+    def __init__(self, pinned: bool, start_method: str | None) -> None:
+        self._pinned, self._start_method = pinned, start_method
+        self._producer: InlineProducer | ProcessProducer | None = None
+        self._place: object = None
+        self._stop: Any = None
+
+    def next(self, assignment: Assignment) -> Delivery:
+        """The first batch of `assignment`."""
+        if self._producer is None or self._place != (os.getpid(), assignment):  # A fork loses a producer's threads.
+            self.close()
+            # A daemonic process, such as a DataLoader's worker, may have no children.
+            if assignment.spec.workers and not multiprocessing.current_process().daemon:
+                self._producer = ProcessProducer(assignment, self._pinned, self._start_method)
+            else:
+                self._producer = InlineProducer(assignment, self._pinned)
+            # Unlike weakref's, this finalizer does nothing in a forked child, and runs before children are joined.
+            self._stop = Finalize(self, self._producer.close, exitpriority=10)
+        return self._producer.next()
+
+    def stands_at(self, assignment: Assignment) -> None:
+        """Say what the producer's next batch is the first of."""
+        self._place = os.getpid(), assignment
+
+    def close(self) -> None:
+        if self._producer:
+            self._stop()
+        self._producer = None

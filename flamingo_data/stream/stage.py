@@ -1,0 +1,79 @@
+"""What all stages have in common, and what passes between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol, TypeVar
+
+from flamingo_data.state.positions import LanePosition, SampleAddress
+from flamingo_data.stream.stats import Tally
+
+if TYPE_CHECKING:
+    from flamingo_data.stream.spec import LoaderSpec
+    from flamingo_data.stream.watchdog import Watchdog
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Stage(Protocol[T_co]):
+    #: What was skipped on the way to the items taken so far. Whoever drains it answers for it.
+    tally: Tally
+
+    def take(self) -> T_co | None:
+        """The next item, or None at the end of a finite stream."""
+
+    def position(self) -> LanePosition:
+        """The parts of the stages before this one, and its own, from which they can all be built again."""
+
+
+class Provenance(NamedTuple):
+    """The sample that an example was made from."""
+
+    source: int
+    visit: int
+    offset: int
+    shard: int
+    key: str
+    #: Which part of a sample that was split.
+    piece: int = 0
+
+    @property
+    def address(self) -> SampleAddress:
+        return self[:3]
+
+
+class Item(NamedTuple):
+    """An example, or what a stage has made of several."""
+
+    value: Any
+    origins: tuple[Provenance, ...]
+
+
+class Workers(Protocol):
+    """Where stages have work done. Results are used in order, so nothing about it changes a batch."""
+
+    count: int
+
+    def submit(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        """Run `job(spec, *arguments)`, perhaps in another process. Return a function that waits for the result."""
+
+    def read(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        """Run `job(*arguments)`, which mostly waits for a store, on a thread of this process."""
+
+
+@dataclass(frozen=True)
+class Lane:
+    """What a stage may use besides the stage before it."""
+
+    spec: LoaderSpec
+    workers: Workers
+    #: Where the lane stood.
+    saved: LanePosition
+    #: Starts to prepare one sample again, out of turn. The item's value may be a `Skip` or an error.
+    fetch: Callable[[SampleAddress], Callable[[], Item]]
+    #: Gives the rank's watchdog for samples that turn out bad after they were prepared.
+    late_watchdog: Callable[[], Watchdog]
+
+
+StageFactory = Callable[[Stage[Any], Lane], Stage[Any]]
