@@ -12,7 +12,7 @@ from PIL import Image
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.media.buffers import BufferPool
-from flamingo_data.runtime.transport import finish
+from flamingo_data.runtime.tensors import finish
 from flamingo_data.task import Sample
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext

@@ -11,7 +11,7 @@ from PIL import Image
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool
-from flamingo_data.runtime.transport import finish
+from flamingo_data.runtime.tensors import finish
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import Sample
