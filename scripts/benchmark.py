@@ -3,7 +3,7 @@
 
 Examples:
   python scripts/benchmark.py --laion laion256 laion384 --mmc4 mmc4 --peers .ci/work/peers
-  python scripts/benchmark.py trainer gil resume --laion 'laion/{00000..00003}.tar'
+  python scripts/benchmark.py trainer cores resume --laion 'laion/{00000..00003}.tar'
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.setting import DataSet, Setting
 
 # Each is a module with `measure(setting)`, which returns the rows of a table.
-PARTS = ("throughput", "trainer", "gil", "resume", "soak", "packing", "fidelity", "planning", "validate", "video")
+PARTS = ("throughput", "trainer", "cores", "resume", "soak", "packing", "fidelity", "planning", "validate", "video")
 
 
 def parse_args() -> argparse.Namespace:

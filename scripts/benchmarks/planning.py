@@ -7,7 +7,7 @@ import time
 
 from benchmarks.setting import Rows, Setting
 from flamingo_data import Loader, Sample, Task
-from flamingo_data.order.shards import TrainingPlan
+from flamingo_data.order.shards import ShuffledShards
 
 _SHARDS, _RANKS, _LANES = 250_000, 4_096, 4 * 4_096
 
@@ -23,7 +23,7 @@ def measure(setting: Setting) -> Rows:
         shards = f"{setting.scratch}/{{000000..{_SHARDS - 1}}}.tar"
         Loader(task=_Keys(), sources=shards, batch_size=64, batches_per_epoch=1, rank=rank, world_size=_RANKS)
         for lane in range(rank, _LANES, _RANKS):
-            TrainingPlan(_SHARDS, _LANES, str(rank), resampled=False).entry(lane)
+            ShuffledShards(_SHARDS, _LANES, str(rank), 1, 1).slice_at(lane, 0)
         return time.perf_counter() - began
 
     return [{"shards": _SHARDS, "ranks": _RANKS, "seconds": statistics.median(map(plan, range(setting.rounds)))}]

@@ -10,7 +10,6 @@ from typing import Any
 
 from benchmarks.setting import DataSet, Rows, Setting
 from flamingo_data.limits import MB
-from flamingo_data.state.positions import LanePosition
 
 _LANES, _DEPTH = 4, 0.85
 
@@ -50,7 +49,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
 
 
 def _has_left_first_shard(state: dict[str, Any]) -> bool:
-    return any(LanePosition.from_numbers(lane, 1).cursors[0].entry >= _LANES for lane in state["lanes"].values())
+    return any(lane[3] >= _LANES for lane in state["lanes"].values())
 
 
 def _resumed(setting: Setting, data: DataSet, state: Any) -> Any:

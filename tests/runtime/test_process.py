@@ -17,6 +17,7 @@ from flamingo_data import FlamingoDataError, Loader, Task
 from tests.support.streams import Numbers, frozen, number_loader, number_shards, numbers, take
 
 ROOT = Path(__file__).parents[2]
+WORKERS = [{"workers": 0}, {"workers": 2}, {"workers": 2, "processes": 2}]
 
 
 @pytest.fixture
@@ -49,10 +50,10 @@ class Failing(Numbers):
         return 1 / 0 if sample.key == "33" else super().prepare(sample)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
 def test_a_bug_in_a_task_is_raised_at_its_batch_with_shard_and_key(workers, shards):
     clean = take(number_loader(shards), 20)
-    loader, received = number_loader(shards, task=Failing(), workers=workers, batches_per_epoch=20), []
+    loader, received = number_loader(shards, task=Failing(), **workers, batches_per_epoch=20), []
     with pytest.raises(
         FlamingoDataError, match=r"'33' of shard .*001\.tar: ZeroDivisionError.*on_task_error"
     ) as raised:
@@ -83,19 +84,23 @@ def test_a_task_that_cannot_be_pickled_says_so_under_spawn(shards):
         list(number_loader(shards, task=task, workers=1, start_method="spawn"))
 
 
-def test_a_killed_worker_is_an_error_and_iterating_again_continues(shards):
-    loader, received = number_loader(shards, workers=2, batches_per_epoch=30, start_method="fork"), []
-    [worker] = started_by(lambda: received.extend(take(loader, 1)))
-    worker.kill()
+@pytest.mark.parametrize(("processes", "victim"), [(1, 0), (2, 0), (2, 2)])
+def test_a_killed_worker_is_an_error_and_iterating_again_continues(processes, victim, shards):
+    loader = number_loader(shards, workers=2, processes=processes, batches_per_epoch=30, start_method="fork")
+    received = []
+    children = started_by(lambda: received.extend(take(loader, 1)))
+    children[victim].kill()
     with pytest.raises(FlamingoDataError, match="killed by SIGKILL"):
         received.extend(loader)
+    assert all_end(children)
     assert received + list(loader) == take(number_loader(shards), 30)
 
 
-def test_a_dropped_loader_leaves_no_process_or_descriptor(shards):
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_dropped_loader_leaves_no_process_or_descriptor(processes, shards):
     gc.collect()
     descriptors = psutil.Process().num_fds()
-    loaders = [number_loader(shards, workers=2, start_method="fork")]
+    loaders = [number_loader(shards, workers=2, processes=processes, start_method="fork")]
     workers = started_by(lambda: next(iter(loaders[0])))
     loaders.clear()
     assert workers
@@ -116,7 +121,7 @@ def test_one_worker_serves_all_epochs(shards):
 TRAINER = """
 import sys, time
 from tests.support.streams import number_loader
-loaders = [number_loader(sys.argv[1], workers=2, window_samples=2) for _ in range(2)]
+loaders = [number_loader(sys.argv[1], workers=2, processes=n, window_samples=2) for n in (1, 2)]
 for _ in zip(*loaders):
     print("training", flush=True)
     if sys.stdin.readline() == "raise\\n":
@@ -125,6 +130,7 @@ for _ in zip(*loaders):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["break", "raise", "interrupt", "kill"])
 def test_a_trainer_that_ends_leaves_nothing_behind(ending, tmp_path):
     shards = number_shards(tmp_path, [400] * 4)  # More than a pipe holds, so the commands are still running.
@@ -148,10 +154,10 @@ def test_a_trainer_that_ends_leaves_nothing_behind(ending, tmp_path):
     assert set(Path("/dev/shm").glob("*flamingo*")) == shared_memory
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
 def test_a_batch_that_is_still_held_is_never_overwritten(workers, documents, tokenizer):
     loader = Loader(
-        task="mmc4", sources=documents, batch_size=2, batches_per_epoch=12, tokenizer=tokenizer, workers=workers
+        task="mmc4", sources=documents, batch_size=2, batches_per_epoch=12, tokenizer=tokenizer, **workers
     )
     held = []
     for step, batch in enumerate(loader):
@@ -199,6 +205,7 @@ list(number_loader("0.tar", task=task, workers=1, start_method="spawn"))
 """
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_that_dies_at_once_is_an_error(tmp_path):
     (tmp_path / "train.py").write_text(UNGUARDED)
     variables = {**os.environ, "PYTHONPATH": str(ROOT)}
