@@ -51,8 +51,8 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
 
     `head` is the first block of `source`, which is already read. A fault raises `ShardError`.
     """
-    file = source if isinstance(source, LocalFile) else None
-    read_bytes = _LOCAL_READ_BYTES if file else _STREAM_READ_BYTES
+    file_size = source.size() if isinstance(source, LocalFile) else 0
+    read_bytes = _LOCAL_READ_BYTES if file_size else _STREAM_READ_BYTES
     buffer, base = head, 0
     member_offset, zeros = offset, 0
     extended: dict[bytes, bytes] = {}
@@ -69,7 +69,10 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
         base, buffer = start, source.read(start, max(padded, read_bytes))
         return data + buffer[: size - len(data)]
 
-    while len(header := take(offset, BLOCK)) == BLOCK:
+    while True:
+        header = buffer[offset - base : offset - base + BLOCK]
+        if len(header) < BLOCK and len(header := take(offset, BLOCK)) < BLOCK:
+            break
         if header == _ZERO_BLOCK:
             offset = member_offset = offset + BLOCK
             zeros += BLOCK
@@ -114,13 +117,13 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
         content: Content = None
         if kind in _WITHOUT_DATA:
             size = 0
-        elif file and start + size > file.size:
+        elif file_size and start + size > file_size:
             content = _cut_member()
         elif size > limits.member_bytes:
             content = BadSample("member_too_large", limits.exceeded("member_bytes", f"a member has {size:,} bytes"))
         elif kind not in _REGULAR:
             content = BadSample("unsupported_member", "a member is no plain file; pack it without --sparse")
-        elif file:
+        elif file_size:
             content = start, size
         elif len(content := take(start, size)) < size:
             content = _cut_member()
@@ -128,7 +131,7 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
         if kind not in _NO_FILE:
             yield name.decode(errors="backslashreplace"), member_offset, content
         offset = member_offset = start + size + -size % BLOCK
-        if file and offset > file.size:
+        if file_size and offset > file_size:
             break
 
     if source.failure:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from functools import cache
 from typing import Any
 
@@ -28,8 +29,8 @@ def import_driver(location: str) -> Any:
     """Return fsspec, having checked that it can read this kind of location."""
     scheme = scheme_of(location)
     module, extra = _DRIVERS.get(scheme, ("fsspec", "all"))
-    checks.import_extra(module, extra, f"ReadContext {scheme}:// shards")
-    fsspec = checks.import_extra("fsspec", extra, f"ReadContext {scheme}:// shards")
+    checks.import_extra(module, extra, f"Reading {scheme}:// shards")
+    fsspec = checks.import_extra("fsspec", extra, f"Reading {scheme}:// shards")
     try:
         fsspec.get_filesystem_class(scheme)
     except (ImportError, ValueError) as error:
@@ -50,6 +51,24 @@ def open_file_system(location: str, options: Mapping[str, Any]) -> Any:
     if module == "s3fs" and "AWS_MAX_ATTEMPTS" not in os.environ:  # botocore has a loop of its own, under s3fs's.
         options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
     return driver(**options)
+
+
+def fetch_range(files: Any, path: str, start: int, end: int) -> tuple[bytes, dict[str, Any]]:
+    """The bytes, and what the same answer says of their version, under the names that `files.info` uses."""
+    from fsspec.asyn import sync
+
+    span = f"bytes={start}-{end - 1}"
+    if "s3" in files.protocol:
+        bucket, key, version = files.split_path(path)
+        answer = files.call_s3(
+            "get_object", Bucket=bucket, Key=key, Range=span, **({"VersionId": version} if version else {})
+        )
+        with closing(answer["Body"]) as body:
+            return sync(files.loop, body.read), {"ETag": answer.get("ETag")}
+    if "gcs" in files.protocol:
+        headers, data = files.call("GET", files.url(path), headers={"Range": span})
+        return data, {"generation": headers.get("x-goog-generation")}
+    return files.cat_file(path, start=start, end=end), {}
 
 
 @cache

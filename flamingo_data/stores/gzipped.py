@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from contextlib import suppress
+from typing import Any
 
 from flamingo_data.errors import ShardError
 from flamingo_data.limits import MB
@@ -18,21 +19,27 @@ class GzipStream(Stream):
     def __init__(self, packed: ByteSource, head: bytes) -> None:
         super().__init__()
         self._packed, self._pending, self._packed_position = packed, head, len(head)
-        self._inflater = zlib.decompressobj(wbits=31)
+        self._restart(zlib.decompressobj(wbits=31))
+
+    def _restart(self, inflater: Any) -> None:
+        """Keep a copy of the inflater, and from now on its calls, so that it can be brought back after an error."""
+        self._inflater, self._copy, self._kept_bytes = inflater, inflater.copy(), 0
+        self._calls: list[tuple[bytes, int]] = []
 
     def _next_piece(self, most: int) -> bytes:
         while True:
             if self._inflater.eof:  # Joined gzip files are one stream; zeros may pad them.
                 self._pending = self._pending.lstrip(b"\0")
                 if self._pending:
-                    self._inflater = zlib.decompressobj(wbits=31)
+                    self._restart(zlib.decompressobj(wbits=31))
             if not self._inflater.eof and (piece := self._inflate(most)):
                 return piece
             if not self._pending and not self._refill():
                 return b""
 
     def _inflate(self, most: int) -> bytes:
-        before = self._inflater.copy()
+        if self._kept_bytes > MB:
+            self._restart(self._inflater)
         try:
             piece = self._inflater.decompress(self._pending, most)
         except zlib.error as error:
@@ -40,11 +47,15 @@ class GzipStream(Stream):
             # does not depend on the size of the reads, which differs after a resume.
             self.failure, saved = ShardError("damaged", f"its gzip data is corrupt ({error}); copy it again"), []
             with suppress(zlib.error):
+                for call in self._calls:
+                    self._copy.decompress(*call)
                 for index in range(len(self._pending)):
-                    saved.append(before.decompress(self._pending[index : index + 1]))
+                    saved.append(self._copy.decompress(self._pending[index : index + 1]))
             if not any(saved):
                 raise self.failure from None
             return b"".join(saved)
+        self._calls.append((self._pending, most))
+        self._kept_bytes += len(self._pending)
         self._pending = self._inflater.unused_data if self._inflater.eof else self._inflater.unconsumed_tail
         return piece
 

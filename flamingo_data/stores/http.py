@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
 from flamingo_data.limits import MB
 from flamingo_data.stores.locations import label_of
-from flamingo_data.stores.streams import AccessDenied, ReadContext, RetryingStream, TransientError, changed_error
+from flamingo_data.stores.streams import AccessDenied, RetryingStream, TransientError, changed_error
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 _WORTH_RECONNECTING_BYTES = 2 * MB
@@ -42,22 +42,28 @@ def _opener() -> urllib.request.OpenerDirector:
 
 
 class HttpStream(RetryingStream):
-    def __init__(self, location: str, reading: ReadContext) -> None:
-        super().__init__(location, reading)
-        self._response: HTTPResponse | None = None
-        self._response_position = 0
-        self._size: int | None = None
-        self._honours_ranges = True
+    _response: HTTPResponse | None = None
+    _response_position = _wanted_end = 0
+    _size: int | None = None
+    _honours_ranges = True
 
-    def _skip_to(self, offset: int) -> None:
-        # The object's last byte is still read, which shows whether it reaches that far.
-        if offset - self.position > _WORTH_RECONNECTING_BYTES and self._honours_ranges and self._size:
+    def size(self) -> int | None:
+        if not self.facts.version and not self.read(0, 1) and self.failure:
+            raise self.failure
+        return self.facts.size
+
+    def read(self, offset: int, size: int) -> bytes:
+        self._wanted_end = offset + size
+        if offset < self.position or (self._honours_ranges and not self._reads_ahead):
+            self.close()
+            self.position = offset
+        elif offset - self.position > _WORTH_RECONNECTING_BYTES and self._honours_ranges and self._size:
             self.close()
             self.position = min(offset, self._size)
-        super()._skip_to(offset)
+        return super().read(offset, size)
 
     def _try_piece(self, most: int) -> bytes:
-        if self._size is not None and self.position >= self._size:
+        if (size := self._size or self.facts.size) is not None and self.position >= size:
             return b""
         try:
             response = self._response or self._connect()
@@ -73,18 +79,25 @@ class HttpStream(RetryingStream):
     def _receive(self, response: HTTPResponse, most: int) -> bytes:
         piece = response.read1(most)
         self._response_position += len(piece)
+        self.reading.bytes_fetched += len(piece)
         if not piece and self._size is not None and self._response_position < self._size:
             raise TransientError("the connection closed early")
         return piece
 
     def _connect(self) -> HTTPResponse | None:
         """Return the response from `position` or before, or None if the object ends there."""
+        redirect = self.facts.redirect
+        self.reading.requests += 1
         try:
-            response = _opener().open(self._request(*self._address()), timeout=self.reading.limits.stall_seconds)
+            request = self._request(redirect, None) if redirect else self._request(*self._address())
+            response = _opener().open(request, timeout=self.reading.limits.stall_seconds)
         except urllib.error.HTTPError as error:
             error.close()
             self._note_contact()
-            if error.code == 416 and self._size is None:
+            if redirect and error.code < 500:  # Its signature may have expired.
+                self.facts.redirect = None
+                return self._connect()
+            if error.code == 416 and self._size is None and self.facts.size is None:
                 return None
             raise self._error_for(error.code) from None
         except urllib.error.URLError as error:
@@ -106,7 +119,11 @@ class HttpStream(RetryingStream):
             raise TransientError("the server sent another range than the one asked for")
         self._honours_ranges = bool(span)
         self._size = int(size) if size.isdecimal() else None
+        if span and not self.facts.version:
+            self.facts.size = self._size
         self._check_version(headers.get("ETag") or headers.get("Last-Modified"), self._size)
+        if not self._reads_ahead and urlsplit(response.url)[:2] != urlsplit(request.full_url)[:2]:
+            self.facts.redirect = response.url  # Spares the hub's rate limit.
         return response
 
     def _address(self) -> tuple[str, str | None]:
@@ -118,7 +135,8 @@ class HttpStream(RetryingStream):
         return url, "Basic " + base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
 
     def _request(self, url: str, authorization: str | None) -> urllib.request.Request:
-        headers = {"Range": f"bytes={self.position}-", "User-Agent": "flamingo_data"}
+        last = "" if self._reads_ahead else self._wanted_end - 1
+        headers = {"Range": f"bytes={self.position}-{last}", "User-Agent": "flamingo_data"}
         request = urllib.request.Request(quote(url, safe=_URL_PUNCTUATION), headers=headers)
         if authorization:
             request.add_unredirected_header("Authorization", authorization)
@@ -128,7 +146,7 @@ class HttpStream(RetryingStream):
         if status >= 500 or status in (408, 425, 429):
             return TransientError(f"HTTP {status}")
         if status in (404, 410, 416):
-            return changed_error(self.location) if self._version else ShardError("missing", f"HTTP {status}")
+            return changed_error(self.location) if self.facts.version else ShardError("missing", f"HTTP {status}")
         if status < 400:
             return self._refusal(f"its redirects (HTTP {status}) lead to no file. Check the address")
         return AccessDenied(

@@ -6,20 +6,17 @@ shard, which spares the hub's rate limits, and notices a change.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 from flamingo_data.errors import StoreError
 from flamingo_data.stores.http import HttpStream
 from flamingo_data.stores.locations import label_of
 from flamingo_data.stores.object_stores import Store
-from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stores.streams import ObjectFacts, ReadContext
 
 
 class HubStream(HttpStream):
-    def __init__(self, location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None) -> None:
-        super().__init__(location, reading)
-        self._hub = Store(location, storage_options)
+    def __init__(self, location: str, reading: ReadContext, facts: ObjectFacts | None, hub: Store) -> None:
+        super().__init__(location, reading, facts)
+        self._hub = hub
 
     def _address(self) -> tuple[str, str | None]:
         from huggingface_hub import hf_hub_url

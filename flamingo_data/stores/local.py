@@ -25,10 +25,12 @@ class LocalFile(ByteSource):
         self.path, self._reading, self._prefetched_to = path, reading, 0
         #: Size, time of the last change, and inode.
         self.version = version or _look_at(path, reading)
-        self.size: int = self.version[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalFile, (self.path, self._reading, self.version)
+
+    def size(self) -> int:
+        return self.version[0]
 
     def read(self, offset: int, size: int) -> bytes:
         if offset + _PREFETCH_BYTES // 2 > self._prefetched_to and hasattr(os, "posix_fadvise"):
@@ -37,7 +39,7 @@ class LocalFile(ByteSource):
             with suppress(OSError):
                 file = _shared_file(self.path, self.version)
                 os.posix_fadvise(file.number, start, self._prefetched_to - start, os.POSIX_FADV_WILLNEED)
-        return self.fetch((offset, max(0, min(size, self.size - offset))))
+        return self.fetch((offset, max(0, min(size, self.version[0] - offset))))
 
     def fetch(self, address: tuple[int, int]) -> bytes:
         offset, size = address

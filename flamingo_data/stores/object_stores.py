@@ -11,10 +11,11 @@ from typing import Any, Callable, TypeVar
 
 from flamingo_data.errors import ConfigError, ShardError, StoreError
 from flamingo_data.limits import MB, Limits
-from flamingo_data.stores.drivers import import_driver, open_file_system
+from flamingo_data.stores.drivers import fetch_range, import_driver, open_file_system
 from flamingo_data.stores.locations import TAR_SUFFIXES, has_wildcard, label_of, redact, scheme_of
 from flamingo_data.stores.streams import (
     AccessDenied,
+    ObjectFacts,
     ReadContext,
     RetryingStream,
     TransientError,
@@ -129,50 +130,60 @@ def _list_once(store: Store, location: str) -> list[str]:
 
 
 class ObjectStream(RetryingStream):
-    def __init__(self, location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None) -> None:
-        super().__init__(location, reading)
-        self._object = Store(location, storage_options)
-        self._size: int | None = None
+    def __init__(self, location: str, reading: ReadContext, facts: ObjectFacts | None, store: Store) -> None:
+        super().__init__(location, reading, facts)
+        self._object, self._size = store, self.facts.size
         self._block, self._block_offset = b"", 0
-        self._block_bytes = _FIRST_BLOCK_BYTES
+        self._block_bytes = _FIRST_BLOCK_BYTES if self._reads_ahead else 2 * _LARGEST_BLOCK_BYTES
+
+    def size(self) -> int | None:
+        if not self.facts.version:
+            self._next_piece(0)
+        return self.facts.size
 
     def _skip_to(self, offset: int) -> None:
         self.position = offset
 
     def _try_piece(self, most: int) -> bytes:
-        if self.position >= self._block_offset + len(self._block):
-            self._block, self._block_offset = self._fetch_block()
-            self._block_bytes = min(4 * self._block_bytes, _LARGEST_BLOCK_BYTES)
-        start = self.position - self._block_offset
-        return self._block[start : start + most]
-
-    def _fetch_block(self) -> tuple[bytes, int]:
-        """Bytes that reach past `position`, unless the object ends there, and their offset."""
         if self._size is None:
             self._size = self._checked_size()
-        start, end = self.position, min(self.position + self._block_bytes, self._size)
-        if start >= end:
-            return b"", start
-        block = self._ask(lambda path: self._object.files.cat_file(path, start=start, end=end))
-        self._checked_size()  # Asked afterwards, so that no byte of another version is ever used.
-        if len(block) == self._size:  # The server may have ignored the range.
-            return block, 0
-        if len(block) != end - start:
+        start = self.position
+        if not 0 <= start - self._block_offset < len(self._block):
+            end = min(start + self._block_bytes, self._size if self._reads_ahead else min(start + most, self._size))
+            if start >= end or not most:
+                return b""
+            self._block, self._block_offset = self._fetch_block(start, end)
+            self._block_bytes = max(self._block_bytes, min(4 * self._block_bytes, _LARGEST_BLOCK_BYTES))
+        return self._block[start - self._block_offset : start - self._block_offset + most]
+
+    def _fetch_block(self, start: int, end: int) -> tuple[bytes, int]:
+        block, version = self._ask(lambda path: fetch_range(self._object.files, path, start, end))
+        self.reading.bytes_fetched += len(block)
+        known = dict(zip(_VERSION_FIELDS, self.facts.version))
+        if not any(value and value == known[name] for name, value in version.items()):
+            self._checked_size()  # Asked afterwards, so that no byte of another version is ever used.
+        if len(block) == end - start:
+            return block, start
+        if len(block) != self._size:
             raise TransientError(f"asked for {end - start} bytes and got {len(block)}")
-        return block, start
+        self.facts.size = None  # The server ignored the range.
+        return block, 0
 
     def _checked_size(self) -> int:
-        info = self._ask(self._object.files.info)
+        info, is_new = self._ask(self._object.files.info), not self.facts.version
         self._note_contact()
+        if is_new:
+            self.facts.size = int(info["size"])
         self._check_version(*map(info.get, _VERSION_FIELDS))
         return int(info["size"])
 
     def _ask(self, request: Callable[[str], T]) -> T:
+        self.reading.requests += 1
         try:
             return self._object.ask(request, self.reading.limits.stall_seconds)
         except FileNotFoundError:
             missing = ShardError("missing", "there is no such object")
-            raise changed_error(self.location) if self._version else missing from None
+            raise changed_error(self.location) if self.facts.version else missing from None
 
     def close(self) -> None:
         """After a fault, look at the object again, and ask for little in case the link is merely slow."""

@@ -11,22 +11,26 @@ from flamingo_data.stores.http import HttpStream
 from flamingo_data.stores.hub import HubStream
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import label_of, scheme_of
-from flamingo_data.stores.object_stores import ObjectStream
+from flamingo_data.stores.object_stores import ObjectStream, Store
 from flamingo_data.stores.pipes import PipeStream
-from flamingo_data.stores.streams import ByteSource, ReadContext
+from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
 
 
-def open_bytes(location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None = None) -> ByteSource:
+def open_bytes(
+    location: str,
+    reading: ReadContext,
+    storage_options: Mapping[str, Any] | None = None,
+    facts: ObjectFacts | None = None,
+) -> ByteSource:
+    """With `facts`, which the caller keeps for the object, a read is one request for just its bytes."""
     scheme = scheme_of(location)
     if scheme == "file":
         return LocalFile(location, reading)
     if scheme == "pipe":
         return PipeStream(location, reading)
     if scheme in ("http", "https"):
-        return HttpStream(location, reading)
-    if scheme == "hf":
-        return HubStream(location, reading, storage_options)
-    return ObjectStream(location, reading, storage_options)
+        return HttpStream(location, reading, facts)
+    return (HubStream if scheme == "hf" else ObjectStream)(location, reading, facts, Store(location, storage_options))
 
 
 def read_small_file(

@@ -104,6 +104,7 @@ class PipeStream(RetryingStream):
 
     def _try_piece(self, most: int) -> bytes:
         if self._command is None:
+            self.reading.requests += 1
             try:
                 self._command = _Command(self.location[len(PIPE) :], self.reading)
             except (OSError, ValueError) as error:
@@ -125,6 +126,7 @@ class PipeStream(RetryingStream):
 
     def _read(self, command: _Command, most: int) -> bytes:
         piece = command.read(most)
+        self.reading.bytes_fetched += len(piece)
         if piece or (status := command.exit_status()) in (0, _BROKEN_PIPE_STATUS):
             return piece
         ending = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"

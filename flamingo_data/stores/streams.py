@@ -41,6 +41,16 @@ def process_context(limits: Limits) -> ReadContext:
     return ReadContext(limits)
 
 
+@dataclass
+class ObjectFacts:
+    """What is learnt of a remote object once. Every later read with the same facts is checked against them."""
+
+    #: None also if the server ignores ranges.
+    size: int | None = None
+    version: tuple[object, ...] = ()
+    redirect: str | None = None
+
+
 class TransientError(Exception):
     """A reset, a 503, a stall: worth another try from the byte reached."""
 
@@ -50,13 +60,17 @@ class AccessDenied(StoreError):
 
 
 class ByteSource(ABC):
-    """Reads go forward only, and come back short only at the end."""
+    """Reads come back short only at the end. Without a `size`, they go forward only."""
 
     #: Why the bytes ended early. It is kept, not raised, so that what came before is still used.
     failure: ShardError | None = None
 
     @abstractmethod
     def read(self, offset: int, size: int) -> bytes: ...
+
+    def size(self) -> int | None:
+        """None for a pipe, gzip, or a server that ignores ranges."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Let go of a connection or a command, if there is one."""
@@ -93,13 +107,16 @@ class Stream(ByteSource):
 
 
 class RetryingStream(Stream):
-    """Reconnects at the byte reached, with back-off. Progress resets the count of attempts."""
+    """Reconnects at the byte reached, with back-off. Progress resets the count of attempts.
 
-    def __init__(self, location: str, reading: ReadContext) -> None:
+    Given `facts`, it fetches only what each read asks for. Otherwise it reads ahead.
+    """
+
+    def __init__(self, location: str, reading: ReadContext, facts: ObjectFacts | None = None) -> None:
         super().__init__()
         self.location, self.reading = location, reading
         self._store = "/".join(label_of(location).split("/")[:3])
-        self._version: tuple[object, ...] = ()
+        self.facts, self._reads_ahead = facts or ObjectFacts(), facts is None
 
     @abstractmethod
     def _try_piece(self, most: int) -> bytes:
@@ -132,9 +149,9 @@ class RetryingStream(Stream):
 
     def _check_version(self, *version: object) -> None:
         """None stands for a part that the store left out this time."""
-        if any(old != new and None not in (old, new) for old, new in zip(self._version, version)):
+        if any(old != new and None not in (old, new) for old, new in zip(self.facts.version, version)):
             raise changed_error(self.location)
-        self._version = version
+        self.facts.version = version
 
 
 def back_off(attempt: int) -> float:

@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 import fsspec
@@ -24,6 +24,8 @@ import pytest
 from flamingo_data import get_data, get_dataset_size
 from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataError, ShardError, StoreError
 from flamingo_data.stores import http
+from flamingo_data.stores.opening import open_bytes
+from flamingo_data.stores.streams import ObjectFacts, ReadContext
 from tests.support import servers
 from tests.support.checksums import checksum_loader, noise_shards, read_epoch, read_keys, shorten_back_off, state_after
 from tests.support.flamingo import clip_processor, make_args
@@ -254,6 +256,55 @@ def test_an_object_that_changes_while_it_is_read_is_an_error(store, folder, chan
     store.server.fault = fault
     with pytest.raises(StoreError, match=r"000\.tar changed while it was being read"):
         store.read("000.tar", read_keys)
+
+
+def read_range(store, facts, offset, size, reading=None):
+    with closing(open_bytes(f"{store.root}/000.tar", reading or ReadContext(), store.options, facts)) as source:
+        return source.size(), source.read(offset, size)
+
+
+@with_stores(*STORES)
+def test_a_range_costs_one_request_for_just_its_bytes(store, folder):
+    data, facts, reading = (folder / "000.tar").read_bytes(), ObjectFacts(), ReadContext()
+    read_range(store, facts, 0, 1)
+    servers_asked = [process for process in store.processes if isinstance(process, servers.Server)]
+    before = sum(len(server.requests) for server in servers_asked)
+    with closing(open_bytes(f"{store.root}/000.tar", reading, store.options, facts)) as source:
+        assert source.size() == len(data)
+        for offset, size in [(100_000, 300_000), (7, 10), (len(data) - 5, 100), (len(data), 1)]:
+            assert source.read(offset, size) == data[offset : offset + size]
+    assert sum(len(server.requests) for server in servers_asked) - before == reading.requests == 3
+    assert reading.bytes_fetched == 300_015
+    store.server.fail_in_turn(["cut", 503, "abort"], asks_for_bytes)
+    assert read_range(store, facts, 9, 50_000)[1] == data[9:50_009]
+
+
+@with_stores(*STORES)
+@pytest.mark.parametrize("kept", [slice(None, None, -1), slice(1000), None])
+def test_every_range_is_checked_against_the_version_first_seen(store, folder, kept):
+    shard, facts = folder / "000.tar", ObjectFacts()
+    data = shard.read_bytes()
+    read_range(store, facts, 0, 1)
+    shard.unlink()
+    if kept:
+        shard.write_bytes(data[kept])
+    with pytest.raises(StoreError, match="changed while it was being read"):
+        read_range(store, facts, 5000, 10)
+
+
+@with_stores("hf")
+def test_an_expired_redirect_is_asked_for_again(store, folder):
+    facts = ObjectFacts()
+    read_range(store, facts, 0, 1)
+    store.server.fail_in_turn([403])
+    assert read_range(store, facts, 5000, 10)[1] == (folder / "000.tar").read_bytes()[5000:5010]
+
+
+def test_what_goes_forward_only_has_no_size(serve, folder):
+    for location in (f"{serve(servers.files(folder, ranges=False)).url}/000.tar", f"pipe:cat {folder}/000.tar"):
+        with closing(open_bytes(location, ReadContext(), None, ObjectFacts())) as source:
+            assert source.size() is None
+            assert source.read(5000, 10) == (folder / "000.tar").read_bytes()[5000:5010]
 
 
 def test_a_file_that_shrinks_while_it_is_read_is_an_error(folder):

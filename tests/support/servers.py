@@ -144,12 +144,17 @@ def google_storage(folder):
     """The part of Google's JSON API that reading uses. `folder` is the bucket `bucket`."""
 
     def describe(path):
-        return {"name": path.name, "size": str(path.stat().st_size), "etag": _version(path), "kind": "storage#object"}
+        version = {"etag": _version(path), "generation": str(int(_version(path)[:12], 16))}
+        return {"name": path.name, "size": str(path.stat().st_size), "kind": "storage#object", **version}
 
     def respond(request):
         name = request.path.partition("/b/bucket/o")[2].lstrip("/")
         if request.path.startswith("/download/"):
-            return _file(Path(folder, name), request)
+            generation = (
+                {"x-goog-generation": describe(path)["generation"]} if (path := Path(folder, name)).is_file() else {}
+            )
+            status, headers, body = _file(path, request)
+            return status, {**headers, **generation}, body
         if name:
             return _json(describe(Path(folder, name))) if Path(folder, name).is_file() else _json({}, 404)
         prefix = parse_qs(urlsplit(request.target).query).get("prefix", [""])[0]

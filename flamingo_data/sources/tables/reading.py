@@ -80,8 +80,8 @@ def _named(name: str, records: Iterable[tuple[str, Any]], wanted: list[list[str]
 
 
 def _parquet_records(name: str) -> Iterator[tuple[str, Any]]:
-    arrow = checks.import_extra("pyarrow", "parquet", "ReadContext Parquet")
-    parquet = checks.import_extra("pyarrow.parquet", "parquet", "ReadContext Parquet")
+    arrow = checks.import_extra("pyarrow", "parquet", "Reading Parquet")
+    parquet = checks.import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
     try:
         with open(name, "rb") as file:
             batches = parquet.ParquetFile(file).iter_batches(batch_size=1024, use_threads=False)
