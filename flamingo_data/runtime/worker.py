@@ -47,7 +47,7 @@ def run_child(
     try:
         if not isinstance(assignment, Assignment):
             assignment = pickle.loads(memory.view(assignment[0])[assignment[1] :].data)
-        role(assignment, channels)  # type: ignore[arg-type]
+        role(assignment, channels)
     except BaseException as error:
         with suppress(OSError, EOFError):  # Then the trainer is gone.
             channels[0].send(_reportable(error))

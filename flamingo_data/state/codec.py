@@ -14,7 +14,7 @@ from flamingo_data import checks
 from flamingo_data.errors import StateError
 from flamingo_data.order.layout import Layout, divisors, listed
 from flamingo_data.state.epochs import Progress
-from flamingo_data.state.format1 import from_numbers, to_numbers
+from flamingo_data.state.format1 import from_numbers, other_parts, to_numbers
 from flamingo_data.state.positions import Position
 
 FORMAT = 1
@@ -32,6 +32,10 @@ class StateCodec:
         def by_lane(position: Position) -> dict[str, list[int]]:
             return {str(n): to_numbers(position.of(n), n, layout.lanes, self._sources) for n in layout.own_lanes}
 
+        def others(position: Position) -> dict[str, Any]:
+            return {str(lane): rest for lane, parts in position.lanes.items() if (rest := other_parts(parts))}
+
+        stages = {"lanes": others(progress.position), "epoch_start": others(progress.start)}
         return {
             "format": FORMAT,
             "epoch": progress.epoch,
@@ -43,6 +47,7 @@ class StateCodec:
             "lanes": by_lane(progress.position),
             "epoch_start": by_lane(progress.start),
             "fingerprint": dict(self._fingerprint),
+            **({"stages": stages} if any(stages.values()) else {}),
         }
 
     def decode(self, given: State | Sequence[State], layout: Layout) -> tuple[Progress, Layout]:
@@ -74,7 +79,8 @@ class StateCodec:
         def position(field: str) -> Position:
             saved = {lane: [*map(_count, by_lane[lane][field][str(lane)])] for lane in layout.own_lanes}
             parts = {lane: from_numbers(saved[lane], lane, layout.lanes, self._sources) for lane in saved}
-            return Position(_count(own["plan"]), parts)
+            rest = {lane: by_lane[lane].get("stages", {}).get(field, {}).get(str(lane), {}) for lane in saved}
+            return Position(_count(own["plan"]), {lane: {**parts[lane], **rest[lane]} for lane in saved})
 
         own, length = by_lane[layout.rank], self._epoch_length
         done = _count(own["batches_done"])

@@ -7,6 +7,13 @@ from itertools import chain
 
 from flamingo_data.state.positions import START, LanePosition
 
+_KNOWN_PARTS = ("read", "mix", "pack", "batches", "bucket")
+
+
+def other_parts(position: LanePosition) -> LanePosition:
+    """Those that the numbers have no place for."""
+    return {name: part for name, part in position.items() if name not in _KNOWN_PARTS}
+
 
 def to_numbers(position: LanePosition, lane: int, lanes: int, sources: int) -> list[int]:
     triples = []

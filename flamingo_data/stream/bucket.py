@@ -49,7 +49,7 @@ class Bucketer:
 
     def __init__(self, examples: Stage[Item], lane: Lane) -> None:
         self._examples, self._lane, self._watchdog = examples, lane, lane.late_watchdog()
-        self._position = {**examples.position(), "bucket": lane.saved.get("bucket", ((), ()))}
+        self._position: LanePosition = {**examples.position(), "bucket": lane.saved.get("bucket", ((), ()))}
         self._unfinished, self._finished, self._is_restored = _Waiting(), _Waiting(), False
         self._groups: deque[_Group] = deque()
         self.tally = Tally()  # That of `examples` runs ahead of the batches.

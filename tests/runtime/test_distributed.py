@@ -18,7 +18,7 @@ from tests.support.shards import caption_shards
 from tests.support.streams import number_loader, take
 
 ROOT = Path(__file__).parents[2]
-LAUNCHERS = ["torch", pytest.param("horovod", marks=pytest.mark.horovod)]
+LAUNCHERS = [pytest.param("torch", marks=pytest.mark.slow), pytest.param("horovod", marks=pytest.mark.horovod)]
 
 
 def launch(launcher, ranks, *words):
@@ -82,7 +82,9 @@ def logged(folder, name):
     return {entry["step"]: entry for entry in map(json.loads, lines)}
 
 
-@pytest.mark.parametrize("launcher", ["alone", pytest.param("horovod", marks=pytest.mark.horovod)])
+@pytest.mark.parametrize(
+    "launcher", [pytest.param("alone", marks=pytest.mark.slow), pytest.param("horovod", marks=pytest.mark.horovod)]
+)
 def test_the_example_trains(launcher, tmp_path):
     run(launcher, 2, "scripts/train_example.py", "--steps", 15, "--trace", tmp_path / "run.log")
     steps = logged(tmp_path, "run")

@@ -156,9 +156,7 @@ def test_a_trainer_that_ends_leaves_nothing_behind(ending, tmp_path):
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 def test_a_batch_that_is_still_held_is_never_overwritten(workers, documents, tokenizer):
-    loader = Loader(
-        task="mmc4", sources=documents, batch_size=2, batches_per_epoch=12, tokenizer=tokenizer, **workers
-    )
+    loader = Loader(task="mmc4", sources=documents, batch_size=2, batches_per_epoch=12, tokenizer=tokenizer, **workers)
     held = []
     for step, batch in enumerate(loader):
         assert not batch["images"][0, batch["num_images"][0] :].any()

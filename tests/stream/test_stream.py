@@ -9,8 +9,9 @@ from tests.support.flamingo import clip_processor, make_args
 from tests.support.streams import frozen, number_loader, number_shards, numbers, take
 
 
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["image_text", "mmc4"])
-def test_batches_are_identical_for_any_workers_and_start_method(kind, captions, documents, tokenizer):
+def test_batches_are_identical_for_any_workers_and_start_method(kind, method, captions, documents, tokenizer):
     def run(workers, method):
         shards = documents if kind == "mmc4" else captions
         args = make_args(shards, samples=24, workers=workers, data_start_method=method)
@@ -19,8 +20,7 @@ def test_batches_are_identical_for_any_workers_and_start_method(kind, captions, 
 
     inline = run(0, None)
     assert run(1, "fork") == inline
-    assert run(3, "fork") == inline
-    assert run(3, "spawn") == inline
+    assert run(3, method) == inline
 
 
 def test_the_seed_decides_order_and_random_choices(captions, tmp_path):
