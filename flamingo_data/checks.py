@@ -271,19 +271,3 @@ def import_object(name: str, path: str) -> Any:
 def as_list(value: Any) -> list[Any]:
     """For a value that may be none, one or several."""
     return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
-
-
-def whole_number(name: str, value: Any, least: int | None = 1) -> int:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ConfigError(f"{name} must be a whole number, not {value!r}.")
-    if least is not None and int(value) < least:
-        raise ConfigError(f"{name} must be at least {least}, not {value}.")
-    return int(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ConfigError(f"{name} must be true or false, not {value!r}.")
-    return bool(value)

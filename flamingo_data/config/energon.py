@@ -65,7 +65,3 @@ def _sample_loader(name: Any, folder: EnergonFolder, may_run: bool, where: str) 
     if source is None:
         raise ConfigError(f"{where} names the sample_loader {reprlib.repr(name)}, and .nv-meta holds no such file.")
     return SampleLoader(source, folder.label(name))
-
-
-def energon_source(limits: Limits, storage_options: StorageOptions, **keys: Any) -> Source:
-    return checks.validate(EnergonSourceConfig, keys).open(limits, storage_options)

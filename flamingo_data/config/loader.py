@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal, Optional, Union
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flamingo_data import checks
 from flamingo_data.checks import Count, Flag, Integer, Model, NonNegative, PathText, option
@@ -19,13 +19,14 @@ EpochMode = Literal["continue", "restart"]
 ErrorPolicy = Literal["skip", "raise"]
 _Limits = Annotated[Limits, BeforeValidator(lambda value: value or {})]
 _Folder = Annotated[Optional[PathText], BeforeValidator(lambda value: value or None)]
+_Budget = Annotated[Optional[NonNegative], AfterValidator(lambda value: value or None)]  # 0 asks for the default.
 
 
 class PackingConfig(Model):
     """Fills each row with several examples."""
 
-    max_tokens: Optional[Count] = option(None, "The length of a row; by default the tasks' largest.")
-    max_images: Optional[Count] = option(None, "Images in a row; by default the tasks' largest.")
+    max_tokens: _Budget = option(None, "The length of a row; by default the tasks' largest.")
+    max_images: _Budget = option(None, "Images in a row; by default the tasks' largest.")
     split_documents: Flag = option(False, "Split a long document instead of cutting it off.")
     block_rows: Count = option(64, "Rows that are packed together. More packs tighter, in more memory.")
 

@@ -204,3 +204,11 @@ def test_a_users_task_gets_renamed_members_resume_and_statistics(tmp_path):
     assert (batches[0]["pixels"].shape, batches[0]["pixels"].dtype) == ((1, 6, 6, 3), torch.uint8)
     assert sorted(int(batch["label"]) for batch in batches) == list(range(1, 20, 2))
     assert first.stats()["skipped"] == {"unlabelled": 10}
+
+
+@pytest.mark.parametrize("budget", ["max_tokens", "max_images"])
+def test_a_packing_budget_of_zero_is_the_default(load, budget):
+    by_default = load(lambda text: f"{text}packing: true")
+    with_zero = load(lambda text: f"{text}packing: {{{budget}: 0}}")
+    assert list(map(frozen, with_zero)) == list(map(frozen, by_default))
+    assert with_zero.state_dict() == by_default.state_dict()

@@ -16,8 +16,8 @@ import numpy as np
 import pytest
 import yaml
 
-from flamingo_data import Loader, Task
-from flamingo_data.config.energon import energon_source
+from flamingo_data import Loader, Task, checks
+from flamingo_data.config.sources import EnergonSourceConfig
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.stores.streams import ReadContext
@@ -48,7 +48,7 @@ def one_sample(folder, settings, members):
 
 
 def source(folder, **options):
-    return energon_source(Limits(), None, energon=folder, **options)
+    return checks.validate(EnergonSourceConfig, {"energon": folder, **options}).open(Limits(), None)
 
 
 def records(shards):

@@ -10,7 +10,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from flamingo_data.config.manifest import manifest_source
+from flamingo_data import checks
+from flamingo_data.config.sources import ManifestSourceConfig
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.stores.streams import ReadContext
@@ -23,7 +24,7 @@ ROWS = [
 
 
 def source(path, **options):
-    return manifest_source(Limits(), None, manifest=path, **options)
+    return checks.validate(ManifestSourceConfig, {"manifest": path, **options}).open(Limits(), None)
 
 
 def records(shards):

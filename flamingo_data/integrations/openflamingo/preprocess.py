@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Callable
 
@@ -98,24 +99,19 @@ def _text(rows: list[list[int]], pad_id: int, length: int | None) -> Text:
     return torch.from_numpy(ids), torch.from_numpy(mask)
 
 
+@dataclass(frozen=True)
 class _Pair:
-    """Hashes by identity, and keeps both objects alive so that their ids stay theirs."""
+    """Compares by `identity`, and keeps both objects alive so that their ids stay theirs."""
 
-    def __init__(self, tokenizer: Any, image_processor: Any) -> None:
-        self.parts = tokenizer, image_processor
-        size = len(tokenizer) if hasattr(tokenizer, "__len__") else 0  # It changes when tokens are added.
-        self._identity = id(tokenizer), id(image_processor), size, getattr(tokenizer, "pad_token", None)
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Pair) and self._identity == other._identity
+    identity: tuple[Any, ...]
+    parts: tuple[Any, Any] = field(compare=False)
 
 
 def _context(tokenizer: Any, image_processor: Any) -> TaskContext:
     """Copying a tokenizer and probing a processor take far longer than one call, so both are kept."""
-    return _cached_context(_Pair(tokenizer, image_processor))
+    size = len(tokenizer) if hasattr(tokenizer, "__len__") else 0  # It changes when tokens are added.
+    identity = id(tokenizer), id(image_processor), size, getattr(tokenizer, "pad_token", None)
+    return _cached_context(_Pair(identity, (tokenizer, image_processor)))
 
 
 @lru_cache(maxsize=8)
