@@ -162,7 +162,7 @@ def back_off(attempt: int) -> float:
 
 def retries_before_contact(limits: Limits) -> int:
     """A store that never answered is more likely mistyped than down, so by default it is given up on sooner."""
-    return _RETRIES_BEFORE_FIRST_CONTACT if limits.retries == Limits.retries else limits.retries
+    return _RETRIES_BEFORE_FIRST_CONTACT if limits.retries == Limits().retries else limits.retries
 
 
 def changed_error(location: str) -> StoreError:
