@@ -9,8 +9,8 @@ _BLOCK_BYTES = 16 * 1024
 _BLOCKS = 64
 
 
-def digest(plain_data: object) -> str:
-    return blake2b(ascii(plain_data).encode(), digest_size=8).hexdigest()
+def digest(plain_data: object, size: int = 8) -> str:
+    return blake2b(ascii(plain_data).encode(), digest_size=size).hexdigest()
 
 
 def sampled_digest(path: str | os.PathLike[str]) -> str:

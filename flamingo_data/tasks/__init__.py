@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,8 @@ from flamingo_data.media.recipes import Recipe, is_from_transformers
 from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import ImageTask
+
+logger = logging.getLogger("flamingo_data")
 
 # By name, so that a task's libraries load only when it is used.
 BUILT_IN = {
@@ -65,8 +68,8 @@ def _with_transform(task: Task, context: TaskContext, has_recipe: bool = False) 
             task = copy.copy(task)  # The user's object may serve another loader too.
             task.transform = context.transform
     elif context.uint8_images and not (has_recipe or task.normalization):
-        raise ConfigError(
-            f"uint8_images cannot reach the images of {type(task).__name__}. "
-            "Derive it from flamingo_data.ImageTask, or turn the option off."
+        logger.warning(
+            f"uint8_images cannot reach the images of {type(task).__name__}, so they arrive as it makes them. "
+            "Unless those are bytes, derive it from flamingo_data.ImageTask, or turn the option off."
         )
     return task

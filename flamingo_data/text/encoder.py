@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Iterable
-from hashlib import blake2b
 from typing import Any
 
+from flamingo_data.digests import digest
 from flamingo_data.errors import BadSample, ConfigError
 
 IMAGE = "<image>"
@@ -59,8 +59,7 @@ class TextEncoder:
 
     def fingerprint(self) -> str:
         """Tells tokenizers apart by what they do, so it survives saving, loading and library upgrades."""
-        behaviour = (len(self._vocabulary), self.prefix, self.encode_bare(_PROBE), self.suffix)
-        return blake2b(repr(behaviour).encode(), digest_size=6).hexdigest()
+        return digest((len(self._vocabulary), self.prefix, self.encode_bare(_PROBE), self.suffix), size=6)
 
     def token_id(self, token: str) -> int:
         """The id of a token that the task cannot do without. It must be found even where it touches a word."""

@@ -119,9 +119,23 @@ def test_uint8_images_normalise_to_the_same_batch(loader, task, workers):
 
 
 @pytest.mark.parametrize(("task", "processor"), [(Calls(clip_processor()), None), (Calls, CLIPImageProcessor())])
-def test_uint8_images_is_refused_where_it_cannot_apply(loader, task, processor):
-    with pytest.raises(ValueError, match=r"uint8_images cannot reach the images of Calls.*ImageTask"):
-        loader(task, image_processor=processor, uint8_images=True)
+def test_uint8_images_warns_where_it_cannot_apply(loader, task, processor, caplog):
+    loader(task, image_processor=processor, uint8_images=True)
+    (warning,) = caplog.messages
+    assert warning.startswith("uint8_images cannot reach the images of Calls")
+    assert "ImageTask" in warning
+
+
+class OwnBytes(Task):
+    def prepare(self, sample):
+        return {"image": transforms.PILToTensor()(sample.image())}
+
+
+def test_a_task_that_makes_its_own_bytes_can_have_them_normalised(loader):
+    raw = loader(OwnBytes(), image_processor={"mean": 0.5, "std": 0.5}, uint8_images=True)
+    images = everything(raw)
+    assert images.dtype == torch.uint8
+    assert torch.allclose(raw.normalize(images), images / 127.5 - 1, atol=1e-5)
 
 
 def test_one_image_task_serves_two_loaders(loader):

@@ -22,7 +22,7 @@ from flamingo_data.task import Sample
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.mmc4 import Mmc4Task
-from flamingo_data.tasks.mmc4.embedded import Record
+from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
 from flamingo_data.tasks.tokens import Example, pad
 
 Text = tuple[torch.Tensor, torch.Tensor]
@@ -67,7 +67,7 @@ def preprocess_interleaved(
         max_tokens=max_tokens,
     )
     if isinstance(document := sample[0], dict):
-        return _document(task, lambda raw: task.prepare_record(Record(document), raw), {})
+        return _document(task, lambda raw: task.prepare_record(EmbeddedJson(document), raw), {})
     data = document.encode(errors="surrogatepass") if isinstance(document, str) else bytes(document)
     return _document(task, task.prepare, {"json": data})
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from hashlib import blake2b
 from typing import Any, Optional, Union
 
 from flamingo_data import checks
 from flamingo_data.checks import Count, Text, checked
+from flamingo_data.digests import digest
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.aspect import AspectSetting
 from flamingo_data.task import Sample
@@ -114,12 +114,13 @@ class ConversationTask(PlaceholderTask):
         return self.placeholders.marker.join(map(self.encoder.clean, turn.texts))
 
     def options(self) -> dict[str, Any]:
+        """Long texts are hashed, to keep a saved state small."""
         wording = self.encoder.tokenizer.chat_template if self.template == "tokenizer" else dict(self.writer.template)
         return {
             "type": "conversation",
-            "template": f"{self.template}:{_digest(wording)}",
-            "system": _digest(self.system),
-            "caption_prompts": _digest(self.caption_prompts),
+            "template": f"{self.template}:{digest(wording, size=4)}",
+            "system": digest(self.system, size=4),
+            "caption_prompts": digest(self.caption_prompts, size=4),
             **super().options(),
         }
 
@@ -137,8 +138,3 @@ def make_conversation_task(context: TaskContext, **options: Any) -> TokenTask:
         return checks.call_with_options("the conversation task", ConversationTask, options, context, path="")
     del options["template"]
     return checks.call_with_options("template 'interleaved'", InterleavedTask, {"format": "neva", **options}, context)
-
-
-def _digest(wording: object) -> str:
-    """Long texts stay out of a saved state."""
-    return blake2b(ascii(wording).encode(), digest_size=4).hexdigest()

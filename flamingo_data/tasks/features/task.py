@@ -36,7 +36,7 @@ _ADVICE = {
 }
 
 
-class Example(NamedTuple):
+class EncodedClip(NamedTuple):
     key: str
     latent: torch.Tensor
     text_embedding: torch.Tensor
@@ -64,7 +64,7 @@ class FeaturesTask(Task):
         self.max_length, self.max_magnitude, self.allow_pickle = max_length, max_magnitude, allow_pickle
         self.dtype = None if dtype is None else float_dtype("dtype", dtype)
 
-    def prepare(self, sample: Sample) -> Example:
+    def prepare(self, sample: Sample) -> EncodedClip:
         features = self._unpack(sample)
         if self.max_length is None and features.max_length > MOST_TOKENS:
             raise BadSample("bad_text_length", f"it pads past {MOST_TOKENS:,} rows; set the task's max_length")
@@ -77,7 +77,7 @@ class FeaturesTask(Task):
         numbers = {name: _number(features.metadata, names) for name, names in _NUMBERS.items()}
         if latent.shape[1] == 1 and math.isnan(numbers["num_frames"]):
             numbers["num_frames"] = 1
-        return Example(sample.key, latent, text, max_length, caption if isinstance(caption, str) else "", numbers)
+        return EncodedClip(sample.key, latent, text, max_length, caption if isinstance(caption, str) else "", numbers)
 
     def _unpack(self, sample: Sample) -> stored.Features:
         if stored.SUFFIX in sample or not nemo.is_nemo(sample):
@@ -93,7 +93,7 @@ class FeaturesTask(Task):
         # A slice would take all of its tensor along to another process.
         return array.clone() if array.untyped_storage().nbytes() > array.nbytes else array
 
-    def collate(self, examples: list[Example]) -> dict[str, Any]:
+    def collate(self, examples: list[EncodedClip]) -> dict[str, Any]:
         _check_one_kind(examples)
         latents, texts = [each.latent for each in examples], [each.text_embedding for each in examples]
         latent_shape = [max(sides) for sides in zip(*(latent.shape for latent in latents))]
@@ -146,7 +146,7 @@ def _describe_row(batch: Mapping[str, Any], row: int) -> Row:
     return Row(batch["keys"][row], [Strip(shown, [True] * frames, None), batch["text"][row]], facts, details)
 
 
-def _check_one_kind(examples: list[Example]) -> None:
+def _check_one_kind(examples: list[EncodedClip]) -> None:
     keys = {(each.latent.shape[0], each.text_embedding.shape[1]): each.key for each in examples}
     if len(keys) > 1:
         kinds = [f"{key} has {kind[0]} latent channels and text of width {kind[1]}" for kind, key in keys.items()]

@@ -17,7 +17,7 @@ from flamingo_data.text.encoder import TextEncoder
 _BOUNDARY = re.compile(r"(?:\A|\n\n)END_OF_DOCUMENT_TOKEN_TO_BE_REPLACED(?:\n\n|\Z)")
 
 
-class Layout(NamedTuple):
+class Arrangement(NamedTuple):
     #: The text before, between and after the images.
     texts: list[str]
     #: Indexes into the document's `suffixes`, in the order of the text.
@@ -31,7 +31,7 @@ class Document(ABC):
     ends_with_eos: bool
 
     @abstractmethod
-    def layout(self, max_images: int | None, without: Collection[int]) -> Layout: ...
+    def layout(self, max_images: int | None, without: Collection[int]) -> Arrangement: ...
 
 
 class Matched(Document):
@@ -50,13 +50,13 @@ class Matched(Document):
                 raise BadSample("index_out_of_range", detail)
         self.suffixes, self._sentences, self._indices = suffixes, sentences, [int(index) for index in indices or ()]
 
-    def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+    def layout(self, max_images: int | None, without: Collection[int]) -> Arrangement:
         kept = [image for image in range(len(self.suffixes)) if image not in without][:max_images]
         kept.sort(key=self._indices.__getitem__)
         starts = [0, *(self._indices[image] for image in kept), len(self._sentences)]
         texts = [" ".join(self._sentences[start:end]) for start, end in zip(starts, starts[1:])]
         # NeVA deletes one space on each side of an image. The one before it is the space that would join two runs.
-        return Layout([texts[0], *(text.removeprefix(" ") for text in texts[1:])], kept)
+        return Arrangement([texts[0], *(text.removeprefix(" ") for text in texts[1:])], kept)
 
 
 class Sequenced(Document):
@@ -70,7 +70,7 @@ class Sequenced(Document):
         self.suffixes = suffixes
         self._items: list[str | int] = [next(numbers) if text is None else text for text in texts]
 
-    def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+    def layout(self, max_images: int | None, without: Collection[int]) -> Arrangement:
         items = [item for item in self._items if item not in without]
         if max_images is not None and sum(isinstance(item, int) for item in items) > max_images:
             items = _with_best_images(items[:-1] if isinstance(items[-1], int) else items, max_images)
@@ -81,7 +81,7 @@ class Sequenced(Document):
                 runs.append([""])
             else:
                 runs[-1].append(item)
-        return Layout([" ".join(run) for run in runs], [item for item in items if isinstance(item, int)])
+        return Arrangement([" ".join(run) for run in runs], [item for item in items if isinstance(item, int)])
 
 
 def _with_best_images(items: list[str | int], count: int) -> list[str | int]:

@@ -8,7 +8,7 @@ from typing import Callable
 from flamingo_data.errors import ConfigError
 from flamingo_data.tasks.chunks import OPENING, ChunkFormat
 from flamingo_data.tasks.placeholders import Cut, Placeholders
-from flamingo_data.tasks.tokens import Shape
+from flamingo_data.tasks.tokens import Shape, at_least
 from flamingo_data.text.encoder import IMAGE, TextEncoder
 from flamingo_data.text.spans import SpanEncoder, Transcript
 
@@ -25,8 +25,7 @@ class OpenFlamingoFormat:
             raise ConfigError(
                 f"OpenFlamingo's format has one {IMAGE} for each image. 'placeholder' needs format: neva."
             )
-        if shape.max_tokens < self._chunks.fewest_tokens:
-            raise ConfigError(f"max_tokens must be at least {self._chunks.fewest_tokens}, not {shape.max_tokens}.")
+        at_least(self._chunks.fewest_tokens, shape.max_tokens, "max_tokens")
 
     def pieces(self, texts: list[str], expansions: Sequence[list[int]], with_eos: bool, note: Note) -> list[Cut]:
         """Every document ends with EOS here, whatever `with_eos` says."""

@@ -44,7 +44,7 @@ class Payload:
                 raise BadSample("corrupt_image", f"its base64 is invalid: {error}") from None
 
 
-class Record:
+class EmbeddedJson:
     """A parsed record, and the payloads that were lifted out of it."""
 
     def __init__(self, fields: Any, lifted: dict[str, Payload] | None = None) -> None:
@@ -53,7 +53,7 @@ class Record:
         self.fields, self._lifted = fields, lifted or {}
 
     @classmethod
-    def parse(cls, data: bytes, limits: Limits) -> Record:
+    def parse(cls, data: bytes, limits: Limits) -> EmbeddedJson:
         data = as_utf8(data)
         view, rest, position = memoryview(data), [], 0
         lifted: dict[str, Payload] = {}

@@ -13,14 +13,14 @@ from scipy.optimize import linear_sum_assignment
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.limits import Limits
 from flamingo_data.tasks.chunks import OPENING
-from flamingo_data.tasks.mmc4.embedded import Payload, Record
+from flamingo_data.tasks.mmc4.embedded import EmbeddedJson, Payload
 from flamingo_data.text.encoder import TextEncoder
 
 _SMALLEST_IMAGE_BYTES = 11_000
 _PLACEHOLDER = re.compile(r"(_!_IMAGE\d+_!_)")
 
 
-class Layout(NamedTuple):
+class MarkedText(NamedTuple):
     #: With `OPENING` at each image.
     text: str
     #: Indexes into the record's payloads, in the order of the text.
@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 class Page:
     """An MMC4 document."""
 
-    def __init__(self, record: Record, encoder: TextEncoder, limits: Limits, threshold: float) -> None:
+    def __init__(self, record: EmbeddedJson, encoder: TextEncoder, limits: Limits, threshold: float) -> None:
         sentences, entries = record.fields.get("text_list"), record.fields.get("image_info")
         if not (isinstance(sentences, list) and isinstance(entries, list)):
             found = ", ".join(map(repr, list(record.fields)[:8])) or "none"
@@ -48,7 +48,7 @@ class Page:
         self._similarity = _matrix(record.fields.get("similarity_matrix"), len(entries), len(sentences), limits)
         self._sentences, self._encoder, self._threshold = sentences, encoder, threshold
 
-    def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+    def layout(self, max_images: int | None, without: Collection[int]) -> MarkedText:
         candidates = [index for index in self._candidates if index not in without]
         similarity = self._similarity[candidates]
         rows, columns = linear_sum_assignment(-similarity)
@@ -61,13 +61,13 @@ class Page:
         sentences = [self._encoder.clean(sentence) for sentence in self._sentences]
         for sentence, _ in pairs:
             sentences[sentence] = OPENING + sentences[sentence]
-        return Layout(" ".join(sentences), [image for _, image in pairs])
+        return MarkedText(" ".join(sentences), [image for _, image in pairs])
 
 
 class Chat:
     """A ChatGPT-style record, whose text has placeholders for its images."""
 
-    def __init__(self, record: Record, encoder: TextEncoder) -> None:
+    def __init__(self, record: EmbeddedJson, encoder: TextEncoder) -> None:
         text, entries = record.fields.get("example"), record.fields.get("image_map")
         if not (isinstance(text, str) and isinstance(entries, dict)):
             raise BadSample("malformed_document", "a record with is_gpt needs the text example and the map image_map")
@@ -77,7 +77,7 @@ class Chat:
             record.payload(entries.get(name), "base64_image") for name in parts[1::2]
         ]
 
-    def layout(self, max_images: int | None, without: Collection[int]) -> Layout:
+    def layout(self, max_images: int | None, without: Collection[int]) -> MarkedText:
         runs = [[self._texts[0]]]
         images: list[int] = []
         for index, text in enumerate(self._texts[1:]):
@@ -88,7 +88,7 @@ class Chat:
                 images.append(index)
                 runs.append([])
             runs[-1].append(text)
-        return Layout(OPENING.join(self._encoder.clean("".join(run)) for run in runs), images)
+        return MarkedText(OPENING.join(self._encoder.clean("".join(run)) for run in runs), images)
 
 
 def _matrix(rows: Any, images: int, sentences: int, limits: Limits) -> NDArray[np.float64]:

@@ -15,8 +15,8 @@ from flamingo_data.task import Pieces, Sample, Task
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import lay_out_and_load
-from flamingo_data.tasks.mmc4.embedded import Record
-from flamingo_data.tasks.mmc4.layouts import Chat, Layout, Page
+from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
+from flamingo_data.tasks.mmc4.layouts import Chat, MarkedText, Page
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask, at_least
 
 _USUAL_THRESHOLDS = (0.15, 0.2, 0.22, 0.24, 0.26, 0.28, 0.3, 0.35)
@@ -47,9 +47,9 @@ class Mmc4Task(TokenTask):
         super().__init__(context, Shape(self.max_tokens, self.max_num_images, fixed_tokens=True, fixed_images=True))
 
     def prepare(self, sample: Sample) -> Example | Pieces:
-        return self.prepare_record(Record.parse(sample.member(["json"], "no_json"), sample.limits), sample)
+        return self.prepare_record(EmbeddedJson.parse(sample.member(["json"], "no_json"), sample.limits), sample)
 
-    def prepare_record(self, record: Record, sample: Sample) -> Example | Pieces:
+    def prepare_record(self, record: EmbeddedJson, sample: Sample) -> Example | Pieces:
         is_chat = "is_gpt" in record.fields
         source = (
             Chat(record, self.encoder) if is_chat else Page(record, self.encoder, sample.limits, self.sim_threshold)
@@ -73,15 +73,14 @@ class Mmc4Task(TokenTask):
             if faults and skip.reason != "single_image_dropped":
                 raise next(iter(faults.values())) from None  # That, not the filter, is what lost the document.
             raise
-        for fault in faults.values():
-            sample.note(fault.reason)
+        sample.notes += [fault.reason for fault in faults.values()]
         examples = [
             Example(sample.key, ids, self.format.labels(ids), list(islice(images, ids.count(self.format.image_id))))
             for ids in pieces
         ]
         return Pieces(examples) if self.splits else examples[0]
 
-    def _tokenise(self, layout: Layout, sample: Sample, is_chat: bool) -> tuple[list[list[int]], int]:
+    def _tokenise(self, layout: MarkedText, sample: Sample, is_chat: bool) -> tuple[list[list[int]], int]:
         """The ids of each piece, and the number of images in them."""
         if len(layout.images) == 1 and self.min_num_images:  # Spares the tokenizer half of such documents.
             self._check_count(1, sample, is_chat)
