@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
-from pydantic import model_validator
-from pydantic.dataclasses import dataclass
-
-from flamingo_data.checks import Count, NonNegative, Positive, option, refuse_unknown
+from flamingo_data.checks import Count, Model, NonNegative, Positive, option
 
 MB = 1 << 20
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Model):
     """Bounds on input and on patience."""
 
     shards: Count = option(2_000_000, "Shards that a source may name.")
@@ -35,14 +28,6 @@ class Limits:
     skips_at_start: Count = option(2_000, "Skipped samples before the first usable one.")
     skips_in_a_row: Count = option(50_000, "Skipped samples in a row after that.")
     shards_in_a_row: Count = option(1_000, "Shards in a row that give no sample.")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_known_keys(cls, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            refuse_unknown(value, cls.__annotations__)
-            return dict(value)
-        return value
 
     def exceeded(self, name: str, what: str) -> str:
         """Word a refusal so that it names the limit to raise."""

@@ -36,7 +36,7 @@ def config_schema() -> dict[str, Any]:
     task = {"type": "object", "properties": {"type": task_type}, "required": ["type"], "allOf": by_type}
     definitions["TaskConfig"] = {"anyOf": [task_type, task]}
     definitions["SourceConfig"] = {"anyOf": [{"type": "string"}, *map(take, KINDS.values())]}
-    definitions["Limits"].update(type=["object", "null"], additionalProperties=False)
+    definitions["Limits"]["type"] = ["object", "null"]
     loader = take(LoaderConfig)
     sources = loader["properties"]["sources"]
     source = sources.pop("items")
