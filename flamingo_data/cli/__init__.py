@@ -7,7 +7,6 @@ Every command gets `--json`. Options are declared with hyphens, and users may ty
 
 from __future__ import annotations
 
-import argparse
 import importlib
 import os
 import pkgutil
@@ -67,8 +66,7 @@ def _parser(first_word: str) -> Parser:
         command = commands.add_parser(name, help=text.partition("\n")[0], description=text)
         command.set_defaults(run_command=module.run, json=False)
         module.add_arguments(command)
-        with suppress(argparse.ArgumentError):  # The command has worded its own.
-            add_json_option(command)
+        add_json_option(command)
     return parser
 
 

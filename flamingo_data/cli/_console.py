@@ -33,6 +33,10 @@ def add_tokenizer_option(group: argparse._ActionsContainer) -> None:
     group.add_argument("--tokenizer", metavar="NAME", help=text)
 
 
+def add_number(group: argparse._ActionsContainer, option: str, text: str, default: int | None = None) -> None:
+    group.add_argument(option, type=positive_int, default=default, metavar="N", help=text)
+
+
 def positive_int(text: str) -> int:
     """An argparse type."""
     digits = text.replace("_", "")
@@ -56,6 +60,21 @@ def progress_bar(description: str, total: int | None, unit: str) -> Iterator[Cal
 def show_result(args: argparse.Namespace, result: Mapping[str, Any], text: str) -> None:
     """Print `result` under `--json`, and otherwise `text`."""
     print(json.dumps(result, indent=2) if args.json else printable(text))
+
+
+def describe_written(outcome: Mapping[str, Any], verb: str, other_losses: Mapping[str, Mapping[str, int]]) -> list[str]:
+    """What `convert` or `prepare` did. `other_losses` holds counts by reason, under their titles."""
+    if outcome["samples"]:
+        totals = f"{counted(outcome['samples'], 'sample')} in {counted(outcome['shards'], 'shard')}"
+        lines = [f"{outcome['output_dir']}: {totals}, {outcome['bytes'] / 1e6:,.1f} MB."]
+    else:
+        lines = [f"No sample could be {verb}."]
+    if outcome["kept"]:
+        lines.append(f"Kept {counted(outcome['kept'], 'shard')} from an earlier run.")
+    for title, counts in {"Samples left out": outcome["skipped"], **other_losses}.items():
+        lines += [f"{title}:"] if counts else []
+        lines += [f"  {count:>9,}  {why}, first {outcome['examples'][why]}" for why, count in counts.items()]
+    return lines
 
 
 def counted(count: int, noun: str) -> str:

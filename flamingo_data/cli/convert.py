@@ -13,8 +13,7 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flamingo_data.cli._console import add_json_option, counted, positive_int, progress_bar, show_result
-from flamingo_data.cli._written_text import describe
+from flamingo_data.cli._console import add_json_option, add_number, counted, describe_written, progress_bar, show_result
 
 if TYPE_CHECKING:
     from flamingo_data.tools.convert.conversion import Conversion
@@ -61,13 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     naming.add_argument("--image-table", metavar="FILE", help="a table with the columns url and path")
 
     for each, samples in ((pairs, 10_000), (llava, 2_000), (obelics, 2_000)):
-        each.add_argument(
-            "--samples-per-shard", type=positive_int, default=samples, metavar="N", help="default: %(default)s"
-        )
+        add_number(each, "--samples-per-shard", "default: %(default)s", samples)
         each.add_argument("--shuffle", action="store_true", help="mix sorted input over the shards, in a fixed order")
     for each in (mmc4, pairs, llava, obelics):
         each.add_argument("--output-dir", required=True, metavar="DIR", help="gets the shards and sizes.json")
-        each.add_argument("--workers", type=positive_int, metavar="N", help="default: one for each core, up to 16")
+        add_number(each, "--workers", "default: one for each core, up to 16")
         each.add_argument("--overwrite", action="store_true", help="replace shards that were made from other input")
         each.add_argument(
             "--allow-outside", action="store_true", help="follow paths and links that lead out of the image folder"
@@ -104,7 +101,7 @@ def _conversion(args: argparse.Namespace) -> Conversion:
 
 
 def _describe(outcome: dict[str, Any]) -> list[str]:
-    lines = describe(outcome, "converted", {"Images left out": outcome["skipped_images"]})
+    lines = describe_written(outcome, "converted", {"Images left out": outcome["skipped_images"]})
     if missing := outcome["missing_inputs"]:
         more = ", ..." if len(missing) > 20 else ""
         lines.append(f"Did not find {counted(len(missing), 'input')}: {', '.join(missing[:20])}{more}")

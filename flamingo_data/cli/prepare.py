@@ -13,8 +13,7 @@ from __future__ import annotations
 import argparse
 from functools import partial
 
-from flamingo_data.cli._console import counted, positive_int, progress_bar, show_result
-from flamingo_data.cli._written_text import describe
+from flamingo_data.cli._console import add_number, counted, describe_written, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 
 
@@ -23,16 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output-dir", metavar="DIR", help="default: the config's output_dir")
     parser.add_argument("--overwrite", action="store_true", help="replace shards made from other input or settings")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        "--workers", type=positive_int, default=1, metavar="N", help="processes, each with its own models (default: 1)"
-    )
+    add_number(where, "--workers", "processes, each with its own models (default: 1)", 1)
     where.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers")
-    parser.add_argument(
-        "--wait-seconds",
-        type=positive_int,
-        default=600,
-        metavar="N",
-        help="give up when the cluster has had no worker for this long (default: %(default)s)",
+    add_number(
+        parser, "--wait-seconds", "give up when the cluster has had no worker for this long (default: %(default)s)", 600
     )
 
 
@@ -52,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         runner = partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
     bar = partial(progress_bar, "Encoding", unit="shards")
     outcome = prepare(extraction, folder, runner, rank=rank, ranks=world_size, overwrite=args.overwrite, progress=bar)
-    lines = describe(outcome, "encoded", {"Input shards with a fault": outcome["bad_inputs"]})
+    lines = describe_written(outcome, "encoded", {"Input shards with a fault": outcome["bad_inputs"]})
     written, unfinished = outcome["written"], outcome["unfinished"]
     if world_size > 1:
         # The rank that finishes last reports on the whole folder.

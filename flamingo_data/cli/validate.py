@@ -13,7 +13,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from flamingo_data.cli._console import add_tokenizer_option, positive_int, progress_bar, show_result
+from flamingo_data.cli._console import add_number, add_tokenizer_option, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -24,9 +24,6 @@ _PLAN_KEYS = ("world_size", "batch_size", "lanes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_number(group: Any, option: str, text: str) -> None:
-        group.add_argument(option, type=positive_int, metavar="N", help=text)
-
     parser.add_argument(
         "shards", nargs="*", metavar="SHARDS", help="brace patterns, globs, folders, URLs or pipes; or one config"
     )

@@ -11,7 +11,8 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.setting import DataSet
-from flamingo_data.tools.writing.writer import RawSample, write_shard
+from flamingo_data.files import atomic_write
+from flamingo_data.tools.writing.writer import RawSample, write_tar
 
 _SHARDS, _SAMPLES_PER_SHARD = 4, 100
 _TILE = 256
@@ -35,5 +36,6 @@ def write_mosaics(source: DataSet, folder: Path) -> DataSet:
     paths = [folder / f"{shard:05d}.tar" for shard in range(_SHARDS)]
     for shard, path in enumerate(paths):
         if not path.exists():
-            write_shard(path, samples(shard))
+            with atomic_write(path) as file:
+                write_tar(file, samples(shard))
     return DataSet("large", "image_text", list(map(str, paths)))

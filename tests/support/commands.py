@@ -12,6 +12,8 @@ from typing import NamedTuple
 from PIL import Image
 
 from flamingo_data.cli import main
+from flamingo_data.files import atomic_write
+from flamingo_data.tools.writing.writer import write_tar
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,3 +69,9 @@ def picture(shade: int, kind: str = "JPEG") -> bytes:
     file = io.BytesIO()
     Image.new("RGB", (16, 12), (shade * 8 % 256, 90, 30)).save(file, kind)
     return file.getvalue()
+
+
+def write_shard(path, samples):
+    """A shard as the commands write it, from pairs of a key and its members."""
+    with atomic_write(path) as file:
+        write_tar(file, samples)

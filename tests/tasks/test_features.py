@@ -14,7 +14,7 @@ from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataErr
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.features import FeaturesTask
 from flamingo_data.tasks.features.stored import Features, pack
-from flamingo_data.tools.writing.writer import write_shard
+from tests.support.commands import write_shard
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "features_v1"
 

@@ -12,10 +12,9 @@ from transformers import CLIPImageProcessor
 
 from flamingo_data import Loader, Skip, Task
 from flamingo_data.tasks.features.stored import Features, pack
-from flamingo_data.tools.writing.writer import write_shard
 from tests.support import chats
 from tests.support.clips import clip, number_of
-from tests.support.commands import put, refusal, run, run_json
+from tests.support.commands import put, refusal, run, run_json, write_shard
 from tests.support.pages import chromium, parse, screenshot
 from tests.support.shards import encode, level_at, write_tar
 

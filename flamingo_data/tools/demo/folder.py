@@ -56,15 +56,13 @@ def write_demo_data(folder: str | os.PathLike[str]) -> DemoPaths:
 
 def _check_holds_only(folder: Path, files: Mapping[str, bytes]) -> None:
     for path in sorted(folder.iterdir()) if folder.exists() else ():
-        if not (path.name.startswith(".") or (path.name in files and _holds(path, files[path.name]))):
+        data = files.get(path.name)
+        is_ours = data and path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
+        if not (is_ours or path.name.startswith(".")):
             raise ConfigError(
                 f"{path} is not what the demo writes, and the demo replaces nothing. "
                 f"Choose another folder, or delete {folder} if you no longer need it."
             )
-
-
-def _holds(path: Path, data: bytes) -> bool:
-    return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
 
 
 def _shard_files(samples_of: Callable[[int], Iterable[RawSample]]) -> dict[str, bytes]:

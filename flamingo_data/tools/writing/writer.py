@@ -5,22 +5,14 @@ webdataset's writer is not used, because importing that package loads torch.
 
 from __future__ import annotations
 
-import os
 import tarfile
 from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
-from flamingo_data.files import atomic_write
 from flamingo_data.sources.tar import BLOCK
 
 #: A key, and each member's bytes by suffix.
 RawSample = tuple[str, Mapping[str, bytes]]
-
-
-def write_shard(path: str | os.PathLike[str], samples: Iterable[RawSample]) -> int:
-    """Write a shard whole or not at all, and return its number of samples."""
-    with atomic_write(path) as file:
-        return write_tar(file, samples)
 
 
 def write_tar(file: BinaryIO, samples: Iterable[RawSample]) -> int:

@@ -15,8 +15,7 @@ import pytest
 from flamingo_data.errors import ConfigError
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.writing.output import OutputFolder, unwritten_shards
-from flamingo_data.tools.writing.writer import write_shard
-from tests.support.commands import ROOT, picture, put, read_samples, refusal, run_json, snapshot
+from tests.support.commands import ROOT, picture, put, read_samples, refusal, run_json, snapshot, write_shard
 
 
 @pytest.fixture

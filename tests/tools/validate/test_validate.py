@@ -12,8 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from flamingo_data.tools.validate.survey import PROBLEM_KINDS, survey_shards
-from flamingo_data.tools.writing.writer import write_shard
-from tests.support.commands import ROOT, put, refusal, run, run_json
+from tests.support.commands import ROOT, put, refusal, run, run_json, write_shard
 
 SIZES = {"0.tar": 3, "1.tar": 4, "2.tar": 5}
 
