@@ -34,11 +34,10 @@ def add_tokenizer_option(group: argparse._ActionsContainer) -> None:
 
 
 def add_number(group: argparse._ActionsContainer, option: str, text: str, default: int | None = None) -> None:
-    group.add_argument(option, type=positive_int, default=default, metavar="N", help=text)
+    group.add_argument(option, type=_positive_int, default=default, metavar="N", help=text)
 
 
-def positive_int(text: str) -> int:
-    """An argparse type."""
+def _positive_int(text: str) -> int:
     digits = text.replace("_", "")
     if not digits.isdecimal() or int(digits) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
@@ -77,8 +76,8 @@ def describe_written(outcome: Mapping[str, Any], verb: str, other_losses: Mappin
     return lines
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 
 def printable(text: str) -> str:

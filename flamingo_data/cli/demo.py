@@ -10,14 +10,13 @@ Nothing is downloaded, and no existing file is replaced.
 from __future__ import annotations
 
 import argparse
-import logging
 import multiprocessing
 import shlex
 import tempfile
 import textwrap
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any, Callable
 
 from flamingo_data.cli._console import counted, progress_bar, show_result
@@ -38,25 +37,13 @@ def run(args: argparse.Namespace) -> int:
     from flamingo_data.tools.demo import write_demo_data
 
     place = nullcontext(args.output) if args.output else tempfile.TemporaryDirectory(prefix="flamingo-demo-")
-    with place as folder, _without_warnings(), progress_bar("Demo", 2 + len(_DATASETS), "steps") as advance:
+    with place as folder, progress_bar("Demo", 2 + len(_DATASETS), "steps") as advance:
         paths = write_demo_data(folder)
         advance(1)
         streams = _stream_both(paths.laion, paths.mmc4, paths.tokenizer, args.start_method, advance)
     result = {"paths": paths._asdict() if args.output else None, **streams}
     show_result(args, result, "\n".join(_lines(result)))
     return 0
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    """The broken samples are there on purpose, and the result lists them."""
-    logger = logging.getLogger("flamingo_data")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _stream_both(
@@ -66,6 +53,7 @@ def _stream_both(
 
     from flamingo_data.integrations.openflamingo.datasets import get_data
     from flamingo_data.media.recipes import Recipe
+    from flamingo_data.tools.loaders import without_warnings
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tokenizer_folder)
     args = argparse.Namespace(laion_shards=laion, mmc4_shards=mmc4, mmc4_textsim_threshold=0.24, **_EPOCH)
@@ -73,7 +61,8 @@ def _stream_both(
     advance(1)
     streams = {}
     for name, dataset_type in _DATASETS.items():
-        with get_data(args, Recipe(), tokenizer, dataset_type).dataloader as loader:
+        # The broken samples are there on purpose, and the result lists them.
+        with without_warnings(), get_data(args, Recipe(), tokenizer, dataset_type).dataloader as loader:
             streams[name] = _stream(loader, tokenizer)
         advance(1)
     return streams

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from flamingo_data.cli._console import add_tokenizer_option, counted, positive_int, progress_bar, show_result
+from flamingo_data.cli._console import add_number, add_tokenizer_option, counted, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import atomic_write
 from flamingo_data.stores.locations import label_of, scheme_of
@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a loader's YAML or JSON file")
     parser.add_argument("--output", default="preview.html", metavar="FILE", help="the page (default: %(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE even if it is not an earlier preview")
-    parser.add_argument("--batches", type=positive_int, default=2, metavar="N", help="batches to take (default: 2)")
-    parser.add_argument("--rows", type=positive_int, default=12, metavar="N", help="rows shown of each (default: 12)")
+    add_number(parser, "--batches", "batches to take (default: 2)", 2)
+    add_number(parser, "--rows", "rows shown of each (default: 12)", 12)
     parser.add_argument("--seed", type=int, metavar="N", help="in place of the config's, to see other samples")
     add_tokenizer_option(parser)
     parser.add_argument("--image-processor", metavar="NAME", help="a folder or a hub name, in place of the config's")
@@ -78,7 +78,7 @@ def _checked_output(name: str, overwrite: bool) -> Path:
 
 def _worded(result: Mapping[str, Any], output: Path) -> str:
     stats, batches = result["stats"], len(result["batches"])
-    lines = [f"{batches:,} {'batch' if batches == 1 else 'batches'}, {counted(stats['delivered'], 'sample')}"]
+    lines = [f"{counted(batches, 'batch', 'es')}, {counted(stats['delivered'], 'sample')}"]
     for title, counts in ("skipped", stats["skipped"]), ("failed shards", stats["shard_errors"]):
         if counts:
             lines.append(f"  {title}: {', '.join(f'{count:,} {reason}' for reason, count in sorted(counts.items()))}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 
 from flamingo_data.config.files import read_config
@@ -15,6 +16,7 @@ from flamingo_data.loader import Loader
 from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.stats import logger
 from flamingo_data.task import Sample
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE
 from flamingo_data.tools.validate.subjects import Subject
@@ -46,6 +48,15 @@ def preview_loader(
         image_processor=image_processor or config.image_processor,
     )
     return _loader(config, tokenizer)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _loader(config: LoaderConfig, tokenizer: str | None) -> Loader:

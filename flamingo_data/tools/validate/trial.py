@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -11,7 +10,7 @@ from typing import Any, Callable
 import torch
 
 from flamingo_data.errors import NoUsableDataError
-from flamingo_data.tools.loaders import trial_loader
+from flamingo_data.tools.loaders import trial_loader, without_warnings
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject
 from flamingo_data.tools.validate.survey import Problem
@@ -54,18 +53,13 @@ class TrialRun:
         accepted = sum(found.accepted for found in trial.yields)
         used: Counter[str] = Counter()
         room: Counter[str] = Counter()
-        logger = logging.getLogger("flamingo_data")
-        was_disabled, logger.disabled = logger.disabled, True  # The report has the bad samples already.
-        try:
+        with self._loader, without_warnings():  # The report has the bad samples already.
             for batch in islice(self._loader, _MOST_BATCHES):
                 for name, filled, size in _fillings(batch):
                     used[name] += filled
                     room[name] += size
                 if self._loader.stats()["delivered"] >= accepted:
                     break
-        finally:
-            logger.disabled = was_disabled
-            self._loader.close()
         stats = self._loader.stats()
         trial.batches, trial.samples_per_batch = stats["batches"], stats["delivered"] / stats["batches"]
         trial.padding = {name: 1 - used[name] / size for name, size in room.items() if size}
