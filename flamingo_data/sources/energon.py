@@ -124,8 +124,16 @@ class EnergonSource(TarSource):
         return f"{len(self)}:{digest([self._names, exclusions, self._translation.fingerprint()])}"
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
+        return self._translated(shard, super().read(shard, offset, reading), reading)
+
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        return self._translated(shard, super().scan(shard, start, end, reading), reading)
+
+    def _translated(
+        self, shard: int, records: Generator[Record, None, None], reading: ReadContext
+    ) -> Generator[Record, None, None]:
         excluded = self._excluded_keys.get(self._names[shard], ())
-        with closing(super().read(shard, offset, reading)) as records:
+        with closing(records):
             for record in records:
                 if record.key not in excluded:
                     yield _TranslatedRecord(record, self._translation, reading.limits)

@@ -96,6 +96,12 @@ class ManifestSource(Source):
     def is_local(self, shard: int) -> bool:
         return True
 
+    def size(self, shard: int, reading: ReadContext) -> int:
+        return min(self.rows_per_shard, self._rows - shard * self.rows_per_shard)
+
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        yield from itertools.islice(self.read(shard, start, reading), end - start)
+
     def count_samples(self, reading: ReadContext) -> int:
         return self._rows
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from flamingo_data.errors import ShardError, Skip
-from flamingo_data.sources.tar import Content
+from flamingo_data.sources.tar import Member
 
 _METADATA_PATH = re.compile(r"__[^/]*__($|/)|(.*/)?__MACOSX/")
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini")
@@ -77,18 +77,25 @@ class Record:
         return Members(self.members, self.origin)
 
 
-def group_members(members: Iterable[tuple[str, int, Content]], origin: Origin | None) -> Iterator[Record]:
+def split_name(path: str) -> tuple[str, str] | None:
+    """A member's key and suffix, or None if it is part of no sample."""
+    name_start = path.rfind("/") + 1
+    dot = path.find(".", name_start)
+    if dot <= name_start or path.endswith(_DESKTOP_FILES) or ("__" in path and _METADATA_PATH.match(path)):
+        return None
+    return path[:dot], path[dot + 1 :].lower()
+
+
+def group_members(members: Iterable[Member], origin: Origin | None) -> Iterator[Record]:
     """Adjacent members with one key form a record. A repeated suffix starts a new one."""
     record: Record | None = None
     suffixes: list[str] = []
     order = _OrderCheck()
     try:
-        for path, offset, content in members:
-            name_start = path.rfind("/") + 1
-            dot = path.find(".", name_start)
-            if dot <= name_start or path.endswith(_DESKTOP_FILES) or ("__" in path and _METADATA_PATH.match(path)):
+        for path, offset, _, size, content in members:
+            if not (parts := split_name(path)):
                 continue
-            key, suffix = path[:dot], path[dot + 1 :].lower()
+            key, suffix = parts
             if record is None or key != record.key or suffix in suffixes:
                 if record:
                     order.see(record.key, suffixes)
@@ -97,7 +104,7 @@ def group_members(members: Iterable[tuple[str, int, Content]], origin: Origin | 
             suffixes.append(suffix)
             if isinstance(content, (tuple, bytes)):
                 record.members[suffix] = content
-                record.size += content[1] if isinstance(content, tuple) else len(content)
+                record.size += size
             elif content:
                 record.problem = content
             if len(suffixes) > _MOST_MEMBERS:

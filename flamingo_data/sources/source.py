@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from hashlib import blake2b
 from typing import Any
 
-from flamingo_data.errors import ShardError
+from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.records import Record, group_members
 from flamingo_data.sources.sizes import total_samples
 from flamingo_data.sources.tar import BLOCK, read_members
+from flamingo_data.sources.tar_ranges import TarProfile, TarRange, learn_profile
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
-from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, changed_error
 
 
 class Source(ABC):
@@ -38,6 +39,14 @@ class Source(ABC):
         """Yield records from `offset`, which is 0 or a record's own. A fault raises `ShardError` after the rest."""
 
     @abstractmethod
+    def size(self, shard: int, reading: ReadContext) -> int | None:
+        """The length that `scan` divides, or None if it can only be read from its start. May raise `ShardError`."""
+
+    @abstractmethod
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        """Yield the records that a range owns. Ranges that tile the size give each record, and a fault, once."""
+
+    @abstractmethod
     def is_local(self, shard: int) -> bool:
         """Whether records are cheap to find in one process and use in another, since they carry no large member."""
 
@@ -49,6 +58,8 @@ class Source(ABC):
 class TarSource(Source):
     def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
         self.locations, self.storage_options = locations, storage_options
+        self._facts: dict[int, ObjectFacts] = {}
+        self._profiles: dict[int, TarProfile | None] = {}
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -75,9 +86,41 @@ class TarSource(Source):
                     source = GzipStream(source, head)
                     head = source.read(0, BLOCK)
                 origin = source if isinstance(source, LocalFile) else None
-                yield from group_members(read_members(source, head, offset, reading.limits), origin)
+                members = read_members(source, head, offset, reading.limits, file_size=origin.size() if origin else 0)
+                yield from group_members(members, origin)
         except ShardError as error:
             raise ShardError(error.reason, error.detail, self.label(shard)) from None
+
+    def size(self, shard: int, reading: ReadContext) -> int | None:
+        if shard not in self._profiles:
+            with self._open_ranges(shard, reading) as source:
+                if (size := source.size()) == 0:
+                    raise ShardError("empty", "it has zero bytes; write or copy it again")
+                profile = learn_profile(source, size, reading.limits) if size else None
+                can_enter = profile and source.size() and not profile.head.startswith(GZIP_MAGIC)
+                self._profiles[shard] = profile if can_enter else None
+        known = self._profiles[shard]
+        return known.size if known else None
+
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        self.size(shard, reading)
+        with self._open_ranges(shard, reading) as source:
+            if not (profile := self._profiles[shard]):
+                raise ConfigError("it can only be read from its start. Set shuffle: shards.")
+            if source.size() != profile.size:
+                raise changed_error(self.locations[shard])
+            yield from TarRange(source, profile, reading.limits, start, end).records()
+
+    @contextmanager
+    def _open_ranges(self, shard: int, reading: ReadContext) -> Iterator[ByteSource]:
+        facts = self._facts.setdefault(shard, ObjectFacts())
+        try:
+            with closing(open_bytes(self.locations[shard], reading, self.storage_options, facts)) as source:
+                yield source
+        except ShardError as error:
+            raise ShardError(error.reason, error.detail, self.label(shard)) from None
+        except ConfigError as error:
+            raise ConfigError(f"Shard {self.label(shard)}: {error}") from None
 
     def count_samples(self, reading: ReadContext) -> int | None:
         return total_samples(self.locations, reading, self.storage_options)

@@ -13,12 +13,13 @@ from zlib import adler32
 
 from flamingo_data.errors import BadSample, ShardError
 from flamingo_data.limits import MB, Limits
-from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.streams import ByteSource
 
 BLOCK = 512
 #: A member's bytes, their offset and size in a local file, the reason they are unusable, or None for a link.
 Content = Union[bytes, tuple[int, int], BadSample, None]
+#: A name, the offsets of its first header and of its data, its size, and its content.
+Member = tuple[str, int, int, int, Content]
 
 _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
 _ZERO_BLOCK = bytes(BLOCK)
@@ -46,13 +47,21 @@ _OTHER_FORMATS = {
 }
 
 
-def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -> Iterator[tuple[str, int, Content]]:
-    """Yield each file's name, the offset of its first header, and its content.
+def read_members(
+    source: ByteSource,
+    head: bytes,
+    offset: int,
+    limits: Limits,
+    *,
+    file_size: int = 0,
+    read_bytes: int | None = None,
+    joined: bool = True,
+) -> Iterator[Member]:
+    """Yield each file. Given `file_size`, data is left unread. Unless `joined`, a second archive is a fault.
 
     `head` is the first block of `source`, which is already read. A fault raises `ShardError`.
     """
-    file_size = source.size() if isinstance(source, LocalFile) else 0
-    read_bytes = _LOCAL_READ_BYTES if file_size else _STREAM_READ_BYTES
+    least_bytes = (_LOCAL_READ_BYTES if file_size else _STREAM_READ_BYTES) if read_bytes is None else read_bytes
     buffer, base = head, 0
     member_offset, zeros = offset, 0
     extended: dict[bytes, bytes] = {}
@@ -66,7 +75,7 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             return data
         start += len(data)
         padded = size - len(data) + -size % BLOCK
-        base, buffer = start, source.read(start, max(padded, read_bytes))
+        base, buffer = start, source.read(start, max(padded, least_bytes))
         return data + buffer[: size - len(data)]
 
     while True:
@@ -79,6 +88,8 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             if zeros > _MOST_ZERO_BYTES:
                 raise ShardError("damaged", "it runs into zeros, as an unfinished download does; copy it again")
             continue
+        if zeros and not joined:
+            raise _not_a_header(header, offset)
         if header == idle_header and not _MEANINGFUL_PAX.search(take(offset + BLOCK, idle_size)):
             offset, zeros = offset + 2 * BLOCK, 0
             continue
@@ -129,7 +140,7 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
             content = _cut_member()
 
         if kind not in _NO_FILE:
-            yield name.decode(errors="backslashreplace"), member_offset, content
+            yield name.decode(errors="backslashreplace"), member_offset, start, size, content
         offset = member_offset = start + size + -size % BLOCK
         if file_size and offset > file_size:
             break
@@ -142,6 +153,10 @@ def read_members(source: ByteSource, head: bytes, offset: int, limits: Limits) -
         raise _not_a_header(head, 0)
     if not zeros:
         raise ShardError("damaged", "it is cut short, with no end-of-archive marker; copy it again")
+
+
+def is_header(block: bytes) -> bool:
+    return len(block) == BLOCK and _number(block[124:136]) >= 0 and _checksum_matches(block, block[148:156])
 
 
 def _cut_member() -> BadSample:

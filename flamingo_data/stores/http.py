@@ -98,6 +98,8 @@ class HttpStream(RetryingStream):
                 self.facts.redirect = None
                 return self._connect()
             if error.code == 416 and self._size is None and self.facts.size is None:
+                if not self.position:
+                    self.facts.size = 0
                 return None
             raise self._error_for(error.code) from None
         except urllib.error.URLError as error:

@@ -25,6 +25,7 @@ class LocalFile(ByteSource):
         self.path, self._reading, self._prefetched_to = path, reading, 0
         #: Size, time of the last change, and inode.
         self.version = version or _look_at(path, reading)
+        self.prefetch_end = self.version[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalFile, (self.path, self._reading, self.version)
@@ -33,9 +34,14 @@ class LocalFile(ByteSource):
         return self.version[0]
 
     def read(self, offset: int, size: int) -> bytes:
-        if offset + _PREFETCH_BYTES // 2 > self._prefetched_to and hasattr(os, "posix_fadvise"):
+        if self._prefetched_to < min(offset + _PREFETCH_BYTES // 2, self.prefetch_end) > offset and hasattr(
+            os, "posix_fadvise"
+        ):
             # Headers are read in hops, which would defeat the kernel's read-ahead.
-            start, self._prefetched_to = max(offset, self._prefetched_to), offset + _PREFETCH_BYTES
+            start, self._prefetched_to = (
+                max(offset, self._prefetched_to),
+                min(offset + _PREFETCH_BYTES, self.prefetch_end),
+            )
             with suppress(OSError):
                 file = _shared_file(self.path, self.version)
                 os.posix_fadvise(file.number, start, self._prefetched_to - start, os.POSIX_FADV_WILLNEED)
