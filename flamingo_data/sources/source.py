@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from hashlib import blake2b
 from typing import Any
 
+from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.records import Record, group_members
 from flamingo_data.sources.sizes import total_samples
@@ -15,7 +16,7 @@ from flamingo_data.sources.tar import BLOCK, read_members
 from flamingo_data.sources.tar_ranges import TarProfile, TarRange, learn_profile
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
 from flamingo_data.stores.local import LocalFile
-from flamingo_data.stores.locations import TAR_SUFFIXES, label_of, name_of, scheme_of
+from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, changed_error
 
@@ -40,7 +41,10 @@ class Source(ABC):
 
     @abstractmethod
     def size(self, shard: int, reading: ReadContext) -> int | None:
-        """The length that `scan` divides, or None if it can only be read from its start. May raise `ShardError`."""
+        """The length that `scan` divides, in the unit of its records' offsets. May raise `ShardError`.
+
+        None if it can only be read from its start.
+        """
 
     @abstractmethod
     def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
@@ -53,6 +57,14 @@ class Source(ABC):
     def count_samples(self, reading: ReadContext) -> int | None:
         """The number of records, if it is known without reading them."""
         return None
+
+    def grain(self, shard: int, reading: ReadContext) -> int:
+        """The shortest range that is worth a `scan` of its own, such as a row group."""
+        return 1
+
+    def paths(self) -> list[str]:
+        """What tells each shard from the others when some are added or removed. They are saved, so hold no secret."""
+        return [self.label(shard) for shard in range(len(self))]
 
 
 class TarSource(Source):
@@ -74,6 +86,9 @@ class TarSource(Source):
     def fingerprint(self) -> str:
         names = "\n".join(map(name_of, self.locations)).encode(errors="surrogatepass")
         return f"{len(self)}:{blake2b(names, digest_size=8).hexdigest()}"
+
+    def paths(self) -> list[str]:
+        return [_path_of(location) for location in self.locations]
 
     def is_local(self, shard: int) -> bool:
         return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith((".gz", ".tgz"))
@@ -124,3 +139,9 @@ class TarSource(Source):
 
     def count_samples(self, reading: ReadContext) -> int | None:
         return total_samples(self.locations, reading, self.storage_options)
+
+
+def _path_of(location: str) -> str:
+    if not location.startswith(PIPE):
+        return location if location.startswith("/") else label_of(location)
+    return digest(location) if (name := name_of(location)) == location else name
