@@ -1,4 +1,4 @@
-"""Tokenizers and image processors that a config names. An object that the caller made passes through."""
+"""Tokenizers and processors that a config names. An object that the caller made passes through."""
 
 from __future__ import annotations
 
@@ -37,10 +37,18 @@ class ImageProcessorConfig(Model):
     interpolation: Literal["bicubic", "bilinear"] = option("bicubic", "The filter that resizes.")
 
 
+class ProcessorConfig(Model):
+    """A saved Hugging Face processor, and changes to its settings."""
+
+    name: PathText = Field(description="A hub name or a folder.")
+    options: dict[str, Any] = option({}, "Keywords for from_pretrained, such as size: {longest_edge: 1024}.")
+
+
 # In this order, so that nothing tries to read a tokenizer as a list.
 _Tokenizer = Union[Object, PathText, TokenizerConfig, None]
 TokenizerSetting = Annotated[Union[_Tokenizer, list[_Tokenizer]], Field(union_mode="left_to_right")]
 ImageProcessorSetting = Union[Object, PathText, ImageProcessorConfig, None]
+ProcessorSetting = Union[Object, PathText, ProcessorConfig, None]
 
 
 def make_tokenizer(setting: TokenizerSetting) -> Any:
@@ -68,10 +76,18 @@ def make_image_processor(setting: Any) -> Any:
     return Recipe(setting.size, (setting.size, setting.size), setting.interpolation == "bicubic", normalization)
 
 
-def _pretrained(auto_class: str, key: str, name: str) -> Any:
+def make_processor(setting: ProcessorSetting) -> Any:
+    if isinstance(setting, str):
+        setting = ProcessorConfig(name=setting)
+    if not isinstance(setting, ProcessorConfig):
+        return setting
+    return _pretrained("AutoProcessor", "processor", setting.name, **setting.options)
+
+
+def _pretrained(auto_class: str, key: str, name: str, /, **options: Any) -> Any:
     import transformers
 
     from flamingo_data.checkpoints import Checkpoint
 
     load = getattr(transformers, auto_class).from_pretrained
-    return Checkpoint(key, os.path.expanduser(name)).load(load, trust_remote_code=False)
+    return Checkpoint(key, os.path.expanduser(name)).load(load, **{**options, "trust_remote_code": False})

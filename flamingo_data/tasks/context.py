@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from flamingo_data.errors import MissingTokenizerError
+from flamingo_data.errors import ConfigError, MissingTokenizerError
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.text.encoder import TextEncoder
@@ -22,6 +22,25 @@ class TaskContext:
     fast_decode: bool = False
     #: Whether a long document should become `Pieces` instead of being cut off. Only set with packing.
     split_documents: bool = False
+    #: A Hugging Face processor, which brings the tokenizer and the image processor.
+    processor: Any = None
+    #: The most image patches in a packed row.
+    row_patches: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.processor is None:
+            if self.row_patches:
+                raise ConfigError("packing.max_patches needs a processor. Without one, set packing.max_images.")
+            return
+        if not all(hasattr(self.processor, part) for part in ("tokenizer", "image_processor", "apply_chat_template")):
+            raise ConfigError(
+                f"processor must be that of a vision-language model, not a {type(self.processor).__name__}. "
+                "Load it with AutoProcessor, or pass it as tokenizer or image_processor."
+            )
+        for key in ("tokenizer", "image_processor", "uint8_images", "fast_decode"):
+            if getattr(self, key) not in (None, False):
+                raise ConfigError(f"With a processor, batches are as that processor makes them. Leave {key} out.")
+        self.tokenizer, self.image_processor = self.processor.tokenizer, self.processor.image_processor
 
     @cached_property
     def encoder(self) -> TextEncoder:
