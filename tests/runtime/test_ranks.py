@@ -26,6 +26,11 @@ def launch(monkeypatch):
         ({**SBATCH, "SLURM_STEP_ID": 0, "SLURM_PROCID": 5}, {}, (5, 8)),
         ({**SBATCH, "SLURM_STEP_ID": 0, **TORCHRUN}, {}, (2, 4)),
         (SBATCH, {}, (0, 1)),
+        ({**SBATCH, "SLURM_STEP_ID": 4294967290}, {}, (0, 1)),  # The shell that salloc opens.
+        ({**SBATCH, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 1}, {}, (0, 1)),
+        ({**SBATCH, "SLURM_STEP_ID": 0, "SLURM_PROCID": 5, "WORLD_SIZE": 8}, {}, (5, 8)),
+        ({"WORLD_SIZE": 4}, {"rank": 3}, (3, 4)),
+        ({"WORLD_SIZE": 1}, {}, (0, 1)),
     ],
 )
 def test_the_rank_is_found(variables, given, expected, launch):
@@ -39,6 +44,9 @@ def test_the_rank_is_found(variables, given, expected, launch):
         ({}, {"world_size": 2}, "no rank"),
         (TORCHRUN, {"world_size": 8}, "WORLD_SIZE says 4"),
         ({"RANK": "x"}, {}, "RANK"),
+        ({"WORLD_SIZE": 4}, {}, "no rank"),
+        ({**SBATCH, "SLURM_STEP_ID": 0, "WORLD_SIZE": 32}, {}, "no rank"),  # Each task will start four processes.
+        ({}, {"group": "dp"}, "ProcessGroup"),
     ],
 )
 def test_a_doubtful_rank_is_an_error(variables, given, message, launch):
