@@ -9,7 +9,7 @@ from typing import Annotated, Any, Optional, Union
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from flamingo_data import checks
-from flamingo_data.checks import Count, Flag, Model, Number, Object, PathText, Text, option
+from flamingo_data.checks import Count, Flag, Model, NonNegative, Number, Object, PathText, Text, option
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.manifest import ManifestSource
@@ -43,13 +43,21 @@ _Patterns = Annotated[
     BeforeValidator(lambda patterns: list(patterns) if isinstance(patterns, Iterator) else patterns),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
 ]
+_Weight = Annotated[Number, Field(ge=0)]
+# JSON's keys are text.
+_Step = Annotated[NonNegative, BeforeValidator(lambda step: int(step) if str(step).isdecimal() else step)]
+_Schedule = Annotated[
+    dict[_Step, _Weight], Field(min_length=1), AfterValidator(lambda weights: dict(sorted(weights.items())))
+]
 
 
 class SourceConfig(Model):
     """The keys that every kind of source has."""
 
     name: Optional[Text] = option(None, "What statistics and messages call it.")
-    weight: Number = option(1.0, "Its share of the delivered samples; 0 leaves it out.", ge=0)
+    weight: Union[_Weight, _Schedule] = option(
+        1.0, "Its share of the delivered samples; 0 leaves it out. A mapping of steps to weights is a schedule."
+    )
     task: TaskSetting = option(None, "Its own task, in place of the loader's.")
     members: dict[_Suffix, Union[_Suffix, list[_Suffix]]] = option(
         {}, "Each suffix that the task asks for, to its name in the shards: {txt: [caption, alt]}."
@@ -58,6 +66,10 @@ class SourceConfig(Model):
 
     def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
         raise NotImplementedError
+
+    @property
+    def peak_weight(self) -> float:
+        return max(self.weight.values()) if isinstance(self.weight, dict) else self.weight
 
     @property
     def patterns(self) -> list[str]:
@@ -145,12 +157,12 @@ Sources = Annotated[list[Annotated[SourceConfig, BeforeValidator(_of_its_kind)]]
 
 
 def open_sources(
-    configs: Sequence[SourceConfig], limits: Limits, storage_options: StorageOptions
+    configs: Sequence[SourceConfig], limits: Limits, storage_options: StorageOptions, task: TaskSetting = None
 ) -> Iterator[tuple[str, SourceConfig, Source]]:
     """Each source whose weight is above 0, after its place in the config, such as `sources[0]`."""
-    if not any(config.weight for config in configs):
+    if not any(config.peak_weight for config in configs):
         raise ConfigError("sources needs at least one entry with a weight above 0, such as {shards: data/*.tar}.")
     for index, config in enumerate(configs):
-        if config.weight:
+        if config.peak_weight:
             options = storage_options if config.storage_options is None else config.storage_options
             yield f"sources[{index}]", config, config.open(limits, options)

@@ -157,6 +157,8 @@ def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | Non
         return [name]
     if scheme != "file":
         found = [name] if is_one_tar else list_shards(name, limits, storage_options)
+        if found != [name] and (name.endswith("*") or not has_wildcard(name)):
+            found = [each for each in found if each.lower().endswith(TAR_SUFFIXES)]
     elif not is_one_tar and os.path.isdir(name):
         found = _local_glob(os.path.join(glob.escape(name), "*"), only_tars=True)
     elif is_one_tar or os.path.exists(name) or not has_wildcard(name):
