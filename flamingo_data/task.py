@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar, cast
 
 from PIL import Image
 from torch.utils.data import default_collate
@@ -17,7 +17,9 @@ from flamingo_data.media.decoding import decode_image
 from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Normalization
 from flamingo_data.randomness import uniform
-from flamingo_data.sources.records import Record
+from flamingo_data.sources.curation import Curation
+from flamingo_data.sources.curation.fields import Field, as_member
+from flamingo_data.sources.records import Members, Record
 from flamingo_data.text.parsing import parse_json, parse_text
 
 T = TypeVar("T")
@@ -93,6 +95,14 @@ class Sample(Mapping[str, bytes]):
     def note(self, what: str) -> None:
         """Count something that was lost from a sample that is still used, such as one corrupt image of several."""
         self.notes.append(what)
+
+    def replace(self, members: Mapping[str, Any] | None = None, /, **more: Any) -> Sample:
+        """A copy with these members: bytes, text, plain data to store as JSON, or None to remove one."""
+        changes = {k.lower(): None if v is None else as_member(v) for k, v in {**(members or {}), **more}.items()}
+        own = self._members if isinstance(self._members, Members) else Members(self._members, None)
+        sample = copy.copy(self)
+        sample._members = own.changed(changes)
+        return sample
 
 
 class Task(ABC):
@@ -220,27 +230,47 @@ def run_task(
     task: Task,
     inputs: Sequence[TaskInput],
     *,
-    members: Mapping[str, Sequence[str]],
+    curation: Curation | None = None,
+    members: Mapping[str, Sequence[str]] | None = None,
     limits: Limits,
     training: bool,
     skip_errors: bool,
 ) -> list[Result]:
-    """What `task.prepare` makes of each record. `members` maps a suffix to those that may stand for it."""
-
-    def sample_of(record: Record, shard: str, random_key: str) -> Sample:
-        stored = record.read().renamed(members) if members else record.read()
-        return Sample(record.key, stored, shard=shard, limits=limits, training=training, random_key=random_key)
-
-    samples = [sample_of(*each) for each in inputs if not each.record.problem]
-    prepared = zip(samples, task.prepare_all(samples))
+    """What `task.prepare` makes of each record that `curation` leaves."""
+    curation = curation or Curation(aliases={k: list(map(Field.parse, v)) for k, v in (members or {}).items()})
+    curated = [each.record.problem or _curate(curation, each, limits, training) for each in inputs]
+    examples = iter(task.prepare_all([sample for sample in curated if isinstance(sample, Sample)]))
     results = []
-    for record, _, _ in inputs:
-        if record.problem:
-            results.append(Result(record.problem))
-        else:
-            sample, value = next(prepared)
-            results.append(Result(_apply_error_policy(value, skip_errors), sample.notes, record.size))
+    for (record, _, _), sample in zip(inputs, curated):
+        value, notes = (next(examples), sample.notes) if isinstance(sample, Sample) else (sample, ())
+        results.append(Result(_apply_error_policy(value, skip_errors), notes, 0 if record.problem else record.size))
     return results
+
+
+def _curate(curation: Curation, given: TaskInput, limits: Limits, training: bool) -> Any:
+    """The sample for the task, or a `Skip`, or an error to raise."""
+    record, shard, random_key = given
+
+    def read(sample: Sample) -> Sample:
+        sample._members = curation.apply(record, limits)
+        return sample
+
+    def keep(sample: Sample) -> Sample | Skip:
+        verdict = cast(Any, curation.filter)(sample)
+        return verdict if isinstance(verdict, Skip) else sample if verdict else Skip("filter")
+
+    def change(sample: Sample) -> Sample | Skip:
+        if not isinstance(changed := cast(Any, curation.map)(sample), (Sample, Skip)):
+            raise TypeError(f"it returned {changed!r:.40}; return the sample, sample.replace(...) or Skip('reason')")
+        return changed
+
+    sample = Sample(record.key, {}, shard=shard, limits=limits, training=training, random_key=random_key)
+    result = attempt(read, sample, sample, "Reading")
+    if curation.filter is not None and isinstance(result, Sample):
+        result = attempt(keep, result, sample, "The source's filter")
+    if curation.map is not None and isinstance(result, Sample):
+        result = attempt(change, result, sample, "The source's map")
+    return result
 
 
 def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Any:
@@ -256,7 +286,7 @@ def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
     return value
 
 
-def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample) -> Any:
+def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample, who: str = "The task or image processor") -> Any:
     """Run a task's step on behalf of `sample`. Return its result, its `Skip`, or the error to raise for it."""
     try:
         result = step(argument)
@@ -269,7 +299,7 @@ def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample) -> Any:
         return error
     except Exception as cause:
         failure: FlamingoDataError = TaskError(
-            f"The task or image processor failed on sample {sample.key!r} of shard {sample.shard}: "
+            f"{who} failed on sample {sample.key!r} of shard {sample.shard}: "
             f"{type(cause).__name__}: {cause}. Fix it, or set on_task_error='skip' to count such samples and go on."
         )
         failure.__cause__ = cause

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
-from flamingo_data.errors import ShardError, Skip
+from flamingo_data.errors import BadSample, ShardError, Skip
+from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.tar import Member
 
 _METADATA_PATH = re.compile(r"__[^/]*__($|/)|(.*/)?__MACOSX/")
 _DESKTOP_FILES = ("Thumbs.db", "desktop.ini")
+_PACKED_TEXT = ("txt.gz", "json.gz", "jsonl.gz")
 _REMEMBERED_KEYS = 20_000
 _MOST_MEMBERS = 10_000
 
@@ -34,8 +39,7 @@ class Members(Mapping[str, bytes]):
     def __getitem__(self, suffix: str) -> bytes:
         data = self._fetched.get(suffix, self.stored[suffix])
         if not isinstance(data, bytes):
-            assert self._origin
-            data = self._fetched[suffix] = self._origin.fetch(data)
+            data = self._fetched[suffix] = self._load(data)
         return data
 
     def __contains__(self, suffix: object) -> bool:
@@ -47,13 +51,49 @@ class Members(Mapping[str, bytes]):
     def __len__(self) -> int:
         return len(self.stored)
 
-    def renamed(self, aliases: Mapping[str, Sequence[str]]) -> Members:
-        """Each key of `aliases` stands for the first of its suffixes that is here."""
-        stored = {suffix: data for suffix, data in self.stored.items() if suffix not in aliases}
-        for wanted, suffixes in aliases.items():
-            if found := [self.stored[suffix] for suffix in suffixes if suffix in self.stored]:
-                stored[wanted] = found[0]
-        return Members(stored, self._origin)
+    def changed(self, changes: Mapping[str, Any]) -> Members:
+        """Each value is bytes, or taken from `stored`, or None to remove the member."""
+        members = Members({k: v for k, v in {**self.stored, **changes}.items() if v is not None}, self._origin)
+        members._fetched = {suffix: data for suffix, data in self._fetched.items() if suffix not in changes}
+        return members
+
+    def unpacking(self, limits: Limits) -> Members:
+        """With `txt` beside `txt.gz`, and so on. Only a lookup unpacks one."""
+        packed = {
+            suffix[:-3]: _Gzipped(data, "text_bytes" if suffix.endswith(_PACKED_TEXT) else "member_bytes", limits)
+            for suffix, data in self.stored.items()
+            if suffix.endswith(".gz") and suffix[:-3] not in self.stored
+        }
+        return self.changed(packed) if packed else self
+
+    def _load(self, stored: Any) -> bytes:
+        if isinstance(stored, bytes):
+            return stored
+        if isinstance(stored, _Gzipped):
+            return stored.unpack(self._load(stored.packed))
+        assert self._origin
+        return self._origin.fetch(stored)
+
+
+class _Gzipped(NamedTuple):
+    packed: Any
+    #: The name of the limit on its size.
+    limit: str
+    limits: Limits
+
+    def unpack(self, data: bytes) -> bytes:
+        pieces, room = [], getattr(self.limits, self.limit)
+        try:
+            with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+                while room >= 0 and (piece := file.read(MB // 16)):
+                    pieces.append(piece)
+                    room -= len(piece)
+        except (OSError, EOFError, zlib.error) as error:
+            raise BadSample("corrupt_gzip", f"a member cannot be unpacked: {error}") from None
+        if room < 0:
+            reason = self.limit.replace("bytes", "too_large")
+            raise BadSample(reason, self.limits.exceeded(self.limit, "a gzipped member unpacks to many bytes"))
+        return b"".join(pieces)
 
 
 class Record:

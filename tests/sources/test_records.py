@@ -24,7 +24,7 @@ def record_in(path, reading=None):
 def test_only_a_lookup_reads_a_member_and_only_once(tmp_path):
     reading = ReadContext()
     record = record_in(tmp_path / "0.tar", reading)
-    before, members = reading.bytes_fetched, record.read().renamed({"meta": ["info", "json", "txt"], "txt": ["none"]})
+    before, members = reading.bytes_fetched, record.read().changed({"meta": record.members["json"], "txt": None})
     assert ("jpg" in members, "png" in members, list(members)) == (True, False, ["jpg", "json", "meta"])
     assert members["meta"] == members["meta"] == MEMBERS["json"]
     assert reading.bytes_fetched - before == len(MEMBERS["json"])

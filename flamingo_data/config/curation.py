@@ -1,0 +1,208 @@
+"""The keys of a source that choose and change its samples."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Callable, Literal, Optional, Union
+
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, create_model
+from pydantic import Field as Constraints
+
+from flamingo_data import checks
+from flamingo_data.checks import Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.errors import ConfigError
+from flamingo_data.limits import Limits
+from flamingo_data.sources.curation import Curation
+from flamingo_data.sources.curation.conditions import Condition
+from flamingo_data.sources.curation.fields import KEY, Field
+from flamingo_data.sources.curation.probe import check_fields
+from flamingo_data.sources.curation.shelf import SideFiles
+from flamingo_data.sources.curation.side_files import Wanted
+from flamingo_data.sources.curation.steps import Lookup
+from flamingo_data.sources.patterns import expand_shards
+from flamingo_data.sources.source import Source
+from flamingo_data.stores.locations import has_wildcard, scheme_of
+
+
+def _choices(values: Any) -> list[Any]:
+    values = [getattr(value, "item", lambda value=value: value)() for value in _listed(values)]  # NumPy's, too.
+    kinds = {float if type(value) is int else type(value) for value in values}
+    if len(kinds) != 1 or not kinds <= {str, float, bool}:
+        raise ValueError(
+            f"must be all texts, all numbers, or true or false, not {values!r:.80}. "
+            "In YAML, put words such as no in quotes."
+        )
+    return sorted(set(values))
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (set, frozenset, range)) else checks.as_list(value)
+
+
+def _short_condition(value: Any) -> Any:
+    return value if isinstance(value, (Mapping, Model)) else {"in": _choices(value)}
+
+
+def _can_hold(condition: Any) -> Any:
+    tests = condition.model_dump(exclude_none=True)
+    if not tests.keys() - {"missing"}:
+        raise ValueError("tests nothing. Give it a test, such as {min: 0.3}.")
+    for low, high in (("min", "max"), ("above", "below"), ("min_length", "max_length")):
+        if low in tests and high in tests and tests[low] > tests[high]:
+            raise ValueError(f"has {low} above {high}, so no sample can pass.")
+    return condition
+
+
+_Suffix = Annotated[Text, AfterValidator(lambda suffix: suffix.lstrip(".").lower())]
+_Field = Annotated[Text, AfterValidator(lambda text: str(Field.parse(text)))]
+_Files = Union[PathText, Annotated[list[PathText], Constraints(min_length=1)]]
+_Missing = Literal["skip", "keep"]
+_Choices = Annotated[Any, AfterValidator(_choices), WithJsonSchema({"type": ["array", "string", "number", "boolean"]})]
+
+# `in` cannot be an attribute.
+_TESTS: dict[str, Any] = {
+    "min": (Optional[Number], option(None, "The least number that passes.")),
+    "max": (Optional[Number], option(None, "The greatest number that passes.")),
+    "above": (Optional[Number], option(None, "A number that the field must exceed.")),
+    "below": (Optional[Number], option(None, "A number that the field must stay under.")),
+    "in": (_Choices, option(None, "The values that pass.")),
+    "not_in": (_Choices, option(None, "The values that fail.")),
+    "min_length": (Optional[NonNegative], option(None, "The fewest characters of a text, or items of a list.")),
+    "max_length": (Optional[NonNegative], option(None, "The most characters of a text, or items of a list.")),
+    "missing": (Optional[_Missing], option(None, "Whether a sample without the field is skipped or kept.")),
+}
+ConditionConfig: Any = create_model("ConditionConfig", __base__=Model, **_TESTS)
+_Condition = Annotated[ConditionConfig, AfterValidator(_can_hold), BeforeValidator(_short_condition)]
+
+
+class _LookupConfig(Model):
+    column: Optional[Text] = option(None, "The file's column of keys; by default the one named like the field.")
+    field: _Field = option(KEY, "What is looked up; by default the sample's key.")
+
+    def lookup(self, files: SideFiles, missing: str, member: str = "") -> Lookup:
+        return Lookup(files.index(), Field.parse(self.field), missing == "keep", member)
+
+    @property
+    def key_columns(self) -> tuple[str, ...]:
+        member, path = Field.parse(self.field)
+        return (self.column,) if self.column else ("key", KEY) if member == KEY else ((member, *path)[-1], self.field)
+
+
+class KeyListConfig(_LookupConfig):
+    """A list of keys."""
+
+    file: _Files = Constraints(description="Text with a key on each line, a table, or a .npy file; one or several.")
+    missing: _Missing = option("skip", "Whether a sample without the field is skipped or kept.")
+
+
+class JoinConfig(_LookupConfig):
+    """A table with a row for each sample."""
+
+    table: _Files = Constraints(description="Parquet, CSV or JSONL; one file or several.")
+    name: _Suffix = option("join", "The member that a sample's row becomes.")
+    missing: _Missing = option("skip", "Whether a sample without a row is skipped or kept.")
+
+
+def _several(key: str) -> BeforeValidator:
+    """One or several, each a mapping or just its files. Plain names in a list are the parts of one."""
+
+    def expand(setting: Any) -> list[Any]:
+        settings = checks.as_list(setting)
+        if settings and all(isinstance(each, (str, os.PathLike)) for each in settings):
+            return [{key: settings}]
+        return [{key: each} if isinstance(each, (str, os.PathLike)) else each for each in settings]
+
+    return BeforeValidator(expand)
+
+
+class CurationConfig(Model):
+    """They act in this order."""
+
+    exclude: Annotated[list[KeyListConfig], _several("file")] = option([], "Lists of samples to leave out.")
+    include: Annotated[list[KeyListConfig], _several("file")] = option([], "Lists that a sample must be in.")
+    join: Annotated[list[JoinConfig], _several("table")] = option([], "Tables that add a row to each sample.")
+    members: dict[_Suffix, Union[_Field, list[_Field]]] = option(
+        {}, "Each suffix that the task asks for, to where it is found: {txt: [caption, 'json[alt]']}."
+    )
+    filter: Union[dict[Text, _Condition], Text, Object, None] = option(
+        None, "Each field, to what it must be: {'json[similarity]': {min: 0.3}}. Or a function, as module:name."
+    )
+    map: Union[Text, Object, None] = option(None, "A function from a Sample to a Sample or a Skip, as module:name.")
+
+    @property
+    def runs_code(self) -> bool:
+        """If so, there is no telling which fields are used."""
+        return self.map is not None or not (self.filter is None or isinstance(self.filter, dict))
+
+    def fields(self) -> list[Field]:
+        """The stored fields that these keys name."""
+        made = {KEY, *(join.name for join in self.join)}
+        return [field for field in self._named_fields() if field.member not in made]
+
+    def curation(self, shards: Source, limits: Limits, storage_options: Any, where: str) -> Curation:
+        """Index the lists and tables if need be, and check the fields against the data."""
+
+        def side_files(names: str | list[str], wanted: Wanted) -> SideFiles:
+            found = [each for name in checks.as_list(names) for each in _locations(name, limits, storage_options)]
+            return SideFiles(found, wanted, limits, storage_options)
+
+        def key_list(config: KeyListConfig) -> Lookup:
+            return config.lookup(side_files(config.file, Wanted(config.key_columns)), config.missing)
+
+        def table(config: JoinConfig) -> Lookup:
+            paths = [field.path for field in self._named_fields() if field.member == config.name]
+            columns = tuple(sorted({path[0] for path in paths if path}))
+            wanted = Wanted(config.key_columns, columns, self.runs_code or not paths or not all(paths))
+            return config.lookup(side_files(config.table, wanted), config.missing, config.name)
+
+        if len({join.name for join in self.join}) < len(self.join):
+            raise ConfigError(f"{where}.join has several tables of one name. Give each a name of its own.")
+        curation = Curation(
+            filter=None if isinstance(self.filter, dict) else _function(f"{where}.filter", self.filter),
+            map=_function(f"{where}.map", self.map),
+            conditions=self._conditions(),
+            aliases=self._aliases(),
+            exclude=list(map(key_list, self.exclude)),
+            include=list(map(key_list, self.include)),
+            joins=list(map(table, self.join)),
+        )
+        check_fields(curation, shards, limits, where)
+        return curation
+
+    def _aliases(self) -> dict[str, list[Field]]:
+        return {suffix: list(map(Field.parse, checks.as_list(names))) for suffix, names in self.members.items()}
+
+    def _conditions(self) -> list[Condition]:
+        conditions: dict[str, Any] = self.filter if isinstance(self.filter, dict) else {}
+        return [
+            Condition(Field.parse(checks.validate(_Field, name, "filter's key")), each.model_dump(exclude_none=True))
+            for name, each in conditions.items()
+        ]
+
+    def _named_fields(self) -> list[Field]:
+        """A filter's fields come by the names that they had before `members`."""
+        aliases = self._aliases()
+        fields = [Field.parse(each.field) for each in (*self.exclude, *self.include, *self.join)]
+        fields += [field for choices in aliases.values() for field in choices]
+        return fields + [each.field for each in self._conditions() if each.field.member not in aliases]
+
+
+def _locations(name: str, limits: Limits, storage_options: Any) -> list[str]:
+    if scheme_of(name) == "pipe":
+        raise ConfigError("A list or a table must be a file, here or in a store, and not a pipe.")
+    if has_wildcard(name) or "{" in name or name.endswith("/") or os.path.isdir(os.path.expanduser(name)):
+        return expand_shards(name, limits, storage_options)
+    return [os.path.abspath(os.path.expanduser(name.removeprefix("file://"))) if scheme_of(name) == "file" else name]
+
+
+def _function(where: str, setting: Any) -> Callable[[Any], Any] | None:
+    if isinstance(setting, str) and not all(part.isidentifier() for part in setting.replace(":", ".", 1).split(".")):
+        raise ConfigError(
+            f"{where} cannot be {setting!r}, since text is never evaluated. Name a function, as in my_module:keep, "
+            "or give a filter its conditions, as in {'json[similarity]': {min: 0.3}}."
+        )
+    function = checks.import_object(where, setting) if isinstance(setting, str) else setting
+    if function is not None and not callable(function):
+        raise ConfigError(f"{where} must be a function of a Sample, not {function!r:.60}.")
+    return function

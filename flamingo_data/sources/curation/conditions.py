@@ -1,0 +1,66 @@
+"""What a filter asks of one field."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from flamingo_data.errors import BadSample, Skip
+from flamingo_data.sources.curation.fields import Field, SampleFields
+
+_BOUNDS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
+_LENGTHS = {"min_length": operator.ge, "max_length": operator.le}
+_TRUTHS = {"true": True, "false": False}
+
+
+class Condition:
+    """`tests` is as in a config, such as `{"min": 0.3}`. All must hold."""
+
+    def __init__(self, field: Field, tests: Mapping[str, Any]) -> None:
+        self.field, self.tests = field, tests
+        self._reason = f"filter:{field}"
+        self._choices = {name: frozenset(tests[name]) for name in ("in", "not_in") if name in tests}
+
+    def check(self, sample: SampleFields) -> None:
+        """Raises the `Skip` of a sample that fails."""
+        if (value := sample.get(self.field)) is None:
+            if self.tests.get("missing") == "keep":
+                return
+            raise sample.missing(self.field)
+        for name, bound in self.tests.items():
+            if name != "missing" and not self._holds(name, bound, value):
+                raise Skip(self._reason, f"{value!r:.60} fails {name}")
+
+    def _holds(self, name: str, bound: Any, value: Any) -> bool:
+        if name in _BOUNDS:
+            return _BOUNDS[name](self._number(value), bound)
+        if name in _LENGTHS:
+            if not isinstance(value, (str, list, dict)):
+                raise self._wrong_type(value, "text or a list")
+            return _LENGTHS[name](len(value), bound)
+        return (self._like(bound[0], value) in self._choices[name]) == (name == "in")
+
+    def _like(self, example: Any, value: Any) -> Any:
+        """A value that could never equal the choices would pass `not_in` unnoticed, so it is refused."""
+        if isinstance(example, str):
+            if type(value) not in (str, int):
+                raise self._wrong_type(value, "text")
+            return str(value)
+        if not isinstance(example, bool):
+            return self._number(value)
+        if (truth := _TRUTHS.get(value.lower()) if isinstance(value, str) else value) not in (True, False):
+            raise self._wrong_type(value, "true or false (in YAML, put words such as no in quotes)")
+        return truth
+
+    def _number(self, value: Any) -> float:
+        """Whole members, and a CSV file's cells, hold their numbers as text."""
+        if isinstance(value, (int, float)):
+            return value
+        try:
+            return int(value) if isinstance(value, str) and value.isdecimal() else float(value)
+        except (TypeError, ValueError):
+            raise self._wrong_type(value, "a number") from None
+
+    def _wrong_type(self, value: Any, wanted: str) -> BadSample:
+        return BadSample(f"wrong_type:{self.field}", f"it is {value!r:.60}, and the filter compares it with {wanted}")

@@ -1,0 +1,90 @@
+"""Names for the parts of a sample, such as `json[caption]`, and their values."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import orjson
+
+from flamingo_data.errors import Skip
+from flamingo_data.limits import Limits
+from flamingo_data.sources.records import Members
+from flamingo_data.text.parsing import parse_json, parse_text
+
+KEY = "__key__"
+
+_FIELD = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
+_LISTED_DEPTH = 3
+
+
+class Field(NamedTuple):
+    member: str
+    #: Keys and list positions in the member's JSON.
+    path: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Field:
+        if not (match := _FIELD.fullmatch(text)):
+            raise ValueError(f"cannot be {text!r}. Name a member, as in 'txt', or a part of one, as in 'json[uid]'.")
+        steps = re.findall(r"\[(.*?)\]", match[2])
+        return cls(match[1].lstrip(".").lower(), tuple(step.strip("'\"") for step in steps))
+
+    def __str__(self) -> str:
+        return self.member + "".join(f"[{step}]" for step in self.path)
+
+
+class SampleFields:
+    """Reads one sample's fields, and parses no member twice."""
+
+    def __init__(self, key: str, members: Members, limits: Limits) -> None:
+        self.key, self.members, self._limits = key, members, limits
+        self._parsed: dict[bytes, Any] = {}
+
+    def get(self, field: Field) -> Any:
+        """None if it is absent or null. A whole member is text."""
+        if field.member not in self.members:
+            return self.key if field == (KEY, ()) else None
+        data = self.members[field.member]
+        if not field.path:
+            return parse_text(data, self._limits).strip()
+        if (value := self._parsed.get(data)) is None:
+            value = self._parsed[data] = parse_json(data, self._limits)
+        for step in field.path:
+            if isinstance(value, dict):
+                value = value.get(step)
+            elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
+                value = value[int(step)]
+            else:
+                return None
+        return value
+
+    def missing(self, field: Field) -> Skip:
+        return Skip(f"missing:{field}", f"its members are {', '.join(list(self.members)[:8])}")
+
+    def names(self, containers: set[str]) -> Iterator[str]:
+        """Every member, and the fields inside JSON members and `containers`."""
+        for suffix in self.members:
+            yield suffix
+            if suffix in containers or suffix.endswith("json"):
+                with suppress(Skip):
+                    yield from map(str, _inside(Field(suffix), parse_json(self.members[suffix], self._limits)))
+
+
+def _inside(field: Field, value: Any) -> Iterator[Field]:
+    parts = value if isinstance(value, Mapping) else {"0": value[0]} if value and isinstance(value, list) else {}
+    for step, part in parts.items():
+        if part is not None and len(field.path) < _LISTED_DEPTH:
+            yield (inner := Field(field.member, (*field.path, step)))
+            yield from _inside(inner, part)
+
+
+def as_member(value: Any) -> bytes:
+    """Bytes as they are, text as UTF-8, and anything else as JSON."""
+    if isinstance(value, (bytes, bytearray, memoryview)):
+        return value if isinstance(value, bytes) else bytes(value)
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)

@@ -1,0 +1,162 @@
+"""The keys of a list, and the rows of a table, in pieces of a size that any machine can hold."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError
+from flamingo_data.files import encoding_of
+from flamingo_data.limits import MB, Limits
+from flamingo_data.sources.tables import column_name, read_table
+
+_ROWS = 1 << 16
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_DATACOMP = np.dtype("u8,u8")
+
+
+class Wanted(NamedTuple):
+    """What to take from a file."""
+
+    #: The column of keys is the first of these that exists.
+    key_columns: tuple[str, ...]
+    #: A table's other columns. None for a list, whose only column also does for the keys.
+    columns: tuple[str, ...] | None = None
+    all_columns: bool = False
+
+
+class Piece(NamedTuple):
+    keys: list[bytes]
+    #: Whether the keys were stored as numbers, which have lost any zeros in front.
+    are_numbers: bool = False
+    #: For a table, each key's row as a line of JSON.
+    rows: Sequence[bytes] = ()
+
+
+def read_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
+    """`path` is the local file, which messages call `label`."""
+    with open(path, "rb") as file:
+        head = file.read(8)
+    if head.startswith(b"PAR1"):
+        return _parquet_pieces(path, label, wanted)
+    if wanted.columns is not None or label.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES):
+        return _table_pieces(path, label, wanted, limits)
+    return _array_pieces(path, label) if head.startswith(b"\x93NUMPY") else _text_pieces(path, label, head)
+
+
+def as_key(value: Any) -> bytes | None:
+    """None for what cannot be a key. `tar -C folder .` puts `./` before every key, which nobody lists."""
+    if isinstance(value, str):
+        return value.strip().removeprefix("./").encode(errors="surrogatepass")
+    if type(value) is int or (type(value) is float and value.is_integer() and abs(value) < 2**53):
+        return b"%d" % value
+    return value if isinstance(value, bytes) else None
+
+
+def _text_pieces(path: str, label: str, head: bytes) -> Iterator[Piece]:
+    try:
+        file: Any = gzip.open(path) if head.startswith(b"\x1f\x8b") else open(path, "rb")  # noqa: SIM115
+        with file, io.TextIOWrapper(file, encoding_of(file.peek(4)[:4])) as text:
+            while lines := (text.read(MB) + text.readline(MB)).encode():
+                if b"\0" in lines:
+                    raise UnicodeError("it holds NUL bytes")
+                keys = map(bytes.strip, (b"\n" + lines).replace(b"\n./", b"\n").split(b"\n"))
+                yield Piece(list(filter(None, keys)))
+    except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ConfigError(f"{label} is no list of keys ({error}). Save it as UTF-8, one key on each line.") from None
+
+
+def _array_pieces(path: str, label: str) -> Iterator[Piece]:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except ValueError as error:
+        raise ConfigError(f"{label} is cut short, or holds Python objects ({error}). Save it again.") from None
+    is_datacomp = [array.dtype[name] for name in array.dtype.names or ()] == [_DATACOMP[0]] * 2
+    if array.ndim != 1 or not (is_datacomp or array.dtype.kind in "iuSU" or not array.size):
+        raise ConfigError(
+            f"{label} holds {array.dtype} of shape {array.shape}. "
+            "Save one row of whole numbers or of texts, or DataComp's dtype 'u8,u8'."
+        )
+    for start in range(0, len(array), _ROWS):
+        part = array[start : start + _ROWS]
+        if is_datacomp:
+            yield Piece(part.astype(">u8,>u8").tobytes().hex(" ", 16).encode().split())
+        else:
+            yield _piece(label, part.tolist())
+
+
+def _parquet_pieces(path: str, label: str, wanted: Wanted) -> Iterator[Piece]:
+    arrow = checks.import_extra("pyarrow", "parquet", f"Reading {label}")
+    parquet = checks.import_extra("pyarrow.parquet", "parquet", f"Reading {label}")
+    try:
+        with parquet.ParquetFile(path, buffer_size=MB, pre_buffer=False) as file:
+            key, columns = _chosen(label, wanted, file.schema_arrow.names)
+            if wanted.all_columns:
+                columns = {
+                    each.name: each.name for each in file.schema_arrow if "binary" not in str(each.type)
+                } | columns
+            for batch in file.iter_batches(_ROWS // 8, columns=list({key, *columns.values()}), use_threads=False):
+                rows = None
+                if wanted.columns is not None:
+                    arrays = {name: batch[column] for name, column in columns.items()}
+                    rows = arrow.table(arrays).to_pylist() if arrays else [{}] * len(batch)
+                yield _piece(label, batch[key].to_pylist(), rows)
+    except (arrow.ArrowException, OSError) as error:
+        raise ConfigError(f"{label} is not a whole Parquet file ({error}). Copy it again.") from None
+    finally:
+        arrow.default_memory_pool().release_unused()
+
+
+def _table_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
+    table, names = read_table(path, limits=limits), dict[str, None]()
+    while rows := list(islice(table, _ROWS // 8)):
+        names.update((name, None) for row in rows for name in row)  # JSON's records may leave out what is null.
+        key, columns = _chosen(label, wanted, list(names))
+        if wanted.all_columns:
+            columns = {name: name for name in names} | columns
+        kept = [{name: row.get(column) for name, column in columns.items()} for row in rows]
+        yield _piece(label, [row.get(key) for row in rows], None if wanted.columns is None else kept)
+
+
+def _chosen(label: str, wanted: Wanted, names: list[str]) -> tuple[str, dict[str, str]]:
+    """The file's names for the column of keys, and for each other one that is wanted."""
+    own = {column_name(name): name for name in names}
+
+    def find(*choices: str) -> str:
+        for choice in choices:
+            if found := choice if choice in names else own.get(column_name(choice)):
+                return found
+        raise ConfigError(f"{label} has no column {choices[0]!r}. {checks.suggestion(choices[0], names)}")
+
+    is_plain_list = wanted.columns is None and len(names) == 1 and len(wanted.key_columns) > 1
+    return names[0] if is_plain_list else find(*wanted.key_columns), {name: find(name) for name in wanted.columns or ()}
+
+
+def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piece:
+    """A row without a key matches no sample, so it is left out."""
+    if None in values or "" in values:
+        rows = rows and [row for row, value in zip(rows, values) if value not in (None, "")]
+        values = [value for value in values if value not in (None, "")]
+    keys: list[Any] = list(map(as_key, values))
+    if None in keys:
+        raise ConfigError(f"{label} has the key {values[keys.index(None)]!r:.60}. Keys are texts or whole numbers.")
+    try:
+        lines = [orjson.dumps(row, _as_text, orjson.OPT_APPEND_NEWLINE) for row in rows or ()]
+    except orjson.JSONEncodeError as error:
+        raise ConfigError(f"{label} cannot be joined ({error}). Use its texts, numbers, lists and structs.") from None
+    return Piece(keys, bool(values) and not isinstance(values[0], (str, bytes)), lines)
+
+
+def _as_text(value: Any) -> str:
+    """For decimals and times."""
+    if isinstance(value, bytes):
+        raise TypeError
+    return str(value)

@@ -1,0 +1,140 @@
+"""A source's curation, step by step. Each step sees what those before it made of the sample."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple, Protocol
+
+import orjson
+
+from flamingo_data.digests import digest
+from flamingo_data.errors import BadSample, Skip
+from flamingo_data.limits import Limits
+from flamingo_data.sources.curation.conditions import Condition
+from flamingo_data.sources.curation.fields import Field, SampleFields, as_member
+from flamingo_data.sources.curation.index import Index
+from flamingo_data.sources.curation.side_files import as_key
+from flamingo_data.sources.records import Members, Record
+
+_MOST_SPELLED_OUT = 200
+
+
+class Step(Protocol):
+    def __call__(self, sample: SampleFields) -> None:
+        """Raise a `Skip`, or change `sample.members`, or neither."""
+
+
+class Lookup(NamedTuple):
+    """A list or a table, and the field of a sample that is looked for in it."""
+
+    index: Index
+    field: Field
+    #: Whether a sample without the field, or without a row, goes on.
+    keeps_missing: bool = False
+    #: The member that a table's row becomes.
+    member: str = ""
+
+    def exclude(self, sample: SampleFields) -> None:
+        if (key := self._key(sample)) is not None and self.index.find(key) is not None:
+            raise Skip("excluded")
+
+    def include(self, sample: SampleFields) -> None:
+        if (key := self._key(sample)) is not None and self.index.find(key) is None:
+            raise Skip("not_included", f"the list lacks {key!r:.80}; its keys look like {self.index.example!r}")
+
+    def join(self, sample: SampleFields) -> None:
+        key = self._key(sample)
+        row = None if key is None else self.index.find(key)
+        if row is None and not self.keeps_missing:
+            raise Skip("not_joined", f"the table lacks {key!r:.80}; its keys look like {self.index.example!r}")
+        sample.members = sample.members.changed({self.member: row})
+
+    def _key(self, sample: SampleFields) -> bytes | None:
+        if (value := sample.get(self.field)) is None:
+            if self.keeps_missing:
+                return None
+            raise sample.missing(self.field)
+        if (key := as_key(value)) is None:
+            raise BadSample(f"wrong_type:{self.field}", f"it is {value!r:.60}, and a key is text or a whole number")
+        return key
+
+
+@dataclass(frozen=True)
+class Curation:
+    """It holds no changing state, and can be pickled if its functions can."""
+
+    exclude: Sequence[Lookup] = ()
+    include: Sequence[Lookup] = ()
+    joins: Sequence[Lookup] = ()
+    #: The suffix that the task asks for, to the fields that may stand for it.
+    aliases: Mapping[str, Sequence[Field]] = field(default_factory=dict)
+    conditions: Sequence[Condition] = ()
+    #: The user's functions of a `Sample`, which `run_task` calls after the rest.
+    filter: Callable[[Any], Any] | None = None
+    map: Callable[[Any], Any] | None = None
+
+    def apply(self, record: Record, limits: Limits) -> Members:
+        """The members that the record has once it is curated. Raises the `Skip` of one that is removed."""
+        members = record.read().unpacking(limits)
+        if not self.steps:
+            return members
+        sample = SampleFields(record.key, members, limits)
+        for step in self.steps:
+            step(sample)
+        return sample.members
+
+    @functools.cached_property
+    def steps(self) -> list[Step]:
+        return [step for step, _ in self.steps_and_fields()]
+
+    def steps_and_fields(self) -> Iterator[tuple[Step, Sequence[Field]]]:
+        """In order, each with the fields that some sample must have."""
+        yield from ((each.exclude, [each.field]) for each in self.exclude)
+        yield from ((each.include, [each.field]) for each in self.include)
+        yield from ((each.join, [each.field]) for each in self.joins)
+        if self.aliases:  # Plain suffixes are alternatives, of which a source may well have only one.
+            yield functools.partial(_rename, self.aliases), [f for fs in self.aliases.values() for f in fs if f.path]
+        yield from ((each.check, [each.field]) for each in self.conditions)
+
+    @property
+    def members(self) -> dict[str, list[str]]:
+        return {suffix: list(map(str, fields)) for suffix, fields in self.aliases.items()}
+
+    def fingerprint(self) -> dict[str, Any]:
+        """What must not change unnoticed at a resume, as plain data. But for `members`, only what is set."""
+        lookups = {"exclude": self.exclude, "include": self.include, "join": self.joins}
+        fields: dict[str, Any] = {
+            key: [[each.index.digest, str(each.field), each.keeps_missing, each.member] for each in value]
+            for key, value in lookups.items()
+        }
+        tests = {str(each.field): _brief(each.tests) for each in self.conditions}
+        fields.update(filter=tests or _name(self.filter), map=_name(self.map))
+        return {"members": self.members or None, **{key: value for key, value in fields.items() if value}}
+
+
+def _rename(aliases: Mapping[str, Sequence[Field]], sample: SampleFields) -> None:
+    def first(fields: Sequence[Field]) -> Any:
+        for each in fields:
+            if not each.path and each.member in sample.members:
+                return sample.members.stored[each.member]  # Unread.
+            if (value := sample.get(each)) is not None:
+                return as_member(value)
+        return None
+
+    sample.members = sample.members.changed({suffix: first(fields) for suffix, fields in aliases.items()})
+
+
+def _brief(tests: Mapping[str, Any]) -> Any:
+    text = repr(sorted(tests.items()))
+    return dict(tests) if len(text) <= _MOST_SPELLED_OUT else digest(text)
+
+
+def _name(function: Any) -> str | None:
+    """The same in every process, which `repr` is not."""
+    if isinstance(function, functools.partial):
+        arguments = orjson.dumps([function.args, function.keywords], _name, orjson.OPT_NON_STR_KEYS)
+        return f"{_name(function.func)}({digest(arguments)})"
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return None if function is None else f"{getattr(named, '__module__', '')}:{named.__qualname__}"
