@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Callable, NamedTuple, TypeVar, cast
 
 from PIL import Image
@@ -16,6 +17,7 @@ from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import decode_image
 from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Normalization
+from flamingo_data.media.seeding import DrawingFrom, seeded_generators
 from flamingo_data.randomness import uniform
 from flamingo_data.sources.curation import Curation
 from flamingo_data.sources.curation.fields import Field, as_member
@@ -91,6 +93,10 @@ class Sample(Mapping[str, bytes]):
 
     def choose(self, options: Sequence[T], purpose: str, number: int = 0) -> T:
         return options[int(self.random(purpose, number) * len(options))]
+
+    def seeded(self) -> AbstractContextManager[None]:
+        """Within it, the generators of Python, NumPy and torch follow from this sample. For use in `prepare`."""
+        return seeded_generators()
 
     def note(self, what: str) -> None:
         """Count something that was lost from a sample that is still used, such as one corrupt image of several."""
@@ -289,7 +295,8 @@ def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
 def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample, who: str = "The task or image processor") -> Any:
     """Run a task's step on behalf of `sample`. Return its result, its `Skip`, or the error to raise for it."""
     try:
-        result = step(argument)
+        with DrawingFrom(sample.random):
+            result = step(argument)
         if result is None:
             raise TypeError("the task returned None; return an example, or Skip('reason')")
     except Skip as skip:
