@@ -24,7 +24,8 @@ class TaskContext:
     split_documents: bool = False
     #: A Hugging Face processor, which brings the tokenizer and the image processor.
     processor: Any = None
-    #: The most image patches in a packed row.
+    #: The tokens and the image patches in a packed row, if the config gives them.
+    row_tokens: int | None = None
     row_patches: int | None = None
 
     def __post_init__(self) -> None:
