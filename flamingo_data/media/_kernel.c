@@ -29,10 +29,15 @@ typedef struct {
     int16_t *weights; /* `taps` for each output */
 } Axis;
 
+enum { BILINEAR, BICUBIC, LANCZOS };
+
+static double sinc(double x) { return x == 0.0 ? 1.0 : sin(Py_MATH_PI * x) / (Py_MATH_PI * x); }
+
 static double filter(double x, int cubic) {
     const double a = -0.5;
     x = fabs(x);
-    if (!cubic) return x < 1.0 ? 1.0 - x : 0.0;
+    if (cubic == LANCZOS) return x < 3.0 ? sinc(x) * sinc(x / 3) : 0.0;
+    if (cubic == BILINEAR) return x < 1.0 ? 1.0 - x : 0.0;
     if (x < 1.0) return ((a + 2) * x - (a + 3)) * x * x + 1;
     return x < 2.0 ? ((a * x - 5 * a) * x + 8 * a) * x - 4 * a : 0.0;
 }
@@ -41,7 +46,7 @@ static double filter(double x, int cubic) {
 static int plan_axis(Axis *axis, Py_ssize_t size, Py_ssize_t resized, Py_ssize_t start, Py_ssize_t count, int cubic,
                      int flip) {
     const double scale = (double)size / resized, shrink = scale >= 1.0 ? 1.0 / scale : 1.0;
-    const double support = (cubic ? 2.0 : 1.0) * (scale >= 1.0 ? scale : 1.0);
+    const double support = (cubic + 1.0) * (scale >= 1.0 ? scale : 1.0);
     const Py_ssize_t most_taps = (Py_ssize_t)ceil(support) * 2 + 2, padded = ROUND_UP(count, VECTOR);
     double *exact = calloc((count + 1) * most_taps, sizeof(double)), largest = 0.0;
     *axis = (Axis){.count = count, .lowest = size};
@@ -263,10 +268,10 @@ static int resize_image(const uint8_t *in, Py_ssize_t height, Py_ssize_t width, 
 static PyObject *resize(PyObject *module, PyObject *args) {
     Py_buffer in, out;
     int height, width, new_height, new_width, top, left, out_height, out_width, cubic, flip, done = 0;
-    if (!PyArg_ParseTuple(args, "y*(ii)(ii)(iiii)ppw*", &in, &height, &width, &new_height, &new_width, &top, &left,
+    if (!PyArg_ParseTuple(args, "y*(ii)(ii)(iiii)ipw*", &in, &height, &width, &new_height, &new_width, &top, &left,
                           &out_height, &out_width, &cubic, &flip, &out))
         return NULL;
-    const int valid = height > 0 && width > 0 && out_height > 0 && out_width > 0 && top >= 0 && left >= 0 &&
+    const int valid = cubic >= BILINEAR && cubic <= LANCZOS && height > 0 && width > 0 && out_height > 0 && out_width > 0 && top >= 0 && left >= 0 &&
                       (int64_t)top + out_height <= new_height && (int64_t)left + out_width <= new_width &&
                       (uint64_t)in.len == (uint64_t)height * width * CHANNELS &&
                       (uint64_t)out.len == (uint64_t)out_height * out_width * CHANNELS;

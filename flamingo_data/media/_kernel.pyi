@@ -6,7 +6,7 @@ def resize(
     size: Sequence[int],
     resized: Sequence[int],
     crop: Sequence[int],
-    cubic: bool,
+    filter: int,
     flip: bool,
     out: Any,
     /,

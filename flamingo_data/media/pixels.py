@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -17,6 +17,10 @@ try:
 except ImportError:
     kernel = None  # type: ignore[assignment]
 
+Filter = Literal["bilinear", "bicubic", "lanczos"]
+#: In the order of the kernel's numbers for them.
+FILTERS = get_args(Filter)
+
 
 class Crop(NamedTuple):
     top: int
@@ -25,19 +29,66 @@ class Crop(NamedTuple):
     width: int
 
 
+class View(NamedTuple):
+    """What is made of an image: `box` of it is resized to `size`, and `crop` of that is kept and flipped."""
+
+    box: Crop
+    size: tuple[int, int]
+    crop: Crop
+    filter: Filter = "bicubic"
+    flip: bool = False
+    upside_down: bool = False
+
+    def of(self, pixels: Pixels) -> Pixels:
+        """From (H, W, 3) to (3, h, w)."""
+        out = resize(pixels, self.size, self.crop, box=self.box, filter=self.filter, flip=self.flip)
+        return out[:, ::-1].copy() if self.upside_down else out
+
+
 def resize(
-    pixels: Pixels, size: tuple[int, int], crop: Crop | None = None, *, cubic: bool = True, flip: bool = False
+    pixels: Pixels,
+    size: tuple[int, int],
+    crop: Crop | None = None,
+    *,
+    box: Crop | None = None,
+    filter: Filter = "bicubic",
+    flip: bool = False,
+    cubic: bool = True,
 ) -> Pixels:
-    """Resize (H, W, 3) pixels to `size` with antialiasing, crop the result, and return it as (3, h, w)."""
+    """Resize `box` of (H, W, 3) pixels to `size` with antialiasing, crop the result, and return it as (3, h, w)."""
+    filter = filter if cubic else "bilinear"
+    if box:
+        pixels = pixels[box.top : box.top + box.height, box.left : box.left + box.width]
     top, left, height, width = crop = crop or Crop(0, 0, *size)
     if kernel is not None:
         out = np.empty((3, height, width), np.uint8)
-        kernel.resize(np.ascontiguousarray(pixels), pixels.shape[:2], size, crop, cubic, flip, out)
+        kernel.resize(np.ascontiguousarray(pixels), pixels.shape[:2], size, crop, FILTERS.index(filter), flip, out)
         return out
-    image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
-    image = torch.nn.functional.interpolate(image, size, mode="bicubic" if cubic else "bilinear", antialias=True)
-    image = image[0, :, top : top + height, left : left + width]
+    if filter == "lanczos":
+        image = torch.from_numpy(_lanczos(_lanczos(pixels.swapaxes(0, 1), size[1]).swapaxes(0, 1), size[0]))
+        image = image.permute(2, 0, 1)
+    else:
+        image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+        image = torch.nn.functional.interpolate(image, size, mode=filter, antialias=True)[0]
+    image = image[:, top : top + height, left : left + width]
     return (image.flip(-1) if flip else image).contiguous().numpy()
+
+
+def _lanczos(pixels: Pixels, count: int) -> Pixels:
+    """Resize the first axis in the kernel's arithmetic. torch lacks this filter."""
+    scale = len(pixels) / count
+    stretch = max(scale, 1.0)
+    centres = scale * (np.arange(count)[:, None] + 0.5)
+    taps = np.maximum((centres - 3 * stretch + 0.5).astype(int), 0) + np.arange(2 * int(np.ceil(3 * stretch)) + 1)
+    distances = (taps - centres + 0.5) * (1 / stretch)
+    exact = np.sinc(distances) * np.sinc(distances / 3) * (np.abs(distances) < 3) * (taps < len(pixels))
+    exact /= exact.sum(axis=1, keepdims=True)
+    bits = max(bits for bits in range(23) if int(0.5 + exact.max() * 2**bits) < 2**15)
+    weights = np.trunc(exact * 2**bits + np.copysign(0.5, exact)).astype(np.int32)
+    sums = np.full((count, *pixels.shape[1:]), 1 << (bits - 1), np.int32)
+    for rows, weight in zip(taps.T, weights.T):
+        sums += pixels.take(rows, axis=0, mode="clip") * weight[:, None, None]
+    return (sums >> bits).clip(0, 255).astype(np.uint8)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,30 @@
-"""Recognises the usual image processors: resize, centre crop, to tensor, normalise."""
+"""Recognises the usual image processors: resize, crop, flip, to tensor, normalise."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from flamingo_data.media.crops import RandomArea, RandomPlace, anywhere, draws
 from flamingo_data.media.decoding import to_rgb
-from flamingo_data.media.pixels import Crop, Normalization, resize
+from flamingo_data.media.pixels import Crop, Filter, Normalization, View
+from flamingo_data.media.seeding import next_seed
 
 CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 
 _IS_CUBIC = {"bicubic": True, 3: True, "bilinear": False, 2: False}  # By torchvision's names and Pillow's numbers.
-_TO_TENSOR = ("ToTensor", "MaybeToTensor")
+_TO_TENSOR = ("ToTensor", "MaybeToTensor", "ToDtype", "ConvertImageDtype")
+_FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 _TO_RGB = ("_convert_to_rgb", "_convert_image_to_rgb", "MaybeConvertMode", "RGB")
+_WITHOUT_EFFECT = (*_TO_RGB, "ToImage", "PILToTensor", "ToPureTensor")
+_USUAL_STEPS = re.compile("(Resize( CenterCrop| RandomCrop)?|RandomResizedCrop|RandomCrop) ToTensor( Normalize)?")
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,37 @@ class Recipe:
     #: Whether a call leaves out the normalisation.
     uint8: bool = False
 
+    #: Chooses the part of the image that is resized; by default, all of it.
+    region: RandomArea | RandomPlace | None = None
+    #: Whether `crop` lies anywhere, instead of in the centre.
+    random_crop: bool = False
+    #: The probabilities of a horizontal and a vertical flip.
+    flips: tuple[float, float] = (0.0, 0.0)
+
+    @property
+    def filter(self) -> Filter:
+        return "bicubic" if self.cubic else "bilinear"
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.region or self.random_crop or any(self.flips))
+
     def __call__(self, image: Image.Image) -> torch.Tensor:
         """As an image processor of its own: (3, H, W)."""
-        size, crop = self.geometry(image.height, image.width)
-        pixels = torch.from_numpy(resize(np.asarray(to_rgb(image)), size, crop, cubic=self.cubic))
+        pixels = torch.from_numpy(self.view(image.height, image.width).of(np.asarray(to_rgb(image))))
         return pixels if self.uint8 else self.normalization(pixels)
+
+    def view(self, height: int, width: int, flip: bool = False) -> View:
+        """What becomes of an image of this size. A random recipe draws it from the current sample's seed."""
+        box = Crop(0, 0, height, width)
+        if not self.is_random:
+            return View(box, *self.geometry(height, width), self.filter, flip)
+        draw = draws(next_seed()).__next__
+        mirrored, upside_down = draw() < self.flips[0], draw() < self.flips[1]
+        box = self.region.box(height, width, draw) if self.region else box
+        size, crop = self.geometry(box.height, box.width)
+        crop = anywhere(crop[2:], size, draw) if self.random_crop else crop
+        return View(box, size, crop, self.filter, flip != mirrored, upside_down)
 
     def geometry(self, height: int, width: int) -> tuple[tuple[int, int], Crop]:
         """The size that an image is resized to, and the part of that which is kept."""
@@ -55,7 +88,7 @@ class Recipe:
 def recognise(processor: Any) -> Recipe | None:
     """What `processor` claims to do, if it is of a known kind. The claim still needs checking."""
     try:
-        recipe = _from_transformers(processor) if is_from_transformers(processor) else _from_steps(processor.transforms)
+        recipe = _from_transformers(processor) if is_from_transformers(processor) else _from_steps(processor)
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
     if recipe is None:
@@ -69,20 +102,63 @@ def is_from_transformers(processor: Any) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in type(processor).__mro__)
 
 
-def _from_steps(transforms: Any) -> Recipe | None:
-    named = [(getattr(step, "__name__", type(step).__name__), step) for step in transforms]
-    steps = [("ToTensor" if name in _TO_TENSOR else name, step) for name, step in named if name not in _TO_RGB]
-    names, by_name = [name for name, _ in steps], dict(steps)
-    usual = [name for name in ("Resize", "CenterCrop", "ToTensor", "Normalize") if name in by_name]
-    if names != usual or "ToTensor" not in names or by_name["Resize"].max_size is not None:
+def pinned(processor: Any, view: View) -> Any:
+    """A recognised random processor with the draws of `view` in place of its own, so that the two can be compared."""
+    from torchvision.transforms import Compose
+    from torchvision.transforms import functional as tv
+
+    steps = []
+    for step in processor.transforms:
+        if _name(step) == "RandomResizedCrop":
+            resizing = {"size": step.size, "interpolation": tv.InterpolationMode(_filter_name(step)), "antialias": True}
+            steps.append(partial(tv.resized_crop, **view.box._asdict(), **resizing))
+        elif _name(step) == "RandomCrop":
+            steps.append(partial(tv.crop, **(view.crop if "Resize" in map(_name, steps) else view.box)._asdict()))
+        elif _name(step) not in _FLIPS:
+            steps.append(step)
+    return Compose(steps + [tv.hflip] * view.flip + [tv.vflip] * view.upside_down)
+
+
+def _name(step: Any) -> str:
+    name = getattr(step, "__name__", type(step).__name__)
+    return "ToTensor" if name in _TO_TENSOR else name
+
+
+def _filter_name(step: Any) -> str:
+    return "bicubic" if _IS_CUBIC[getattr(step.interpolation, "value", step.interpolation)] else "bilinear"
+
+
+def _from_steps(processor: Any) -> Recipe | None:
+    steps = [step for step in processor.transforms if _name(step) not in _WITHOUT_EFFECT]
+    by_name = {_name(step): step for step in steps}
+    # No probe can check a distribution, so random steps are only taken from torchvision itself.
+    random = [step for name, step in by_name.items() if name.startswith("Random")]
+    if random and not all(type(step).__module__.startswith("torchvision.") for step in (processor, *random)):
         return None
-    scale, crop, normalize = by_name["Resize"], by_name.get("CenterCrop"), by_name.get("Normalize")
-    size = [scale.size] if isinstance(scale.size, int) else list(scale.size)
-    return Recipe(
-        size=size[0] if len(size) == 1 else (size[0], size[1]),
+    names = " ".join(name for name in by_name if name not in _FLIPS)
+    if len(by_name) < len(steps) or not _USUAL_STEPS.fullmatch(names):
+        return None
+    scale = by_name.get("Resize") or by_name.get("RandomResizedCrop")
+    crop, normalize = by_name.get("CenterCrop") or by_name.get("RandomCrop"), by_name.get("Normalize")
+    if getattr(scale, "antialias", True) is False or getattr(scale, "max_size", None):
+        return None
+    if getattr(crop, "padding", None) or getattr(crop, "pad_if_needed", False):
+        return None
+    horizontal, vertical = (float(by_name[name].p) if name in by_name else 0.0 for name in _FLIPS)
+    recipe = Recipe(
         crop=(crop.size[0], crop.size[1]) if crop else None,
-        cubic=_IS_CUBIC[getattr(scale.interpolation, "value", scale.interpolation)],
         normalization=_normalization(normalize.mean, normalize.std) if normalize else Normalization(),
+        flips=(horizontal, vertical),
+    )
+    if scale is None:
+        return recipe.crop and replace(recipe, size=recipe.crop, region=RandomPlace(recipe.crop))
+    size = [scale.size] if isinstance(scale.size, int) else list(scale.size)
+    return replace(
+        recipe,
+        size=size[0] if len(size) == 1 else (size[0], size[1]),
+        cubic=_filter_name(scale) == "bicubic",
+        region=None if "Resize" in by_name else RandomArea(tuple(scale.scale), tuple(scale.ratio)),
+        random_crop="RandomCrop" in by_name,
     )
 
 

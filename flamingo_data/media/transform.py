@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, Callable, Optional
 
 import numpy as np
@@ -15,9 +17,11 @@ from PIL import Image
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
-from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_sized, plain_jpeg_size
-from flamingo_data.media.pixels import Crop, Normalization, resize
-from flamingo_data.media.recipes import Recipe, is_from_transformers, recognise
+from flamingo_data.media.crops import RandomPlace
+from flamingo_data.media.decoding import Bytes, Pixels, decode_sized, plain_jpeg_size
+from flamingo_data.media.pixels import Crop, Normalization, View
+from flamingo_data.media.recipes import Recipe, is_from_transformers, pinned, recognise
+from flamingo_data.media.seeding import DrawingFrom, is_random, seeded_generators
 from flamingo_data.randomness import permutation
 
 logger = logging.getLogger("flamingo_data")
@@ -29,6 +33,19 @@ Slots = Sequence[Optional[Processed]]
 _MOST_GREY_LEVELS_APART = 2.01
 # Larger and smaller than the usual sizes, with odd margins on either side.
 _PROBE_SIZES = ((251, 340), (398, 263), (97, 120), (240, 243))
+
+_checking = ContextVar("checking", default=False)
+is_checking = _checking.get
+
+
+@contextmanager
+def checking_only() -> Iterator[None]:
+    """For batches that nobody will see: on this thread, fused images are judged as ever, but come out black."""
+    token = _checking.set(True)
+    try:
+        yield
+    finally:
+        _checking.reset(token)
 
 
 class ImageTransform:
@@ -43,12 +60,14 @@ class ImageTransform:
         if not self.recipe and (uint8 or fast_decode):
             raise ConfigError(
                 f"{'uint8_images' if uint8 else 'fast_decode'} needs an image processor that only resizes, "
-                "centre-crops and normalises, such as open_clip's. Use one of that kind, or turn the option off."
+                "crops, flips and normalises, such as open_clip's. Use one of that kind, or turn the option off."
             )
         # Twice the target leaves the antialiasing filter something to work on.
         self.least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
+        #: Whether the processor draws from the process's generators, so that only one thread at a time can call it.
+        self.takes_turns = not self.recipe and is_random(partial(_call, processor), *map(_probe, _PROBE_SIZES))
         with _probing():
-            probe = self.apply(_probe(*_PROBE_SIZES[0]))
+            probe = self.probe(_probe(_beyond(self.recipe, _PROBE_SIZES[0])))
         if probe.ndim < 3 or probe.shape[-3] not in (1, 3, 4):
             raise ConfigError(
                 f"The image processor must return (channels, height, width), not the shape {probe.shape}. "
@@ -63,24 +82,31 @@ class ImageTransform:
     def plan(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
         """`load` in two steps: reading the header, and then the work on pixels."""
         size = plain_jpeg_size(data, limits)
-        geometry = self.recipe.geometry(*size) if self.recipe and size else None
+        if self.recipe and size:
+            return partial(self._load_plain, data, size, limits, self.recipe.view(*size, flip))
+        return lambda: self.apply(decode_sized(data, size, limits, 0).pixels, flip)
 
-        def load() -> Processed:
-            image = decode_sized(data, size, limits, self.least_side)
-            return self._apply(image, flip, geometry if image[1:] == size else None)
-
-        return load
+    def _load_plain(self, data: Bytes, size: tuple[int, int], limits: Limits, view: View) -> Processed:
+        # A small box of the image needs more of its resolution.
+        least_side = -(-self.least_side * min(size) // min(view.box[2:]))
+        pixels = decode_sized(data, size, limits, 1 if is_checking() else least_side).pixels
+        return self._finished(pixels, view._replace(box=_scaled(view.box, size, pixels.shape)))
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""
-        return self._apply(Decoded(pixels, *pixels.shape[:2]), flip)
+        return self._finished(pixels, self.recipe and self.recipe.view(len(pixels), pixels.shape[1], flip), flip)
 
-    def _apply(self, image: Decoded, flip: bool, geometry: tuple[tuple[int, int], Crop] | None = None) -> Processed:
-        if self.recipe:
-            size, crop = geometry or self.recipe.geometry(image.height, image.width)
-            return resize(image.pixels, size, crop, cubic=self.recipe.cubic, flip=flip)
-        result = _call(self._processor, image.pixels)
-        return np.ascontiguousarray(result[..., ::-1] if flip else result)
+    def probe(self, pixels: Pixels) -> Processed:
+        """`apply`, for an image that belongs to no sample."""
+        with DrawingFrom():
+            return self.apply(pixels)
+
+    def _finished(self, pixels: Pixels, view: View | None, flip: bool = False) -> Processed:
+        if view:
+            return np.zeros((3, *view.crop[2:]), np.uint8) if is_checking() else view.of(pixels)
+        # The image is flipped and not the result, which may be tiles.
+        with seeded_generators() if self.takes_turns else nullcontext():
+            return np.ascontiguousarray(_call(self._processor, pixels[:, ::-1] if flip else pixels))
 
     def batch(self, slots: Slots, leading_shape: Sequence[int] = ()) -> Deferred:
         """Images as one (N, 3, H, W) or (*leading_shape, 3, H, W) tensor. Zeros fill each None, and pad the smaller."""
@@ -91,6 +117,12 @@ class ImageTransform:
         """`batch`, at once."""
         deferred = self.batch(slots)
         return deferred.function(BufferPool(), *deferred.arguments)
+
+
+def _scaled(box: Crop, size: tuple[int, int], reduced: tuple[int, ...]) -> Crop:
+    """Where `box` lies in the image when that is decoded at a reduced size."""
+    top, left, height, width = (value * reduced[axis % 2] // size[axis % 2] for axis, value in enumerate(box))
+    return Crop(top, left, height, width)
 
 
 def _stack(
@@ -138,7 +170,7 @@ def _checked_recipe(processor: Any) -> Recipe | None:
         raise ConfigError(f"image_processor must be a callable from a PIL image to a tensor, not {processor!r}.")
     recipe = recognise(processor)
     with _probing():
-        if recipe and all(_agrees(recipe, processor, _probe(*size)) for size in _PROBE_SIZES):
+        if recipe and all(_agrees(recipe, processor, size) for size in _PROBE_SIZES):
             return recipe
     logger.info("The image processor is not a plain resize, crop and normalise, so it is called as it is.")
     return None
@@ -147,23 +179,32 @@ def _checked_recipe(processor: Any) -> Recipe | None:
 @contextmanager
 def _probing() -> Iterator[None]:
     try:
-        yield
+        with DrawingFrom(), seeded_generators():
+            yield
     except ConfigError:
         raise
     except Exception as error:
         raise ConfigError(f"The image processor fails on an RGB PIL image: {type(error).__name__}: {error}") from error
 
 
-def _agrees(recipe: Recipe, processor: Any, pixels: Pixels) -> bool:
-    theirs = _call(processor, pixels)
-    ours = recipe(Image.fromarray(pixels)).numpy()
+def _agrees(recipe: Recipe, processor: Any, size: tuple[int, int]) -> bool:
+    pixels = _probe(_beyond(recipe, size))
+    view = recipe.view(*pixels.shape[:2])
+    theirs = _call(pinned(processor, view) if recipe.is_random else processor, pixels)
+    ours = recipe.normalization(torch.from_numpy(view.of(pixels))).numpy()
     if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
         return False
     grey_levels = np.abs(theirs - ours).max(axis=(1, 2)) * 255 * np.array(recipe.normalization.std)
     return bool(grey_levels.max() <= _MOST_GREY_LEVELS_APART)
 
 
-def _probe(height: int, width: int) -> Pixels:
+def _beyond(recipe: Recipe | None, size: tuple[int, int]) -> tuple[int, int]:
+    """A probe's size, with room for a crop that no resize comes before."""
+    height, width = recipe.region.size if recipe and isinstance(recipe.region, RandomPlace) else (0, 0)
+    return size[0] + height, size[1] + width
+
+
+def _probe(size: tuple[int, int]) -> Pixels:
     """Noise, in which a shift by one pixel or another filter shows."""
     tile = (permutation(61 * 67 * 3, "probe") % 256).astype(np.uint8).reshape(61, 67, 3)
-    return np.ascontiguousarray(np.tile(tile, (7, 6, 1))[:height, :width])
+    return np.ascontiguousarray(np.tile(tile, (size[0] // 61 + 1, size[1] // 67 + 1, 1))[: size[0], : size[1]])

@@ -48,12 +48,7 @@ class CaptionTask(TokenTask):
         ]
 
     def _text(self, sample: Sample) -> str:
-        data = sample.member(["txt"], "no_caption")
-        sample.find(IMAGE_SUFFIXES, "no_image")
-        caption = self.encoder.clean(parse_text(data, sample.limits)).strip()
-        if not caption:
-            raise Skip("empty_caption")
-        return self.format.caption(caption)
+        return self.format.caption(read_caption(sample, self.encoder.clean))
 
     def _settled(self, sample: Sample, ids: list[int]) -> _Settled:
         self.format.count_images(ids, 1)
@@ -66,12 +61,26 @@ class CaptionTask(TokenTask):
         return {"type": "caption", "max_tokens": self.max_tokens, "flip_probability": self.flip_probability}
 
     def advice(self, skipped: Mapping[str, int]) -> str:
-        if "no_caption" in skipped or "no_image" in skipped:
-            return (
-                "A caption sample needs adjacent members KEY.txt and KEY.jpg, .png or another image. "
-                "Are these shards of another type? A source's 'members' option renames suffixes."
-            )
-        return ""
+        return advice_on_pairs(skipped)
+
+
+def read_caption(sample: Sample, clean: Callable[[str], str]) -> str:
+    """The caption of a sample that also has an image."""
+    data = sample.member(["txt"], "no_caption")
+    sample.find(IMAGE_SUFFIXES, "no_image")
+    caption = clean(parse_text(data, sample.limits)).strip()
+    if not caption:
+        raise Skip("empty_caption")
+    return caption
+
+
+def advice_on_pairs(skipped: Mapping[str, int]) -> str:
+    if "no_caption" in skipped or "no_image" in skipped:
+        return (
+            "A caption sample needs adjacent members KEY.txt and KEY.jpg, .png or another image. "
+            "Are these shards of another type? A source's 'members' option renames suffixes."
+        )
+    return ""
 
 
 def _with_image(settled: _Settled) -> Example:

@@ -12,10 +12,11 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from flamingo_data import FlamingoDataError, Loader
+from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
 from flamingo_data.media import pixels
 from flamingo_data.media.decoding import decode_image, image_size
-from flamingo_data.media.transform import ImageTransform
+from flamingo_data.media.transform import ImageTransform, checking_only
 from tests.support.flamingo import MEAN, STD, clip_processor, grey_levels
 from tests.support.shards import encode, picture, write_tar
 
@@ -123,15 +124,15 @@ def test_fast_decode_stays_close_and_leaves_small_images_alone(tokenizer, tmp_pa
 
 @pytest.mark.skipif(pixels.kernel is None, reason="installed without a compiler")
 @settings(max_examples=150)
-@given(sides=st.tuples(*[st.integers(1, 130)] * 4), cubic=st.booleans(), flip=st.booleans(), seed=st.integers(0, 99))
-def test_the_kernel_and_the_fallback_give_the_same_pixels(sides, cubic, flip, seed):
+@given(st.tuples(*[st.integers(1, 130)] * 4), st.sampled_from(pixels.FILTERS), st.booleans(), st.integers(0, 99))
+def test_the_kernel_and_the_fallback_give_the_same_pixels(sides, filter, flip, seed):
     rng = np.random.default_rng(seed)
     image, size = rng.integers(0, 256, (*sides[:2], 3), np.uint8), sides[2:]
     top, left = (int(rng.integers(side)) for side in size)
     crop = pixels.Crop(top, left, int(rng.integers(size[0] - top)) + 1, int(rng.integers(size[1] - left)) + 1)
 
     def run():
-        resized = pixels.resize(image, size, crop, cubic=cubic, flip=flip)
+        resized = pixels.resize(image, size, crop, filter=filter, flip=flip)
         out = torch.ones(2, *resized.shape)
         pixels.Normalization(MEAN, STD).fill(out, [resized, None])
         return resized.tobytes(), out.numpy().tobytes()
@@ -155,3 +156,39 @@ def test_the_size_in_the_header_is_that_of_the_upright_image(kind):
         data = encode(picture(size=(48, 40)), kind, exif=exif)
         upright = (48, 40) if orientation > 4 else (40, 48)
         assert image_size(data, Limits()) == decode_image(data, Limits()).pixels.shape[:2] == upright
+
+
+@pytest.mark.parametrize("size", [(30, 40), (140, 181)])
+def test_lanczos_is_pillows(size):
+    image = picture(size=(90, 70), noise=90)
+    ours = pixels.resize(np.asarray(image), size, filter="lanczos").transpose(1, 2, 0)
+    assert np.abs(ours.astype(int) - image.resize(size[::-1], Image.Resampling.LANCZOS)).max() <= 2
+
+
+def test_a_processor_that_tiles_gets_the_flipped_image():
+    def halves(image):
+        return torch.stack(transforms.functional.pil_to_tensor(image.resize((8, 4))).split(4, dim=-1))
+
+    image = picture(noise=90)
+    ours = ImageTransform(halves).load(encode(image, "PNG"), Limits(), flip=True)
+    assert np.array_equal(ours, halves(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)))
+
+
+def test_checking_only_judges_images_as_loading_does():
+    transform, rng = ImageTransform(clip_processor()), np.random.default_rng(0)
+    files = [encode(picture(size=(70, 50), noise=90), progressive=n % 2) for n in range(2)] + [encode(picture(), "PNG")]
+    files += [data[: rng.integers(len(data))] for data in files * 5]
+    files += [data[:at] + rng.bytes(3) + data[at + 3 :] for data in files[:3] for at in rng.integers(0, len(data), 40)]
+
+    def verdict(data):
+        try:
+            image = transform.load(data, Limits())
+        except BadSample as bad:
+            return str(bad)
+        return image.shape, image.dtype
+
+    loaded = [verdict(data) for data in files]
+    with checking_only():
+        assert [verdict(data) for data in files] == loaded
+        assert not transform.load(files[0], Limits()).any()
+    assert {type(each) for each in loaded} == {str, tuple}

@@ -1,0 +1,62 @@
+"""Random boxes with torchvision's distributions, as pure functions of a source of draws in [0, 1)."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import count
+from typing import Callable
+
+from flamingo_data.media.pixels import Crop
+
+Draw = Callable[[], float]
+
+_TRIES = 10
+_WORDS = struct.Struct("<16I")
+
+
+def draws(seed: int) -> Iterator[float]:
+    for block in count():
+        for bits in _WORDS.unpack(blake2b(b"%d/%d" % (seed, block)).digest()):
+            yield bits / 2**32
+
+
+def anywhere(size: tuple[int, int], within: tuple[int, int], draw: Draw) -> Crop:
+    """`RandomCrop`'s box."""
+    if size[0] > within[0] or size[1] > within[1]:
+        raise ValueError(f"a crop of {size} is larger than the image, {within}; put a Resize before RandomCrop")
+    return Crop(int(draw() * (within[0] - size[0] + 1)), int(draw() * (within[1] - size[1] + 1)), *size)
+
+
+@dataclass(frozen=True)
+class RandomArea:
+    """`RandomResizedCrop`'s box."""
+
+    #: The least and greatest share of the image's area.
+    scale: tuple[float, float]
+    #: The least and greatest width over height.
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def box(self, height: int, width: int, draw: Draw) -> Crop:
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        for _ in range(_TRIES):
+            area = height * width * (least + (most - least) * draw())
+            ratio = narrowest * (widest / narrowest) ** draw()
+            size = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < size[0] <= height and 0 < size[1] <= width:
+                return anywhere(size, (height, width), draw)
+        size = max(1, min(height, round(width / min(self.ratio)))), max(1, min(width, round(height * max(self.ratio))))
+        return Crop((height - size[0]) // 2, (width - size[1]) // 2, *size)
+
+
+@dataclass(frozen=True)
+class RandomPlace:
+    """`RandomCrop`'s box, when no resize comes before it."""
+
+    size: tuple[int, int]
+
+    def box(self, height: int, width: int, draw: Draw) -> Crop:
+        return anywhere(self.size, (height, width), draw)

@@ -1,0 +1,145 @@
+"""An image and its caption as two separate inputs, for contrastive training."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Optional
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from flamingo_data.checks import Count, Probability, checked
+from flamingo_data.descriptions import Row, Strip
+from flamingo_data.errors import ConfigError
+from flamingo_data.media.crops import RandomArea
+from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.media.seeding import Seeded, is_random
+from flamingo_data.media.transform import ImageTransform, Processed
+from flamingo_data.task import Sample
+from flamingo_data.tasks.caption import advice_on_pairs, read_caption
+from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.images import ImageTask
+from flamingo_data.tasks.tokens import at_least, pad
+from flamingo_data.text.encoder import TextEncoder
+
+_USUAL_LENGTH = 77
+_LONGEST_STATED_LENGTH = 8192  # transformers says 1e30 when it does not know.
+_MOST_CHARACTERS_PER_TOKEN = 50
+
+_Range = Annotated[list[Probability], Field(min_length=2, max_length=2)]
+
+
+class ClipTask(ImageTask):
+    samples_per_job = 16
+
+    @checked
+    def __init__(
+        self,
+        context: TaskContext,
+        *,
+        max_tokens: Optional[Count] = None,
+        crop_scale: Optional[_Range] = None,
+        flip_probability: Probability = 0.0,
+    ) -> None:
+        self.text = (
+            _OpenClipText(context.tokenizer, max_tokens)
+            if hasattr(context.tokenizer, "context_length")
+            else _TransformersText(context.encoder, max_tokens)
+        )
+        self.crop_scale, self.flip_probability = crop_scale, flip_probability
+        self.transform = context.transform
+        self._training_transform = _with_random_crop(context, *crop_scale) if crop_scale else self.transform
+
+    def prepare(self, sample: Sample) -> tuple[str, Any, Processed]:
+        ids, image = self.text.encode(read_caption(sample, self.text.clean)), sample.member(IMAGE_SUFFIXES, "no_image")
+        transform = self._training_transform if sample.training else self.transform
+        return sample.key, ids, transform.load(image, sample.limits, sample.chance(self.flip_probability, "flip"))
+
+    def collate(self, examples: list[Any]) -> dict[str, Any]:
+        keys, ids, images = zip(*examples)
+        return {"images": self.transform.batch(images), **self.text.batch(ids), "keys": list(keys)}
+
+    def options(self) -> dict[str, Any]:
+        crops = {"crop_scale": self.crop_scale, "flip_probability": self.flip_probability}
+        return {"type": "clip", "max_tokens": self.text.length, **crops}
+
+    def advice(self, skipped: Mapping[str, int]) -> str:
+        return advice_on_pairs(skipped)
+
+    def describe(self, batch: Any) -> list[Row] | None:
+        if not (recipe := self.transform.recipe):
+            return None
+        return [
+            Row(key, [Strip(image[:, None], [True], recipe.normalization), self.text.decode(ids.tolist())])
+            for key, image, ids in zip(batch["keys"], batch["images"], batch["input_ids"])
+        ]
+
+
+def _with_random_crop(context: TaskContext, least: float, most: float) -> ImageTransform:
+    recipe = context.transform.recipe
+    size = recipe and (recipe.crop or recipe.size)
+    if not (recipe and isinstance(size, tuple)) or recipe.region or recipe.random_crop:
+        raise ConfigError(
+            "crop_scale needs an image processor that only resizes to a fixed size, centre-crops and normalises. "
+            "Use one of that kind, or leave the random crop to your own processor."
+        )
+    if not 0 < least <= most:
+        raise ConfigError(f"crop_scale must be the least and greatest share of the area, not [{least}, {most}].")
+    recipe = replace(recipe, size=size, crop=None, region=RandomArea((least, most)))
+    return ImageTransform(recipe, uint8=context.uint8_images, fast_decode=context.fast_decode)
+
+
+class _TransformersText:
+    def __init__(self, encoder: TextEncoder, length: int | None) -> None:
+        stated = encoder.tokenizer.model_max_length
+        length = length or (stated if stated <= _LONGEST_STATED_LENGTH else _USUAL_LENGTH)
+        self.length = at_least(len(encoder.prefix + encoder.suffix) + 1, length, "max_tokens")
+        self._encoder, self._pad_id = encoder, encoder.required_pad_id()
+
+    def clean(self, text: str) -> str:
+        return self._encoder.clean(text)
+
+    def encode(self, text: str) -> Any:
+        return self._encoder.encode(text, self.length)
+
+    def batch(self, rows: Any) -> dict[str, NDArray[np.int64]]:
+        return dict(zip(("input_ids", "attention_mask"), pad(rows, self._pad_id, self.length)))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._encoder.tokenizer.decode(ids, skip_special_tokens=True))
+
+
+class _OpenClipText:
+    """Any of open_clip's tokenizers, which pad by themselves."""
+
+    def __init__(self, tokenizer: Any, length: int | None) -> None:
+        self._tokenizer = copy.deepcopy(tokenizer)
+        self.length = at_least(3, length or tokenizer.context_length or _USUAL_LENGTH, "max_tokens")
+        self._tokenizer.context_length = self.length
+        if hasattr(tokenizer, "tokenizer"):
+            special = tokenizer.tokenizer.all_special_tokens
+        else:
+            special = [tokenizer.decoder[token] for token in tokenizer.all_special_ids]
+        self._special = re.compile("|".join(map(re.escape, special)), re.IGNORECASE)
+        if is_random(self._tokenizer, ["a word " * self.length]):  # Some drop words at random from a long caption.
+            self._tokenizer = Seeded(self._tokenizer)
+
+    def clean(self, text: str) -> str:
+        text = text[: self.length * _MOST_CHARACTERS_PER_TOKEN]
+        # The tokenizer mends its text first, which can turn "&lt;" or a wide bracket into part of a special token.
+        mended = text if text.isascii() and text.isprintable() and "&" not in text else self._tokenizer.clean_fn(text)
+        return self._special.sub(" ", mended).replace("&", " & ") if self._special.search(mended) else text
+
+    def encode(self, text: str) -> Any:
+        return self._tokenizer([text]).numpy()[0]
+
+    def batch(self, rows: Any) -> dict[str, NDArray[np.int64]]:
+        return {"input_ids": np.stack(rows)}
+
+    def decode(self, ids: list[int]) -> str:
+        decoder = getattr(self._tokenizer, "tokenizer", self._tokenizer)
+        return self._special.sub("", decoder.decode(np.trim_zeros(ids, "b"))).strip()
