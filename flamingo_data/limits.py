@@ -15,6 +15,7 @@ class Limits(Model):
     header_bytes: Count = option(1 * MB, "Bytes in a PAX header or a long name.")
     text_bytes: Count = option(32 * MB, "Bytes in a text or JSON member.")
     json_depth: Count = option(200, "Levels of nesting in JSON.")
+    json_values: Count = option(2_500_000, "Values in one JSON member.")
     matrix_cells: Count = option(2_000_000, "Cells in a document's similarity matrix.")
     pixels: Count = option(150_000_000, "Pixels in an image.")
     aspect_ratio: Positive = option(500, "An image's long side over its short side.")

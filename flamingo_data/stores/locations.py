@@ -2,18 +2,39 @@
 
 from __future__ import annotations
 
+import os
 import re
 from urllib.parse import unquote
 
+from flamingo_data.errors import ConfigError
+
 PIPE = "pipe:"
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst")
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tgz|tar(?:\.\w{1,4})?))(?![\w.])")
+_OTHER_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tzst|parquet|jsonl(?:\.gz|\.zst)?))(?![\w.])")
 # Secret keys hold slashes, and people paste them unescaped.
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)(?:[^?\s]*|\S*?)|[^/?\s]*)@(?![^/?\s]*@)")
 _QUERY = re.compile(r"\?[^\s'\"]+")
 _WILDCARD = re.compile(r"[*?\[]")
+_JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
+_CACHING_LAYERS = ("simplecache", "filecache", "blockcache", "cached")
+_OTHER_LAYERS = ("zip", "tar", "libarchive", "dir", "dask", "reference")
+
+
+def split_joined(text: str) -> list[str]:
+    """The patterns that `::` joins. fsspec chains file systems with the same mark, which is refused."""
+    parts = list(filter(None, map(str.strip, _JOIN.split(text))))
+    for part in parts[:-1]:
+        layer = part.partition("://")[0]
+        if layer in _CACHING_LAYERS + _OTHER_LAYERS and not os.path.exists(part):
+            fix = ", and set cache: {dir: FOLDER, max_bytes: 200GB}" if layer in _CACHING_LAYERS else ""
+            raise ConfigError(
+                f"{label_of(part)}:: starts a chained fsspec URL, but in a shard pattern '::' joins patterns. "
+                f"Name the shards themselves{fix}."
+            )
+    return parts
 
 
 def has_wildcard(pattern: str) -> bool:
@@ -31,7 +52,7 @@ def scheme_of(location: str) -> str:
 def name_of(location: str) -> str:
     """The file name alone, so that data may move between folders and stores without breaking resume."""
     if location.startswith(PIPE):
-        match = _TAR_NAME.search(location)
+        match = _TAR_NAME.search(location) or _OTHER_NAME.search(location)
         return match[1] if match else location
     if location.startswith(("http://", "https://")):
         return unquote(location.partition("?")[0].rpartition("/")[2])

@@ -12,7 +12,7 @@ from typing import Any, Callable, TypeVar
 from flamingo_data.errors import ConfigError, ShardError, StoreError
 from flamingo_data.limits import MB, Limits
 from flamingo_data.stores.drivers import fetch_range, import_driver, open_file_system
-from flamingo_data.stores.locations import TAR_SUFFIXES, has_wildcard, label_of, redact, scheme_of
+from flamingo_data.stores.locations import has_wildcard, label_of, redact, scheme_of
 from flamingo_data.stores.streams import (
     AccessDenied,
     ObjectFacts,
@@ -121,8 +121,6 @@ def _list_once(store: Store, location: str) -> list[str]:
         names = store.ask(lambda path: store.files.glob(f"{path.rstrip('/')}/*" if is_folder else path), None)
     except FileNotFoundError:
         return []
-    if is_folder or store.path.endswith("*"):
-        names = [name for name in names if name.lower().endswith(TAR_SUFFIXES)]
     # Listed names lack the scheme, and with some drivers the host.
     root, found, _ = location.rpartition(store.path.rstrip("/"))
     root = root if found else f"{scheme_of(location)}://"
