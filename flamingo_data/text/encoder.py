@@ -16,6 +16,10 @@ END_OF_CHUNK = "<|endofchunk|>"
 _FIRST_GUESS_CHARACTERS_PER_TOKEN = 6
 # Where a text is cut can change its last few tokens, so these are never relied on.
 _UNSETTLED_TOKENS = 8
+_UNSETTLED_IN_A_WORD = 64
+_LONGEST_WORD = 256
+# Some tokenizers make one unknown token of a word of any length, or none of any number of spaces.
+_MOST_CHARACTERS_PER_TOKEN = 1000
 _MOST_REMOVAL_ROUNDS = 8
 _PROBE = "A probe: 12 cafés, 猫."
 
@@ -99,10 +103,15 @@ class TextEncoder:
     def encode_all(self, texts: list[str], max_tokens: int) -> list[list[int]]:
         room = max(0, max_tokens - len(self.prefix) - len(self.suffix))
         heads = [_head(text, (room + _UNSETTLED_TOKENS) * _FIRST_GUESS_CHARACTERS_PER_TOKEN) for text in texts]
+        most_characters = (room + _UNSETTLED_IN_A_WORD) * _MOST_CHARACTERS_PER_TOKEN
         rows = []
         for text, head, ids in zip(texts, heads, self._encode_bare(heads)):
-            while len(head) < len(text) and len(ids) < room + _UNSETTLED_TOKENS:
-                head = _head(text, len(head) * (room + 4 * _UNSETTLED_TOKENS) // max(len(ids), room // 4, 1))
+            while len(head) < min(len(text), most_characters):
+                wanted = room + (_UNSETTLED_TOKENS if text[len(head)] == " " else _UNSETTLED_IN_A_WORD)
+                if len(ids) >= wanted:
+                    break
+                guess = len(head) * (wanted + 3 * _UNSETTLED_TOKENS) // max(len(ids), room // 4, 1)
+                head = _head(text, min(guess, most_characters))
                 ids = self.encode_bare(head)
             rows.append(self.prefix + ids[:room] + self.suffix)
         return rows
@@ -127,9 +136,9 @@ class TextEncoder:
 
 
 def _head(text: str, characters: int) -> str:
-    """At least so many characters, up to the end of a word."""
-    end = text.find(" ", characters)
-    return text if end < 0 else text[:end]
+    """At least so many characters, up to the end of a word if there is one nearby."""
+    end = text.find(" ", characters, characters + _LONGEST_WORD)
+    return text[: characters + _LONGEST_WORD if end < 0 else end]
 
 
 def _wanted_with(token: str) -> list[str]:

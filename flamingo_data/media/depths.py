@@ -1,0 +1,76 @@
+"""Pixels of any depth as 8-bit RGB, with what is transparent laid on white."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from flamingo_data.errors import BadSample
+
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT, _NO_DATA = 258, 262, 339, 42113
+_WHITE_IS_ZERO = 0
+# Cameras and scanners keep fewer bits in 16 or 32, and rarely say so.
+_USUAL_WHITES = (255, 1023, 4095, 65535)
+#: An image whose brightest value is below this share of its range would be nearly black.
+TOO_DARK = 1 / 8
+# Resampling leaves floats a little outside their range.
+_OVERSHOOT = 0.1
+_VALUES_AT_ONCE = 1 << 20
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    image = to_8_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def to_8_bits(image: Image.Image) -> Image.Image:
+    """Grey of over 8 bits, or of floats, as plain grey. Any other image stays as it is."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if tags.get(_BITS) == (32,) and tags.get(_SAMPLE_FORMAT, (1,)) == (1,):
+        values = values.view(np.uint32)  # Pillow has only signed integers.
+    clear = ~np.isfinite(values)
+    with suppress(TypeError, ValueError), np.errstate(over="ignore"):
+        clear |= values == float(tags.get(_NO_DATA, image.info.get("transparency")))
+    if clear.all() and image.mode == "F":
+        raise BadSample("corrupt_image", "none of its pixels is a number")
+    grey = scaled(values, clear, white=4095 if tags.get(_BITS) == (12,) else None)
+    if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        np.invert(grey, out=grey)
+    grey[clear] = 255
+    return Image.fromarray(grey)
+
+
+def scaled(values: NDArray[Any], clear: NDArray[np.bool_], white: float | None = None) -> NDArray[np.uint8]:
+    """Bytes of the same shape. Values that are `clear` have no say in the range."""
+    black, white = (0.0, white) if white else _range(values[~clear] if clear.any() else values)
+    # Whole numbers are cut into 256 equal runs, which for 16 bits is their high byte.
+    factor, half = (255 / (white - black), 0.5) if values.dtype.kind == "f" else (256 / (white - black + 1), 0)
+    out = np.empty(values.shape, np.uint8)
+    rows = max(1, _VALUES_AT_ONCE // values.shape[1])
+    for top in range(0, len(values), rows):
+        part = np.nan_to_num(values[top : top + rows].astype(np.float64), posinf=0, neginf=0)
+        out[top : top + rows] = ((part - black) * factor + half).clip(0, 255)
+    return out
+
+
+def _range(values: NDArray[Any]) -> tuple[float, float]:
+    """The values of black and of white: the narrowest usual range that holds the image, or else its own."""
+    if not values.size:
+        return 0, 1
+    low, high, is_float = float(values.min()), float(values.max()), values.dtype.kind == "f"
+    if low < high and low < -_OVERSHOOT * abs(high):
+        return low, high
+    if not is_float and 255 < high < 65535 * TOO_DARK and not all((values % step).any() for step in (256, 257)):
+        return 0, 65535  # It was widened from 8 bits, and is truly dark.
+    whites = (1, *_USUAL_WHITES) if is_float else _USUAL_WHITES
+    fitting = (white for white in whites if high <= white * (1 + _OVERSHOOT * is_float))
+    white = next(fitting, 2.0 ** int(high).bit_length() - 1)
+    return 0, high if low < high < white * TOO_DARK else white

@@ -1,0 +1,181 @@
+"""One page of an image file, through Pillow. Its size is known before any pixel is decoded."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from flamingo_data.errors import BadSample
+from flamingo_data.media import png
+from flamingo_data.media.depths import TOO_DARK, scaled, to_8_bits, to_rgb
+from flamingo_data.media.formats import PILLOW_FORMATS
+from flamingo_data.media.orientation import (
+    EXIF_MARK,
+    ORIENTATION_TAG,
+    UPRIGHT,
+    orientation_of,
+    reverses_rows,
+    swaps_sides,
+    upright,
+)
+
+#: A larger image is converted a strip at a time, in place of several whole copies.
+_LARGE_PIXELS = 8_000_000
+_STRIP_PIXELS = 1_000_000
+#: Beyond nearly all cameras. Such images are shrunk as they are read, and a process holds one at a time.
+_GIANT_PIXELS = 64_000_000
+# With this many pixels left for each final one, shrinking first moves the result by about one grey level.
+_OVERSAMPLING = 8
+_WIDTH, _HEIGHT = 256, 257
+_DEEP_COLOUR = re.compile(r"RGB;16[BLN]")
+
+_one_giant = threading.Lock()
+
+
+def _unlock_in_child() -> None:
+    global _one_giant
+    _one_giant = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_unlock_in_child)
+
+
+class ImageFile:
+    """Raises whatever Pillow does."""
+
+    def __init__(self, data: bytes, page: int = 0) -> None:
+        self._png = png.Png(data) if data.startswith(png.MAGIC) else None
+        self._data, self._page = self._png.without_metadata() if self._png else data, page
+        self._image = image = self._open()
+        self.format: str = image.format
+        if self._png and image.mode in ("1", "L") and "transparency" in image.info:
+            image.info["transparency"] = self._png.transparent_grey()
+
+    @property
+    def pages(self) -> int:
+        """The frames of an animation are no pages."""
+        return int(self._image.n_frames) if self.format == "TIFF" else 1
+
+    def size(self) -> tuple[int, int]:
+        """Height and width when upright."""
+        image, orientation = self._image, self._orientation()
+        width, height = image.size
+        if self.format == "TIFF":  # Only some versions of Pillow have turned its size already.
+            width, height = image.tag_v2[_WIDTH], image.tag_v2[_HEIGHT]
+            with suppress(Exception):
+                orientation = image.getexif().get(ORIENTATION_TAG, UPRIGHT)
+        return (width, height) if swaps_sides(orientation) else (height, width)
+
+    def pixels(self, needed_side: int = 0) -> NDArray[np.uint8]:
+        """Upright RGB, once. A giant comes smaller if it is going to be resized to `needed_side` anyway."""
+        orientation, size = self._orientation(), self.size()
+        area = size[0] * size[1]
+        if area <= _LARGE_PIXELS:
+            return np.asarray(upright(to_rgb(self._loaded()), orientation))
+        scale = _OVERSAMPLING * needed_side / min(size)
+        is_giant, streams = area > _GIANT_PIXELS, self._png is not None and self._png.can_stream()
+        with _one_giant if is_giant and not streams else nullcontext():
+            if is_giant and 0 < scale <= 0.5:
+                return _shrunk(self._strips(), size, orientation, scale)
+            return _joined(self._strips(), size, orientation)
+
+    def _open(self) -> Any:
+        # `Image.open` would apply Pillow's process-wide pixel limit in place of ours.
+        Image.init()
+        head = self._data[:16]
+        for name in PILLOW_FORMATS:
+            factory, accepts = Image.OPEN.get(name, (None, None))
+            if factory and accepts and accepts(head) is True:
+                image: Any = factory(io.BytesIO(self._data), "")
+                if self._page:
+                    if not (name == "TIFF" and 0 < self._page < image.n_frames):
+                        raise BadSample("missing_image", f"the file has no page {self._page}, counted from 0")
+                    image.seek(self._page)
+                return image
+        raise BadSample("corrupt_image", f"it is no known kind of image; it starts with {head!r}")
+
+    def _orientation(self) -> int:
+        """What is left to do once Pillow has decoded it. It turns a TIFF itself."""
+        if self._png:
+            return self._png.orientation()
+        if self.format == "TIFF":
+            return UPRIGHT
+        if hasattr(self._image, "applist"):
+            segments = [content for name, content in self._image.applist if name == "APP1"]
+            return orientation_of((each for each in segments if each.startswith(EXIF_MARK[:5])), segments)
+        return orientation_of([self._image.info.get("exif") or b""], [self._image.info.get("xmp") or b""])
+
+    def _loaded(self) -> Image.Image:
+        """With 8 bits for each channel."""
+        image, self._image = self._image, None  # Its pixels are freed as soon as the caller is done with them.
+        is_deep_colour = bool(image.tile and _DEEP_COLOUR.fullmatch(_raw_mode(image.tile[0])))
+        image.load()
+        if is_deep_colour and ("transparency" in image.info or _brightest(image) < 256 * TOO_DARK):
+            return self._with_low_bytes(image)
+        return to_8_bits(image)
+
+    def _with_low_bytes(self, high: Image.Image) -> Image.Image:
+        """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
+        low = self._open()
+        low.tile = [_in_other_byte_order(tile) for tile in low.tile]
+        values = np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
+        clear = (values == high.info.get("transparency", -1)).all(axis=2)
+        pixels = scaled(values, clear)
+        pixels[clear] = 255
+        return Image.fromarray(pixels)
+
+    def _strips(self) -> Iterator[Image.Image]:
+        """As stored, from the top, in RGB."""
+        if self._png and self._png.can_stream():
+            yield from map(to_rgb, self._png.strips(self._image, max(1, _STRIP_PIXELS // self._image.width)))
+            return
+        image = self._loaded()
+        rows = max(1, _STRIP_PIXELS // image.width)
+        for top in range(0, image.height, rows):
+            yield to_rgb(image.crop((0, top, image.width, min(top + rows, image.height))))
+
+
+def _joined(strips: Iterable[Image.Image], size: tuple[int, int], orientation: int) -> NDArray[np.uint8]:
+    out = np.empty((*size, 3), np.uint8)
+    rows, top = size[swaps_sides(orientation)], 0
+    for strip in strips:
+        start = rows - top - strip.height if reverses_rows(orientation) else top
+        place = slice(start, start + strip.height)
+        out[(slice(None), place) if swaps_sides(orientation) else place] = np.asarray(upright(strip, orientation))
+        top += strip.height
+    return out
+
+
+def _shrunk(strips: Iterable[Image.Image], size: tuple[int, int], orientation: int, scale: float) -> NDArray[np.uint8]:
+    """Each strip across, and then the whole down, so that no seam shows."""
+    height, width = size[::-1] if swaps_sides(orientation) else size
+    narrow, top = Image.new("RGB", (round(width * scale), height)), 0
+    for strip in strips:
+        narrow.paste(strip.resize((narrow.width, strip.height), Image.Resampling.HAMMING), (0, top))
+        top += strip.height
+    narrow = narrow.resize((narrow.width, round(height * scale)), Image.Resampling.HAMMING)
+    return np.asarray(upright(narrow, orientation))
+
+
+def _brightest(image: Any) -> int:
+    return max(int(high) for _, high in image.getextrema())
+
+
+def _raw_mode(tile: Any) -> str:
+    arguments = tile[3]
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _in_other_byte_order(tile: Any) -> Any:
+    mode = "RGB;16L" if _raw_mode(tile).endswith("B") else "RGB;16B"
+    arguments = (mode, *tile[3][1:]) if isinstance(tile[3], tuple) else mode
+    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)  # Before Pillow 11.

@@ -1,0 +1,99 @@
+"""A cell's value, as pandas, NumPy, R and spreadsheets write it."""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+# Words such as "None" and "null" are missing here, since they can be captions.
+_NO_TEXT = {"", "nan", "NaN", "<NA>", "\\N", "#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!"}
+_NO_VALUE = {"none", "null", "nan", "na", "n/a", "-"}
+
+_TOKEN = re.compile(
+    r"""[\s,]*(?:
+        (?P<text>b?'[^'\\]*(?:\\.[^'\\]*)*'|b?"[^"\\]*(?:\\.[^"\\]*)*")
+      | (?P<wrapper>(?:np\.\w+|array|list)\()
+      | (?P<noise>dtype=(?:\w+|'[^']*'))
+      | (?P<mark>[][(){}:])
+      | (?P<word>[-+.\w]+)
+      | (?P<other>.)
+    )""",
+    re.VERBOSE | re.DOTALL,
+)
+_CLOSERS = {"[": "]", "(": ")", "{": "}"}
+_WORDS = {"None": None, "null": None, "nan": None, "NaN": None, "True": True, "False": False}
+_LONGEST_LITERAL = 1_000_000
+
+
+def is_blank(cell: Any) -> bool:
+    """Where text is expected: null, NaN, spaces, or a spreadsheet's error."""
+    return cell.strip() in _NO_TEXT if isinstance(cell, str) else cell is None or bool(cell != cell)
+
+
+def is_missing(cell: Any) -> bool:
+    """Where a number, a list or a path is expected: also words such as `None` and `NA`."""
+    return is_blank(cell) or (isinstance(cell, str) and cell.strip().lower() in _NO_VALUE)
+
+
+def as_text(cell: Any) -> str | None:
+    """Text, or a number that stands for it. None for a blank cell, and for any other kind of value."""
+    if is_blank(cell) or isinstance(cell, bool) or not isinstance(cell, (str, int, float, Decimal)):
+        return None
+    return str(cell)
+
+
+def as_texts(cell: Any) -> list[str] | None:
+    """The texts of a cell that lists some, without blank ones. `[2019]` and `[Untitled]` are text, not lists."""
+    items = structured(cell)
+    if not isinstance(items, list):
+        return None
+    filled = [item for item in items if not is_blank(item)]
+    if isinstance(cell, str) and filled and not any(isinstance(item, str) for item in filled):
+        return None
+    texts = [text for text in map(as_text, filled) if text is not None]
+    return texts if len(texts) == len(filled) else None
+
+
+def structured(cell: Any) -> Any:
+    """The list or mapping that a cell spells in JSON, or as Python or NumPy prints it. Any other cell as it is."""
+    if not (isinstance(cell, str) and (text := cell.strip()).startswith(("[", "{", "(", "array("))):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= _LONGEST_LITERAL and (text[0] != "(" or "," in text):
+        # `ast.literal_eval` would join the texts of NumPy's ['a' 'b'] into one.
+        tokens = ((str(match.lastgroup), match[str(match.lastgroup)]) for match in _TOKEN.finditer(text))
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About backslashes, as if this were source code.
+            [value] = _values(tokens, closer=None)
+            return value
+    return cell
+
+
+def _values(tokens: Iterator[tuple[str, str]], closer: str | None) -> list[Any]:
+    values: list[Any] = []
+    for kind, token in tokens:
+        if token == closer:
+            return values
+        if kind == "text":
+            values.append(ast.literal_eval(token))
+        elif kind == "wrapper":
+            values += _values(tokens, ")")
+        elif kind == "word":
+            values.append(_WORDS[token] if token in _WORDS else int(token) if token.isdecimal() else float(token))
+        elif token in _CLOSERS:
+            items = _values(tokens, _CLOSERS[token])
+            if token == "{" and len(items) % 2:
+                raise ValueError("a key has no value")
+            values.append(dict(zip(items[::2], items[1::2])) if token == "{" else items)
+        elif kind != "noise" and (token, closer) != (":", "}"):
+            raise ValueError(f"{token} is part of no value")
+    if closer:
+        raise ValueError("a bracket stays open")
+    return values
