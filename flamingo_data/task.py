@@ -11,6 +11,8 @@ from typing import Any, Callable, NamedTuple, TypeVar, cast
 from PIL import Image
 from torch.utils.data import default_collate
 
+from flamingo_data.curation import Curation
+from flamingo_data.curation.fields import Field, as_member
 from flamingo_data.descriptions import Row
 from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip, StoreError, TaskError
 from flamingo_data.limits import Limits
@@ -19,8 +21,6 @@ from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Normalization
 from flamingo_data.media.seeding import DrawingFrom, seeded_generators
 from flamingo_data.randomness import uniform
-from flamingo_data.sources.curation import Curation
-from flamingo_data.sources.curation.fields import Field, as_member
 from flamingo_data.sources.records import Members, Record
 from flamingo_data.text.parsing import parse_json, parse_text
 
@@ -142,6 +142,10 @@ class Task(ABC):
     def describe(self, batch: Any) -> list[Row] | None:
         """The rows of a batch that `collate` made, for a preview. With None, it is shown field by field."""
         return None
+
+    def image_tokens(self, example: Any) -> Sequence[int]:
+        """For validation: how many tokens stand for each image of an example."""
+        return ()
 
     def threshold_variants(self) -> dict[float, Task]:
         """For validation: this task at its threshold, then at others, for one sample. Examples have `images`."""

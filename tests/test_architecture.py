@@ -22,7 +22,7 @@ LAYERS = [
     ["stream"],
     ["state"],
     ["task", "descriptions"],
-    ["order"],
+    ["order", "curation"],
     ["media", "text"],
     ["sources"],
     ["stores"],

@@ -11,15 +11,15 @@ from pydantic import Field as Constraints
 
 from flamingo_data import checks
 from flamingo_data.checks import Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.curation import Curation
+from flamingo_data.curation.conditions import Condition
+from flamingo_data.curation.fields import KEY, Field
+from flamingo_data.curation.probe import check_fields
+from flamingo_data.curation.shelf import SideFiles
+from flamingo_data.curation.side_files import Wanted
+from flamingo_data.curation.steps import Lookup
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.sources.curation import Curation
-from flamingo_data.sources.curation.conditions import Condition
-from flamingo_data.sources.curation.fields import KEY, Field
-from flamingo_data.sources.curation.probe import check_fields
-from flamingo_data.sources.curation.shelf import SideFiles
-from flamingo_data.sources.curation.side_files import Wanted
-from flamingo_data.sources.curation.steps import Lookup
 from flamingo_data.sources.patterns import expand_shards
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.locations import has_wildcard, scheme_of
@@ -138,7 +138,8 @@ class CurationConfig(Model):
     def fields(self) -> list[Field]:
         """The stored fields that these keys name."""
         made = {KEY, *(join.name for join in self.join)}
-        return [field for field in self._named_fields() if field.member not in made]
+        fields = [field for field in self._named_fields() if field.member not in made]
+        return [field.inner or field for field in fields]
 
     def curation(self, shards: Source, limits: Limits, storage_options: Any, where: str) -> Curation:
         """Index the lists and tables if need be, and check the fields against the data."""

@@ -89,7 +89,7 @@ class _Gzipped(NamedTuple):
                     pieces.append(piece)
                     room -= len(piece)
         except (OSError, EOFError, zlib.error) as error:
-            raise BadSample("corrupt_gzip", f"a member cannot be unpacked: {error}") from None
+            raise BadSample("corrupt_member", f"a member cannot be unpacked: {error}") from None
         if room < 0:
             reason = self.limit.replace("bytes", "too_large")
             raise BadSample(reason, self.limits.exceeded(self.limit, "a gzipped member unpacks to many bytes"))

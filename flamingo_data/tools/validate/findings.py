@@ -21,6 +21,8 @@ class Yield:
     threshold: float | None = None
     documents_at: Counter[float] = field(default_factory=Counter)
     images_at: Counter[float] = field(default_factory=Counter)
+    #: The images of accepted samples, by the number of tokens that stand for each.
+    image_tokens: Counter[int] = field(default_factory=Counter)
 
     @property
     def examples(self) -> dict[str, dict[str, str]]:
@@ -35,6 +37,13 @@ class Yield:
     @property
     def share(self) -> float:
         return self.accepted / max(1, self.samples)
+
+    @property
+    def tokens_per_image(self) -> dict[str, float] | None:
+        if not (counts := self.image_tokens):
+            return None
+        mean = sum(tokens * images for tokens, images in counts.items()) / sum(counts.values())
+        return {"least": min(counts), "mean": mean, "most": max(counts)}
 
     def thresholds(self) -> list[dict[str, float]]:
         return [
@@ -53,6 +62,7 @@ class Yield:
             "skipped_examples": self.examples,
             "notes": dict(self.tally.notes.most_common()),
             "thresholds": self.thresholds(),
+            **({"tokens_per_image": self.tokens_per_image} if self.image_tokens else {}),
         }
 
 

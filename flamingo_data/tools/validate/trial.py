@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 
 from flamingo_data.errors import NoUsableDataError
+from flamingo_data.task import Task
 from flamingo_data.tools.loaders import trial_loader, without_warnings
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject
@@ -55,7 +56,7 @@ class TrialRun:
         room: Counter[str] = Counter()
         with self._loader, without_warnings():  # The report has the bad samples already.
             for batch in islice(self._loader, _MOST_BATCHES):
-                for name, filled, size in _fillings(batch):
+                for name, filled, size in _fillings(batch, self._spec.collator):
                     used[name] += filled
                     room[name] += size
                 if self._loader.stats()["delivered"] >= accepted:
@@ -65,7 +66,7 @@ class TrialRun:
         trial.padding = {name: 1 - used[name] / size for name, size in room.items() if size}
 
 
-def _fillings(batch: Any) -> Iterator[tuple[str, int, int]]:
+def _fillings(batch: Any, task: Task) -> Iterator[tuple[str, int, int]]:
     """For each padded part of a batch, its name, how much of it is real, and its size."""
     if not isinstance(batch, Mapping):
         return
@@ -75,6 +76,9 @@ def _fillings(batch: Any) -> Iterator[tuple[str, int, int]]:
                 if isinstance(mask, torch.Tensor):
                     part = "tokens" if name == "attention_mask" else name.removesuffix("_mask")
                     yield part, int(mask.count_nonzero()), mask.numel()
+    ids = batch.get("input_ids")
+    if isinstance(ids, torch.Tensor) and "attention_mask" not in batch and (rows := task.describe(batch)):
+        yield "tokens", ids.numel() - sum(row.padding for row in rows), ids.numel()
     images, counts = batch.get("images"), batch.get("num_images")
     if isinstance(images, torch.Tensor) and isinstance(counts, torch.Tensor):
         yield "image_slots", int(counts.sum()), images.shape[0] * images.shape[1]

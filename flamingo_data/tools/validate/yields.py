@@ -7,7 +7,7 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Callable
+from typing import Any, Callable
 
 from flamingo_data.errors import FlamingoDataError, ShardError, Skip
 from flamingo_data.randomness import permutation
@@ -62,8 +62,14 @@ def measure_yield(
                 found.tally.skip(result.value, shard, key)
             else:
                 found.tally.notes.update(result.notes)
+                for example in _examples(result.value):
+                    found.image_tokens.update(source.task.image_tokens(example))
             on_samples(1)
     return found
+
+
+def _examples(value: Any) -> list[Any]:
+    return value if isinstance(value, Pieces) else [value]
 
 
 def _inputs(source: SourceSpec, spec: LoaderSpec, selection: Selection) -> Generator[TaskInput, None, None]:
@@ -92,5 +98,5 @@ def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> tuple[Resul
     for threshold, task in source.task.threshold_variants().items():
         results.append(run(task))
         if not isinstance(value := results[-1].value, Skip):
-            images_at[threshold] = sum(len(piece.images) for piece in (value if isinstance(value, Pieces) else [value]))
+            images_at[threshold] = sum(len(piece.images) for piece in _examples(value))
     return results[0] if results else run(source.task), images_at

@@ -6,8 +6,9 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from flamingo_data.curation.fields import Field, SampleFields
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.sources.curation.fields import Field, SampleFields
+from flamingo_data.sources.tables.cells import is_missing
 
 _BOUNDS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
 _LENGTHS = {"min_length": operator.ge, "max_length": operator.le}
@@ -20,11 +21,12 @@ class Condition:
     def __init__(self, field: Field, tests: Mapping[str, Any]) -> None:
         self.field, self.tests = field, tests
         self._reason = f"filter:{field}"
+        self._is_numeric = not _BOUNDS.keys().isdisjoint(tests)
         self._choices = {name: frozenset(tests[name]) for name in ("in", "not_in") if name in tests}
 
     def check(self, sample: SampleFields) -> None:
         """Raises the `Skip` of a sample that fails."""
-        if (value := sample.get(self.field)) is None:
+        if (value := sample.get(self.field)) is None or (self._is_numeric and is_missing(value)):
             if self.tests.get("missing") == "keep":
                 return
             raise sample.missing(self.field)

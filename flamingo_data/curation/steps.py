@@ -9,16 +9,19 @@ from typing import Any, Callable, NamedTuple, Protocol
 
 import orjson
 
+from flamingo_data.curation.conditions import Condition
+from flamingo_data.curation.fields import Field, SampleFields, as_member
+from flamingo_data.curation.index import Index
+from flamingo_data.curation.side_files import as_key
 from flamingo_data.digests import digest
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.limits import Limits
-from flamingo_data.sources.curation.conditions import Condition
-from flamingo_data.sources.curation.fields import Field, SampleFields, as_member
-from flamingo_data.sources.curation.index import Index
-from flamingo_data.sources.curation.side_files import as_key
 from flamingo_data.sources.records import Members, Record
+from flamingo_data.sources.tables.cells import is_blank
 
 _MOST_SPELLED_OUT = 200
+# A task that renames another kind of member, such as `nii.gz`, may unpack it itself.
+_NEVER_WANTED_PACKED = ("txt", "json", "jpg", "png")
 
 
 class Step(Protocol):
@@ -95,7 +98,7 @@ class Curation:
         yield from ((each.include, [each.field]) for each in self.include)
         yield from ((each.join, [each.field]) for each in self.joins)
         if self.aliases:  # Plain suffixes are alternatives, of which a source may well have only one.
-            yield functools.partial(_rename, self.aliases), [f for fs in self.aliases.values() for f in fs if f.path]
+            yield functools.partial(_rename, self.aliases), [f for fs in self.aliases.values() for f in fs if f.inner]
         yield from ((each.check, [each.field]) for each in self.conditions)
 
     @property
@@ -115,15 +118,20 @@ class Curation:
 
 
 def _rename(aliases: Mapping[str, Sequence[Field]], sample: SampleFields) -> None:
-    def first(fields: Sequence[Field]) -> Any:
+    stored = sample.members.stored
+
+    def first(suffix: str, fields: Sequence[Field]) -> Any:
         for each in fields:
-            if not each.path and each.member in sample.members:
-                return sample.members.stored[each.member]  # Unread.
-            if (value := sample.get(each)) is not None:
+            if not each.path and each.member in stored:  # It stays unread.
+                is_unpacked = each.member.endswith(".gz") and suffix.endswith(_NEVER_WANTED_PACKED)
+                return stored[each.member[:-3] if is_unpacked else each.member]
+            if not is_blank(value := sample.get(each)):
+                if suffix.endswith("txt") and isinstance(value, (list, dict)):
+                    raise BadSample(f"wrong_type:{each}", f"it is {value!r:.60}, not text; name one of its items")
                 return as_member(value)
         return None
 
-    sample.members = sample.members.changed({suffix: first(fields) for suffix, fields in aliases.items()})
+    sample.members = sample.members.changed({suffix: first(suffix, fields) for suffix, fields in aliases.items()})
 
 
 def _brief(tests: Mapping[str, Any]) -> Any:

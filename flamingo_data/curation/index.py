@@ -20,8 +20,8 @@ import numpy as np
 import orjson
 from xxhash import xxh3_128, xxh3_128_digest
 
+from flamingo_data.curation.side_files import Piece
 from flamingo_data.errors import StoreError
-from flamingo_data.sources.curation.side_files import Piece
 
 _HALVES = struct.Struct("=QQ").unpack
 # Entries are sorted in this many parts, by their first bits, so that making an index takes little memory.

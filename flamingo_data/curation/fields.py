@@ -17,7 +17,8 @@ from flamingo_data.text.parsing import parse_json, parse_text
 KEY = "__key__"
 
 _FIELD = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
-_LISTED_DEPTH = 3
+_DOTTED = re.compile(r"((?:.*?\.)?json)(?:\.gz)?\.(?!gz$)(.+)")
+_DEPTH_SHOWN = 3
 
 
 class Field(NamedTuple):
@@ -31,6 +32,13 @@ class Field(NamedTuple):
             raise ValueError(f"cannot be {text!r}. Name a member, as in 'txt', or a part of one, as in 'json[uid]'.")
         steps = re.findall(r"\[(.*?)\]", match[2])
         return cls(match[1].lstrip(".").lower(), tuple(step.strip("'\"") for step in steps))
+
+    @property
+    def inner(self) -> Field | None:
+        """The part of a member that it names. `json.caption` names one too, where no member has that suffix."""
+        if self.path:
+            return self
+        return Field(match[1], tuple(match[2].split("."))) if (match := _DOTTED.fullmatch(self.member)) else None
 
     def __str__(self) -> str:
         return self.member + "".join(f"[{step}]" for step in self.path)
@@ -46,7 +54,9 @@ class SampleFields:
     def get(self, field: Field) -> Any:
         """None if it is absent or null. A whole member is text."""
         if field.member not in self.members:
-            return self.key if field == (KEY, ()) else None
+            if field.path or not (inner := field.inner):
+                return self.key if field == (KEY, ()) else None
+            return self.get(inner)
         data = self.members[field.member]
         if not field.path:
             return parse_text(data, self._limits).strip()
@@ -54,7 +64,7 @@ class SampleFields:
             value = self._parsed[data] = parse_json(data, self._limits)
         for step in field.path:
             if isinstance(value, dict):
-                value = value.get(step)
+                value = value[step] if step in value else next((value[k] for k in value if k.lower() == step), None)
             elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
                 value = value[int(step)]
             else:
@@ -76,7 +86,7 @@ class SampleFields:
 def _inside(field: Field, value: Any) -> Iterator[Field]:
     parts = value if isinstance(value, Mapping) else {"0": value[0]} if value and isinstance(value, list) else {}
     for step, part in parts.items():
-        if part is not None and len(field.path) < _LISTED_DEPTH:
+        if part is not None and len(field.path) < _DEPTH_SHOWN:
             yield (inner := Field(field.member, (*field.path, step)))
             yield from _inside(inner, part)
 
