@@ -10,12 +10,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
 from flamingo_data import checks
 from flamingo_data.checks import Count, Flag, Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.config.curation import CurationConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
-from flamingo_data.sources.patterns import expand_shards
-from flamingo_data.sources.source import Source, TarSource
+from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.finding import open_shards
+from flamingo_data.sources.source import Source
 from flamingo_data.sources.tables import column_name
 from flamingo_data.stores.locations import label_of, scheme_of
 
@@ -32,11 +34,24 @@ def _location(text: str) -> str:
     return os.path.abspath(os.path.expanduser(text)) if scheme_of(text) == "file" else text
 
 
+def _check_folder(key: str, folder: str | None) -> None:
+    if folder and scheme_of(folder) == "pipe":
+        raise ConfigError(f"{key} must be a folder or a store's address, not a pipe.")
+    if folder and scheme_of(folder) == "file" and not os.path.isdir(folder):
+        raise ConfigError(f"{key} {folder} is not a folder. Check the path.")
+
+
+# Any other task may read any column of a table.
+_MEMBERS_OF_TASKS = {
+    "caption": frozenset({"jpg", "txt"}),
+    "clip": frozenset({"jpg", "txt"}),
+    "text": frozenset({"txt"}),
+}
+
 TaskSetting = Annotated[
     Union[Object, TaskConfig, None], BeforeValidator(lambda task: {"type": task} if isinstance(task, str) else task)
 ]
 StorageOptions = Optional[dict[str, Any]]
-_Suffix = Annotated[Text, AfterValidator(lambda suffix: suffix.lstrip(".").lower())]
 _Location = Annotated[PathText, AfterValidator(_location)]
 _Patterns = Annotated[
     Any,
@@ -51,7 +66,7 @@ _Schedule = Annotated[
 ]
 
 
-class SourceConfig(Model):
+class SourceConfig(CurationConfig):
     """The keys that every kind of source has."""
 
     name: Optional[Text] = option(None, "What statistics and messages call it.")
@@ -59,12 +74,9 @@ class SourceConfig(Model):
         1.0, "Its share of the delivered samples; 0 leaves it out. A mapping of steps to weights is a schedule."
     )
     task: TaskSetting = option(None, "Its own task, in place of the loader's.")
-    members: dict[_Suffix, Union[_Suffix, list[_Suffix]]] = option(
-        {}, "Each suffix that the task asks for, to its name in the shards: {txt: [caption, alt]}."
-    )
     storage_options: StorageOptions = option(None, "In place of the loader's.", repr=False)
 
-    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+    def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
         raise NotImplementedError
 
     @property
@@ -78,12 +90,26 @@ class SourceConfig(Model):
 
 
 class TarSourceConfig(SourceConfig):
-    """WebDataset shards."""
+    """WebDataset tars, Parquet or JSON lines."""
 
-    shards: _Patterns = Field(description="Brace patterns, globs, folders, URLs or pipes; one or a list.")
+    shards: _Patterns = Field(description="Brace patterns, globs, folders, URLs, pipes or a file that lists shards.")
+    split: Optional[Text] = option(None, "The split to read, by _info.json or by the files' names; by default train.")
+    media_root: Optional[_Location] = option(None, "Where the paths in a row start; by default beside its shard.")
 
-    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
-        return TarSource(expand_shards(self.shards, limits, storage_options), storage_options)
+    def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
+        _check_folder("media_root", self.media_root)
+        return open_shards(self.shards, limits, storage_options, self.split, self._row_mapping(task))
+
+    def _row_mapping(self, task: TaskSetting) -> RowMapping:
+        fields = self.fields()
+        kind = task.type if isinstance(task, TaskConfig) and isinstance(task.type, str) else ""
+        reads_all = self.runs_code or any(field.member == "json" and not field.path for field in fields)
+        return RowMapping(
+            self.media_root,
+            task_members=None if reads_all else _MEMBERS_OF_TASKS.get(kind),
+            fields=frozenset(str(field.path[0]).lower() for field in fields if field.member == "json" and field.path),
+            members=frozenset(field.member for field in fields if field.member != "json"),
+        )
 
     @property
     def patterns(self) -> list[str]:
@@ -99,7 +125,7 @@ class EnergonSourceConfig(SourceConfig):
     split_config: Optional[Text] = option(None, "The file in .nv-meta that lists the splits.")
     run_sample_loader: Flag = option(False, "Allow the folder's sample_loader, which is code, to run.")
 
-    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+    def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
         from flamingo_data.config.energon import open_energon  # Its sample types import torch.
 
         return open_energon(self, limits, storage_options)
@@ -113,15 +139,12 @@ class ManifestSourceConfig(SourceConfig):
     file_column: Optional[Text] = option(None, "The column of paths, if it has an unusual name.")
     rows_per_shard: Count = option(256, "Rows that are dealt to a lane together.")
 
-    def open(self, limits: Limits, storage_options: StorageOptions) -> Source:
+    def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
         """Read the whole manifest now, so that a fault in it shows before training starts."""
         path, folder = self.manifest, self.data_folder
         if scheme_of(path) != "file":
             raise ConfigError(f"manifest must be a local file, not {label_of(path)}. Copy it here; its clips may stay.")
-        if folder and scheme_of(folder) == "pipe":
-            raise ConfigError("data_folder must be a folder or a store's address, not a pipe.")
-        if folder and scheme_of(folder) == "file" and not os.path.isdir(folder):
-            raise ConfigError(f"data_folder {folder} is not a folder. Check the path.")
+        _check_folder("data_folder", folder)
         columns = FILE_COLUMNS if self.file_column is None else [column_name(self.file_column)]
         return ManifestSource(path, manifest_rows(path, folder, columns, limits), self.rows_per_shard, storage_options)
 
@@ -165,4 +188,4 @@ def open_sources(
     for index, config in enumerate(configs):
         if config.peak_weight:
             options = storage_options if config.storage_options is None else config.storage_options
-            yield f"sources[{index}]", config, config.open(limits, options)
+            yield f"sources[{index}]", config, config.open(limits, options, config.task or task)

@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import errno
 import itertools
-import json
 import os
 import pickle
 import stat
 import zlib
 from collections.abc import Generator, Iterable, Mapping
-from contextlib import closing
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
 
-import orjson
-
-from flamingo_data.errors import BadSample, ConfigError, ShardError, StoreError
+from flamingo_data.errors import BadSample, ConfigError, StoreError
+from flamingo_data.sources.loose_files import VIDEO_SUFFIXES, LooseFiles, file_name, locate
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.records import Record
+from flamingo_data.sources.rows import as_json
 from flamingo_data.sources.source import Source
-from flamingo_data.stores.locations import beside, label_of, scheme_of
-from flamingo_data.stores.opening import open_bytes
+from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stores.streams import ReadContext
 
-VIDEO_SUFFIXES = ("mp4", "mov", "mkv", "webm", "avi", "m4v")
 #: What the members of a preference pair's rejected half start with, as in `rejected.mp4`.
 REJECTED = "rejected."
+
+__all__ = ["REJECTED", "VIDEO_SUFFIXES", "LocalPath", "ManifestSource"]
 
 _NO_SUCH_NAME = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, None)
 
@@ -38,26 +35,6 @@ class LocalPath(bytes):
 
     def path(self) -> Path:
         return Path(os.fsdecode(self))
-
-
-class _Files(NamedTuple):
-    """Images, and clips in a store, are fetched whole once a task wants them."""
-
-    reading: ReadContext
-    storage_options: Mapping[str, Any] | None
-
-    def fetch(self, location: str) -> bytes:
-        limits = self.reading.limits
-        try:
-            with closing(open_bytes(location, self.reading, self.storage_options)) as source:
-                data = source.read(0, limits.member_bytes + 1)
-                if source.failure:
-                    raise source.failure
-        except ShardError as error:
-            raise BadSample("missing_file", f"{label_of(location)}: {error.detail}") from None
-        if len(data) > limits.member_bytes:
-            raise BadSample("member_too_large", limits.exceeded("member_bytes", f"{label_of(location)} is large"))
-        return data
 
 
 class ManifestSource(Source):
@@ -75,7 +52,7 @@ class ManifestSource(Source):
         self._runs: list[bytes] = []
         self._rows, digest, remaining = 0, blake2b(digest_size=8), iter(rows)
         while run := list(itertools.islice(remaining, rows_per_shard)):
-            names = "".join(f"{os.path.basename(_file_name(row['file']))}\n" for _, row in run)
+            names = "".join(f"{os.path.basename(file_name(row['file']))}\n" for _, row in run)
             digest.update(names.encode(errors="surrogatepass"))
             self._runs.append(zlib.compress(pickle.dumps(run), 1))
             self._rows += len(run)
@@ -106,9 +83,9 @@ class ManifestSource(Source):
         return self._rows
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        run, files = pickle.loads(zlib.decompress(self._runs[shard])), _Files(reading, self.storage_options)
+        run, files = pickle.loads(zlib.decompress(self._runs[shard])), LooseFiles(reading, self.storage_options)
         for position, (folder, row) in enumerate(run[offset:], offset):
-            members = {"json": _as_json(row)}
+            members = {"json": as_json(row)}
             caption = next((row[column] for column in CAPTION_COLUMNS if row.get(column)), None)
             if isinstance(caption, str):
                 members["txt"] = caption.encode(errors="surrogatepass")
@@ -124,32 +101,17 @@ class ManifestSource(Source):
 
 
 def _attach(record: Record, prefix: str, folder: str, cell: Any) -> None:
-    name = _file_name(cell)
+    name = file_name(cell)
     if not name:
         raise BadSample("missing_file", "its row names no file")
     suffix = os.path.splitext(name)[1][1:].lower()
-    location, is_local = _locate(folder, name), scheme_of(folder) == "file"
+    location, is_local = locate(folder, name), scheme_of(folder) == "file"
     if is_local:
         _check_file(location)
     if is_local and suffix in VIDEO_SUFFIXES:
         record.members[f"{prefix}path"] = LocalPath(os.fsencode(location))
     elif not isinstance(record.members.get(suffix), bytes):
         record.members[prefix + suffix] = location
-
-
-def _file_name(cell: Any) -> str:
-    return cell.strip().replace("\\", "/") if isinstance(cell, str) else ""
-
-
-def _locate(folder: str, name: str) -> str:
-    """A row's text is only ever a file's name: it cannot choose a host, or a command as `pipe:` does."""
-    scheme = scheme_of(folder)
-    if scheme == "file":
-        return os.path.join(folder, name)
-    if scheme in ("http", "https"):
-        address, mark, query = folder.partition("?")
-        return beside(f"{address.rstrip('/')}/{mark}{query}", quote(name.lstrip("/"), errors="surrogatepass"))
-    return f"{folder.rstrip('/')}/{name.lstrip('/')}"
 
 
 def _check_file(path: str) -> None:
@@ -161,10 +123,3 @@ def _check_file(path: str) -> None:
         is_file = False
     if not is_file:
         raise BadSample("missing_file", f"there is no file {path[:500]!r}")
-
-
-def _as_json(row: dict[str, Any]) -> bytes:
-    try:
-        return orjson.dumps(row, default=str)
-    except TypeError:  # Half a surrogate pair, or a huge integer.
-        return json.dumps(row, default=str, skipkeys=True).encode()

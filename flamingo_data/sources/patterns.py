@@ -19,6 +19,12 @@ from flamingo_data.stores.object_stores import list_shards
 
 ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
 
+_LINES_SUFFIXES = tuple(name + packing for name in (".jsonl", ".ndjson") for packing in ("", ".gz", ".zst"))
+JSON_SUFFIXES = (*_LINES_SUFFIXES, ".json", ".json.gz", ".json.zst")
+# A folder gives the first of these kinds that it holds: img2dataset puts a table beside each tar.
+_KINDS = (TAR_SUFFIXES, (".parquet",), _LINES_SUFFIXES)
+_SHARD_SUFFIXES = sum(_KINDS, ())
+
 _MOST_NAMES_LOOKED_AT = 1000
 _JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -33,7 +39,7 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
     Local names come back absolute, so no name found in a folder can pass for a `pipe:` command.
     """
     locations: list[str] = []
-    for pattern in _patterns(spec):
+    for pattern in patterns_of(spec):
         if "{" in pattern and not os.path.exists(pattern):
             names = expand_braces(pattern, limits, already=len(locations))
         else:
@@ -58,7 +64,7 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
     return locations
 
 
-def _patterns(spec: ShardSpec) -> Iterable[str]:
+def patterns_of(spec: ShardSpec) -> Iterable[str]:
     items = spec if isinstance(spec, Iterable) and not isinstance(spec, (str, bytes, Mapping)) else [spec]
     for item in items:
         if isinstance(item, os.PathLike):
@@ -140,39 +146,44 @@ def _check_web_pattern(pattern: str) -> None:
 
 def _names_files(pattern: str, names: list[str], limits: Limits, storage_options: Mapping[str, Any] | None) -> bool:
     """As opposed to folders or globs. Many names with an unknown suffix are taken to be what the first one is."""
-    if _is_one_tar(pattern):
+    if _is_one_file(pattern):
         return True
     if len(names) <= _MOST_NAMES_LOOKED_AT or has_wildcard(pattern):
         return False
     return [name_of(found) for found in _resolve(names[0], limits, storage_options)] == [name_of(names[0])]
 
 
-def _is_one_tar(name: str) -> bool:
-    return name.endswith(TAR_SUFFIXES) and not has_wildcard(name)
+def _is_one_file(name: str) -> bool:
+    return name.endswith(_SHARD_SUFFIXES) and not has_wildcard(name)
 
 
 def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
-    scheme, is_one_tar = scheme_of(name), _is_one_tar(name)
+    scheme, is_one_file = scheme_of(name), _is_one_file(name)
     if scheme in ("pipe", "http", "https"):
         return [name]
     if scheme != "file":
-        found = [name] if is_one_tar else list_shards(name, limits, storage_options)
+        found = [name] if is_one_file else list_shards(name, limits, storage_options)
         if found != [name] and (name.endswith("*") or not has_wildcard(name)):
-            found = [each for each in found if each.lower().endswith(TAR_SUFFIXES)]
-    elif not is_one_tar and os.path.isdir(name):
-        found = _local_glob(os.path.join(glob.escape(name), "*"), only_tars=True)
-    elif is_one_tar or os.path.exists(name) or not has_wildcard(name):
+            found = _of_one_kind(found)
+    elif not is_one_file and os.path.isdir(name):
+        found = _local_glob(os.path.join(glob.escape(name), "*"))
+    elif is_one_file or os.path.exists(name) or not has_wildcard(name):
         found = [os.path.abspath(name)]
     else:
-        found = _local_glob(name, only_tars=name.endswith("*"))
+        found = _local_glob(name)
     if not found:
         raise ConfigError(
-            f"{label_of(name)} holds no .tar, .tar.gz or .tgz file. Check the path; "
+            f"{label_of(name)} holds no .tar, .parquet or .jsonl file. Check the path; "
             "for shards in subfolders write 'folder/**/*.tar'."
         )
     return found
 
 
-def _local_glob(pattern: str, only_tars: bool) -> list[str]:
-    paths = glob.glob(pattern, recursive=True)
-    return sorted(os.path.abspath(path) for path in paths if not only_tars or path.lower().endswith(TAR_SUFFIXES))
+def _local_glob(pattern: str) -> list[str]:
+    paths = sorted(map(os.path.abspath, glob.glob(pattern, recursive=True)))
+    return _of_one_kind(paths) if pattern.endswith("*") else paths
+
+
+def _of_one_kind(names: list[str]) -> list[str]:
+    kinds = ([name for name in names if name.lower().endswith(suffixes)] for suffixes in _KINDS)
+    return next(filter(None, kinds), [])

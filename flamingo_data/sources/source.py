@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from hashlib import blake2b
 from typing import Any
 
 from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.sources.patterns import JSON_SUFFIXES
 from flamingo_data.sources.records import Record, group_members
 from flamingo_data.sources.sizes import total_samples
 from flamingo_data.sources.tar import BLOCK, read_members
@@ -19,6 +20,9 @@ from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, changed_error
+from flamingo_data.stores.zstd import ZSTD_MAGICS, ZstdStream
+
+_KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 
 
 class Source(ABC):
@@ -67,11 +71,12 @@ class Source(ABC):
         return [self.label(shard) for shard in range(len(self))]
 
 
-class TarSource(Source):
+class FileSource(Source):
+    """Each shard is one file."""
+
     def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
         self.locations, self.storage_options = locations, storage_options
         self._facts: dict[int, ObjectFacts] = {}
-        self._profiles: dict[int, TarProfile | None] = {}
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -80,7 +85,7 @@ class TarSource(Source):
         location = self.locations[shard]
         label = label_of(location)
         # Faults are counted by label, so two shards must not share one because of what it hides.
-        is_clear = label == location or (scheme_of(location) != "pipe" and label.endswith(TAR_SUFFIXES))
+        is_clear = label == location or (scheme_of(location) != "pipe" and label.endswith(_KNOWN_SUFFIXES))
         return label if is_clear else f"{label} (number {shard})"
 
     def fingerprint(self) -> str:
@@ -90,21 +95,38 @@ class TarSource(Source):
     def paths(self) -> list[str]:
         return [_path_of(location) for location in self.locations]
 
-    def is_local(self, shard: int) -> bool:
-        return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith((".gz", ".tgz"))
+    def count_samples(self, reading: ReadContext) -> int | None:
+        return total_samples(self.locations, reading, self.storage_options)
 
-    def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
+    def _open_ranges(self, shard: int, reading: ReadContext) -> AbstractContextManager[ByteSource]:
+        """Each read fetches only its own bytes, and all of them are of one version of the file."""
+        return self._open_bytes(shard, reading, self._facts.setdefault(shard, ObjectFacts()))
+
+    @contextmanager
+    def _open_bytes(self, shard: int, reading: ReadContext, facts: ObjectFacts | None = None) -> Iterator[ByteSource]:
         try:
-            with closing(open_bytes(self.locations[shard], reading, self.storage_options)) as source:
-                head = source.read(0, BLOCK)
-                if head.startswith(GZIP_MAGIC):
-                    source = GzipStream(source, head)
-                    head = source.read(0, BLOCK)
-                origin = source if isinstance(source, LocalFile) else None
-                members = read_members(source, head, offset, reading.limits, file_size=origin.size() if origin else 0)
-                yield from group_members(members, origin)
+            with closing(open_bytes(self.locations[shard], reading, self.storage_options, facts)) as source:
+                yield source
         except ShardError as error:
             raise ShardError(error.reason, error.detail, self.label(shard)) from None
+        except ConfigError as error:
+            raise ConfigError(f"Shard {self.label(shard)}: {error}") from None
+
+
+class TarSource(FileSource):
+    def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(locations, storage_options)
+        self._profiles: dict[int, TarProfile | None] = {}
+
+    def is_local(self, shard: int) -> bool:
+        return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith(("gz", "zst"))
+
+    def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
+        with self._open_bytes(shard, reading) as stored:
+            source, head = unpacked(stored, stored.read(0, BLOCK))
+            origin = source if isinstance(source, LocalFile) else None
+            members = read_members(source, head, offset, reading.limits, file_size=origin.size() if origin else 0)
+            yield from group_members(members, origin)
 
     def size(self, shard: int, reading: ReadContext) -> int | None:
         if shard not in self._profiles:
@@ -112,7 +134,7 @@ class TarSource(Source):
                 if (size := source.size()) == 0:
                     raise ShardError("empty", "it has zero bytes; write or copy it again")
                 profile = learn_profile(source, size, reading.limits) if size else None
-                can_enter = profile and source.size() and not profile.head.startswith(GZIP_MAGIC)
+                can_enter = profile and source.size() and not profile.head.startswith((GZIP_MAGIC, *ZSTD_MAGICS))
                 self._profiles[shard] = profile if can_enter else None
         known = self._profiles[shard]
         return known.size if known else None
@@ -126,19 +148,13 @@ class TarSource(Source):
                 raise changed_error(self.locations[shard])
             yield from TarRange(source, profile, reading.limits, start, end).records()
 
-    @contextmanager
-    def _open_ranges(self, shard: int, reading: ReadContext) -> Iterator[ByteSource]:
-        facts = self._facts.setdefault(shard, ObjectFacts())
-        try:
-            with closing(open_bytes(self.locations[shard], reading, self.storage_options, facts)) as source:
-                yield source
-        except ShardError as error:
-            raise ShardError(error.reason, error.detail, self.label(shard)) from None
-        except ConfigError as error:
-            raise ConfigError(f"Shard {self.label(shard)}: {error}") from None
 
-    def count_samples(self, reading: ReadContext) -> int | None:
-        return total_samples(self.locations, reading, self.storage_options)
+def unpacked(source: ByteSource, head: bytes, head_bytes: int = BLOCK) -> tuple[ByteSource, bytes]:
+    """A file's content and the first bytes of that. Its own first bytes, `head`, tell whether it is compressed."""
+    if not head.startswith((GZIP_MAGIC, *ZSTD_MAGICS)):
+        return source, head
+    content = (GzipStream if head.startswith(GZIP_MAGIC) else ZstdStream)(source, head)
+    return content, content.read(0, head_bytes)
 
 
 def _path_of(location: str) -> str:

@@ -11,15 +11,19 @@ from typing import Any
 from flamingo_data import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.recipes import Recipe, is_from_transformers
+from flamingo_data.media.seeding import seeded_if_random
 from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import ImageTask
+from flamingo_data.tasks.processor import WITH_PROCESSOR
 
 logger = logging.getLogger("flamingo_data")
 
 # By name, so that a task's libraries load only when it is used.
 BUILT_IN = {
     "caption": "flamingo_data.tasks.caption:CaptionTask",
+    "clip": "flamingo_data.tasks.clip:ClipTask",
+    "text": "flamingo_data.tasks.text:TextTask",
     "mmc4": "flamingo_data.tasks.mmc4:Mmc4Task",
     "conversation": "flamingo_data.tasks.conversation:make_conversation_task",
     "interleaved": "flamingo_data.tasks.interleaved:InterleavedTask",
@@ -39,7 +43,10 @@ def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
         raise ConfigError(f"The key 'type' is missing in {where}. Valid types: {', '.join(BUILT_IN)}.")
     name = checks.validate(checks.Text, options.pop("type"), f"{where}.type")
     if ":" not in name:
-        factory = checks.import_object(where, BUILT_IN[checks.choice(f"{where}.type", name, BUILT_IN)])
+        name = checks.choice(f"{where}.type", name, BUILT_IN)
+        if context.processor is not None and name not in WITH_PROCESSOR:
+            raise ConfigError(f"The {name} task takes no processor. These do: {', '.join(WITH_PROCESSOR)}.")
+        factory = checks.import_object(where, (BUILT_IN if context.processor is None else WITH_PROCESSOR)[name])
         return checks.call_with_options(f"{where} ({name})", factory, options, context, path=where)
 
     factory = checks.import_object(f"{where}.type", name)
@@ -48,6 +55,8 @@ def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
     wanted = inspect.signature(factory).parameters
     if "tokenizer" in wanted:
         options.setdefault("tokenizer", context.tokenizer)
+    if "processor" in wanted:
+        options.setdefault("processor", context.processor)
     if "image_processor" in wanted and "image_processor" not in options:
         options["image_processor"] = _callable_processor(context, wanted["image_processor"])
     task = checks.call_with_options(f"{where} ({name})", factory, options, path=where)
@@ -59,7 +68,7 @@ def _callable_processor(context: TaskContext, parameter: inspect.Parameter) -> A
     if context.uint8_images and not is_from_transformers(processor) and (recipe := context.transform.recipe):
         return replace(recipe, uint8=True)
     # A task that gives the parameter a default has its own way to do without.
-    return Recipe() if processor is None and parameter.default is parameter.empty else processor
+    return Recipe() if processor is None and parameter.default is parameter.empty else seeded_if_random(processor)
 
 
 def _with_transform(task: Task, context: TaskContext, has_recipe: bool = False) -> Task:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import atomic_write
 from flamingo_data.sources.sizes import SIZES_FILE, recorded_sizes
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import beside, label_of, name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tools.validate.survey import Problem, ShardCount, Survey
@@ -19,7 +19,7 @@ _UNCOUNTED = ("missing", "unreadable")
 
 
 def size_problems(
-    shards: TarSource, survey: Survey, reading: ReadContext, patterns: Sequence[str] = ()
+    shards: FileSource, survey: Survey, reading: ReadContext, patterns: Sequence[str] = ()
 ) -> list[Problem]:
     """A folder or a glob among `patterns` only finds the shards that exist; `sizes.json` knows the lost ones."""
     problems = []
@@ -43,14 +43,14 @@ def size_problems(
     return problems
 
 
-def check_writable(shards: TarSource) -> None:
+def check_writable(shards: FileSource) -> None:
     if remote := next((location for location in shards.locations if scheme_of(location) != "file"), None):
         raise ConfigError(
             f"Cannot write {SIZES_FILE} beside {label_of(remote)}. Pass --sizes-file {SIZES_FILE}, and upload it."
         )
 
 
-def write_sizes_beside(shards: TarSource, survey: Survey, reading: ReadContext) -> list[str]:
+def write_sizes_beside(shards: FileSource, survey: Survey, reading: ReadContext) -> list[str]:
     """Write each folder's `sizes.json` and return their paths. Other shards that still exist keep their entries."""
     paths = []
     for first, counts in _by_folder(shards, survey):
@@ -64,7 +64,7 @@ def write_sizes_beside(shards: TarSource, survey: Survey, reading: ReadContext) 
     return paths
 
 
-def write_sizes_to(path: str, shards: TarSource, survey: Survey) -> str:
+def write_sizes_to(path: str, shards: FileSource, survey: Survey) -> str:
     counts: dict[str, ShardCount] = {}
     for location, count in zip(shards.locations, survey.counts):
         if scheme_of(location) == "pipe" and name_of(location) == location:
@@ -74,7 +74,7 @@ def write_sizes_to(path: str, shards: TarSource, survey: Survey) -> str:
     return _save(os.path.abspath(path), _sizes(counts))
 
 
-def _by_folder(shards: TarSource, survey: Survey) -> Iterator[tuple[str, dict[str, ShardCount]]]:
+def _by_folder(shards: FileSource, survey: Survey) -> Iterator[tuple[str, dict[str, ShardCount]]]:
     """For each folder, its first shard's location and its counts by file name."""
     folders: dict[str, tuple[str, dict[str, ShardCount]]] = {}
     for location, count in zip(shards.locations, survey.counts):

@@ -14,8 +14,9 @@ from typing import Any, Callable, NamedTuple
 from flamingo_data.errors import ShardError, Skip, StoreError
 from flamingo_data.limits import Limits
 from flamingo_data.processes import default_workers, map_in_pool, map_in_processes
-from flamingo_data.sources.patterns import ShardSpec, expand_shards
-from flamingo_data.sources.source import Source, TarSource
+from flamingo_data.sources.patterns import ShardSpec
+from flamingo_data.sources.finding import open_shards
+from flamingo_data.sources.source import FileSource, Source
 from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stores.streams import ReadContext
 
@@ -75,7 +76,7 @@ def survey_shards(
     """Read every shard once. A fault in a shard is listed; a store that cannot be reached raises `StoreError`."""
     limits = limits or Limits()
     if not isinstance(shards, Source):
-        shards = TarSource(expand_shards(shards, limits, storage_options), storage_options)
+        shards = open_shards(shards, limits, storage_options)
     first_mentions = _first_mentions(shards)
     counts: dict[int, ShardCount] = {}
     mentions = Counter(first_mentions)
@@ -102,14 +103,14 @@ def survey_shards(
 
 
 def _first_mentions(shards: Source) -> list[int]:
-    if not isinstance(shards, TarSource):
+    if not isinstance(shards, FileSource):
         return list(range(len(shards)))
     seen: dict[str, int] = {}
     return [seen.setdefault(location, shard) for shard, location in enumerate(shards.locations)]
 
 
 def _is_local(shards: Source, shard: int) -> bool:
-    return isinstance(shards, TarSource) and scheme_of(shards.locations[shard]) == "file"
+    return isinstance(shards, FileSource) and scheme_of(shards.locations[shard]) == "file"
 
 
 def _count_all(

@@ -1,0 +1,161 @@
+"""Which files a source's `shards` and `split` stand for."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError
+from flamingo_data.files import decode_text
+from flamingo_data.limits import Limits
+from flamingo_data.sources.jsonl import JsonSource
+from flamingo_data.sources.loose_files import locate
+from flamingo_data.sources.parquet import ParquetSource
+from flamingo_data.sources.patterns import JSON_SUFFIXES, ShardSpec, expand_braces, expand_shards, patterns_of
+from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.sizes import INFO_FILE, recorded_splits
+from flamingo_data.sources.source import FileSource, TarSource
+from flamingo_data.stores.locations import beside, has_wildcard, label_of, name_of, scheme_of
+from flamingo_data.stores.opening import read_small_file
+from flamingo_data.stores.streams import ReadContext
+
+logger = logging.getLogger("flamingo_data")
+
+_LIST_SUFFIXES = (".txt", ".list", ".lst")
+_TRAIN = "train"
+_SPLIT_NAMES = (_TRAIN, "validation", "valid", "val", "dev", "test", "eval")
+
+
+def open_shards(
+    spec: ShardSpec,
+    limits: Limits,
+    storage_options: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    mapping: RowMapping | None = None,
+) -> FileSource:
+    """The names of the files tell their format."""
+    locations = _Finder(limits, storage_options, split).find(spec)
+    kinds = {_kind_of(location): location for location in locations}
+    if len(kinds) > 1:
+        first, second, *_ = map(label_of, kinds.values())
+        raise ConfigError(f"{first} and {second} are of different formats. Give each format a source of its own.")
+    if "parquet" in kinds:
+        return ParquetSource(locations, storage_options, mapping)
+    if "json" in kinds:
+        return JsonSource(locations, storage_options, mapping)
+    if mapping and mapping.media_root:
+        raise ConfigError("media_root is for the paths in JSON and Parquet rows. A tar holds its images; leave it out.")
+    return TarSource(locations, storage_options)
+
+
+def _kind_of(location: str) -> str:
+    if location.endswith(".tar"):  # There may be millions.
+        return "tar"
+    name = name_of(location).lower()
+    return "parquet" if name.endswith(".parquet") else "json" if name.endswith(JSON_SUFFIXES) else "tar"
+
+
+class _Finder:
+    def __init__(self, limits: Limits, storage_options: Mapping[str, Any] | None, split: str | None) -> None:
+        self._limits, self._storage_options, self._split = limits, storage_options, split
+        self._reading = ReadContext(limits)
+        self._splits: dict[str, dict[str, dict[str, int | None]] | None] = {}
+
+    def find(self, spec: ShardSpec) -> list[str]:
+        locations: list[str] = []
+        is_searched = False
+        for pattern in patterns_of(spec):
+            found = self._from_info(pattern)
+            if found is None:
+                found = expand_shards(pattern, self._limits, self._storage_options)
+                is_searched |= _is_search(pattern, found)
+            if scheme_of(pattern) != "pipe" and name_of(found[0]).lower().endswith(_LIST_SUFFIXES):
+                found = [location for each in found for location in self._from_list(each)]
+            locations += found
+            if len(locations) > self._limits.shards:
+                raise ConfigError(self._limits.exceeded("shards", f"They name {len(locations):,} shards") + ".")
+        if not locations:
+            raise ConfigError("No shards were given. Pass a pattern such as '/data/{00000..00099}.tar', or a folder.")
+        return self._of_one_split(locations) if self._split or is_searched else locations
+
+    def _from_info(self, pattern: str) -> list[str] | None:
+        """For `_info.json` itself, and for a folder on a web server, which cannot be listed."""
+        is_named = name_of(pattern) == INFO_FILE
+        if not (is_named or (scheme_of(pattern) in ("http", "https") and not name_of(pattern))):
+            return None
+        anchor = os.path.abspath(pattern) if scheme_of(pattern) == "file" else pattern
+        if not (splits := self._splits_beside(anchor)):
+            if is_named:
+                raise ConfigError(f"There is no {label_of(anchor)}, or it lists no splits. Check the path.")
+            return None
+        split = checks.choice("split", self._split or (_TRAIN if len(splits) > 1 else next(iter(splits))), splits)
+        return [locate(beside(anchor, ""), name) for name in splits[split]]
+
+    def _from_list(self, location: str) -> Iterator[str]:
+        label = label_of(location)
+        data = read_small_file(location, self._reading, self._storage_options)
+        try:
+            lines = [line.strip().strip("\"'") for line in decode_text(data or b"").replace("\ufeff", "").split("\n")]
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"{label} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        entries = [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+        if not entries:
+            raise ConfigError(f"{label} is missing or empty. It should list shards, one on each line.")
+        for number, line in entries:
+            if not re.search(r"\.(tar|tgz|tzst|parquet|jsonl?|ndjson)\b", line, re.IGNORECASE):
+                raise ConfigError(
+                    f"{label} is taken for a list of shards, but line {number} is {label_of(line)!r:.60}. "
+                    "Text to train on must be in JSONL, Parquet or tars."
+                )
+            if scheme_of(line) == "pipe":  # A list is data, which must not be able to run a command.
+                raise ConfigError(f"{label}, line {number} is a pipe: command. Put commands in the config itself.")
+            for name in expand_braces(line, self._limits) if "{" in line else [line]:
+                shard = name if "://" in name else locate(beside(location, ""), name.replace("\\", "/"))
+                if scheme_of(shard) == "file" and scheme_of(location) != "file":
+                    raise ConfigError(f"{label}, line {number} names a local file. Only a local list may do that.")
+                is_plain = "*" not in name and not name.startswith("file:")
+                yield from [shard] if is_plain else expand_shards(shard, self._limits, self._storage_options)
+
+    def _of_one_split(self, locations: list[str]) -> list[str]:
+        """Without a `split`, that is `train` if it was found among others."""
+        splits = [self._split_of(location) for location in locations]
+        found = sorted(set().union(*splits))
+        split = self._split or _TRAIN
+        if not self._split and all(each == splits[0] for each in splits if each):
+            return locations
+        if split not in found:
+            others = f"Its splits are {', '.join(found)}" if found else f"Neither {INFO_FILE} nor the names give any"
+            raise ConfigError(
+                f"{label_of(locations[0])} and the other shards have no split {split!r}. {others}. "
+                "Set the source's 'split', or name the shards themselves."
+            )
+        chosen = [location for location, each in zip(locations, splits) if split in each]
+        logger.info(f"Split {split!r} has {len(chosen):,} of {len(locations):,} shards, first {label_of(chosen[0])}.")
+        return chosen
+
+    def _split_of(self, location: str) -> set[str]:
+        name = name_of(location)
+        if splits := self._splits_beside(location):
+            return {split for split, names in splits.items() if name in names}
+        if not self._split and _kind_of(location) == "tar":
+            return set()
+        # As on the hub: `train-00000-of-00008.parquet`, or `train/0000.parquet`.
+        known = [self._split, *_SPLIT_NAMES] if self._split else _SPLIT_NAMES
+        named = [each for each in known if re.search(rf"(^|[-_.]){re.escape(each)}[-_.\d]", name)]
+        return set(named[:1]) or set(known) & set(label_of(location).split("/")[-2:-1])
+
+    def _splits_beside(self, location: str) -> dict[str, dict[str, int | None]] | None:
+        if (folder := beside(label_of(location), "")) not in self._splits:
+            self._splits[folder] = recorded_splits(location, self._reading, self._storage_options)
+        return self._splits[folder]
+
+
+def _is_search(pattern: str, found: list[str]) -> bool:
+    """A folder or a glob, as opposed to shards that were each named."""
+    if scheme_of(pattern) in ("pipe", "http", "https"):
+        return False
+    return has_wildcard(pattern) or os.path.splitext(pattern)[1] != os.path.splitext(found[0])[1]

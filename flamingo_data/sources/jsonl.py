@@ -1,0 +1,221 @@
+"""JSON lines and JSON lists as shards. Sizes and offsets count bytes of unpacked UTF-8."""
+
+from __future__ import annotations
+
+import bisect
+import codecs
+import json
+import re
+import threading
+from array import array
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from flamingo_data.errors import BadSample, ConfigError, ShardError
+from flamingo_data.files import encoding_of
+from flamingo_data.limits import MB, Limits
+from flamingo_data.sources.records import Record
+from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.source import FileSource, unpacked
+from flamingo_data.stores.streams import ByteSource, ReadContext, Stream, changed_error
+from flamingo_data.text.parsing import parse_json
+
+#: An offset, and the text of the record there or the reason that there is none.
+_Texts = Iterator[tuple[int, "bytes | BadSample"]]
+
+_HEAD_BYTES = 4096
+_LEAST_READ_BYTES = 16 * 1024
+_MOST_READ_BYTES = MB
+_BLANK = b" \t\r\n\x1a" + codecs.BOM_UTF8
+# The first object of a file of lines ends on its own line. That of an indented file has barely begun.
+_NOT_LINES = re.compile(rb"\[|\{\s*\n")
+_BETWEEN_VALUES = re.compile(r"[\s,\[\]\x1a\xef\xbb\xbf]*")
+_index_lock = threading.Lock()
+
+
+class _Layout(NamedTuple):
+    #: None if the file can only be read from its start.
+    size: int | None
+    has_lines: bool
+
+
+class JsonSource(FileSource):
+    """Lines are entered anywhere. A list is read through once, to learn where its records start."""
+
+    def __init__(
+        self,
+        locations: Sequence[str],
+        storage_options: Mapping[str, Any] | None = None,
+        mapping: RowMapping | None = None,
+    ) -> None:
+        super().__init__(locations, storage_options)
+        self._mapping = mapping or RowMapping()
+        self._layouts: dict[int, _Layout] = {}
+        self._starts: dict[int, array[int]] = {}
+
+    def is_local(self, shard: int) -> bool:
+        return False
+
+    def size(self, shard: int, reading: ReadContext) -> int | None:
+        if shard not in self._layouts:
+            with self._open_ranges(shard, reading) as source:
+                if source.size() is None:
+                    self._layouts[shard] = _Layout(None, False)
+                else:
+                    text, head = _as_utf8(source, source.read(0, _HEAD_BYTES))
+                    self._layouts[shard] = _Layout(text.size(), _has_lines(head))
+        return self._layouts[shard].size
+
+    def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
+        with self._open_bytes(shard, reading) as source:
+            text, head = _as_utf8(source, source.read(0, _HEAD_BYTES))
+            pieces = _pieces(text, offset, offset + _LEAST_READ_BYTES, head)
+            is_empty = not offset
+            split = _lines if _has_lines(head) else _values
+            for record in self._records(shard, split(pieces, offset, reading.limits), reading):
+                is_empty = False
+                yield record
+            if is_empty:
+                raise ShardError("empty", "it holds no records")
+
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        """A range owns the records that start in it."""
+        size = self.size(shard, reading)
+        with self._open_ranges(shard, reading) as source:
+            if size is None:
+                raise ConfigError("it can only be read from its start. Set shuffle: shards.")
+            if source.size() != size:
+                raise changed_error(self.locations[shard])
+            if self._layouts[shard].has_lines:
+                first = max(0, start - 1)
+                texts = _lines(_pieces(source, first, end), first, reading.limits)
+            else:
+                starts = self._record_starts(shard, source, reading.limits)
+                first = starts[min(bisect.bisect_left(starts, start), len(starts) - 1)]
+                if not start <= first < end:
+                    return
+                texts = _values(_pieces(source, first, end), first, reading.limits, end)
+            yield from self._records(shard, _within(texts, start, end), reading)
+
+    def _record_starts(self, shard: int, source: ByteSource, limits: Limits) -> array[int]:
+        """And, last, the end of the last record, so that one range meets whatever fault follows it."""
+        with _index_lock:
+            if shard not in self._starts:
+                starts, end = array("q"), 0
+                with suppress(ShardError):
+                    for offset, text in _values(_pieces(source, 0, 0), 0, limits):
+                        starts.append(offset)
+                        end = offset + (len(text) if isinstance(text, bytes) else 0)
+                self._starts[shard] = starts + array("q", [end])
+            return self._starts[shard]
+
+    def _records(self, shard: int, texts: _Texts, reading: ReadContext) -> Iterator[Record]:
+        maker = self._mapping.for_shard(self.locations[shard], reading, self.storage_options)
+        for offset, text in texts:
+            try:
+                if isinstance(text, BadSample):
+                    raise text
+                if not isinstance(row := parse_json(text, reading.limits), dict):
+                    raise BadSample("malformed_json", f"a record must be an object with named fields, not {row!r:.40}")
+            except BadSample as problem:
+                yield maker.broken(offset, BadSample(problem.reason, problem.detail))
+            else:
+                yield maker.record(row, offset)
+
+
+class _Transcoded(Stream):
+    def __init__(self, source: ByteSource, head: bytes) -> None:
+        super().__init__()
+        self._texts = codecs.iterdecode(_pieces(source, 0, 0, head), encoding_of(head), "surrogatepass")
+        self._pending = b""
+
+    def _next_piece(self, most: int) -> bytes:
+        try:
+            self._pending = self._pending or next(self._texts, "").encode(errors="surrogatepass")
+        except UnicodeError as error:
+            raise ShardError("damaged", f"it is not valid text ({error}); save it as UTF-8") from None
+        piece, self._pending = self._pending[:most], self._pending[most:]
+        return piece
+
+
+def _as_utf8(source: ByteSource, head: bytes) -> tuple[ByteSource, bytes]:
+    """The text of a file whose `head` is already read, and its own head."""
+    source, head = unpacked(source, head, _HEAD_BYTES)
+    if not encoding_of(head).startswith("utf-8"):
+        source = _Transcoded(source, head)
+        head = source.read(0, _HEAD_BYTES)
+    if not head:
+        raise source.failure or ShardError("empty", "it has zero bytes; write or copy it again")
+    if head.lstrip(_BLANK).startswith((b"<", b"version https://git-lfs", b"PAR1")):
+        raise ShardError("damaged", f"it is not JSON, and starts with {head[:24]!r}; fetch it again")
+    return source, head
+
+
+def _has_lines(head: bytes) -> bool:
+    return not _NOT_LINES.match(head.lstrip(_BLANK))
+
+
+def _pieces(source: ByteSource, offset: int, likely_end: int, head: bytes = b"") -> Iterator[bytes]:
+    """The bytes from `offset` on. Past `likely_end`, reads start small again."""
+    piece, size = head[offset:], _LEAST_READ_BYTES
+    while piece := piece or source.read(offset, min(max(0, likely_end - offset) + size, _MOST_READ_BYTES)):
+        yield piece
+        offset, piece = offset + len(piece), b""
+        size = min(4 * size, _MOST_READ_BYTES) if offset > likely_end else size
+    if source.failure:
+        raise source.failure
+
+
+def _within(texts: _Texts, start: int, end: int) -> _Texts:
+    for offset, text in texts:
+        if offset >= end:
+            return
+        if offset >= start:
+            yield offset, text
+
+
+def _lines(pieces: Iterator[bytes], offset: int, limits: Limits) -> _Texts:
+    parts, length = list[bytes](), 0
+
+    def line() -> _Texts:
+        if length > limits.text_bytes:
+            yield offset, BadSample("text_too_large", limits.exceeded("text_bytes", f"a line has {length:,} bytes"))
+        elif text := b"".join(parts).lstrip(_BLANK):
+            yield offset, text
+
+    for piece in pieces:
+        start = 0
+        while start < len(piece):
+            end = piece.find(b"\n", start) + 1 or len(piece)
+            length += end - start
+            parts += [piece[start:end]] if length <= limits.text_bytes else []
+            if piece[end - 1 : end] == b"\n":
+                yield from line()
+                offset, parts, length = offset + length, [], 0
+            start = end
+    yield from line()
+
+
+def _values(pieces: Iterator[bytes], offset: int, limits: Limits, end: float = float("inf")) -> _Texts:
+    """The items of a list, or indented objects that follow one another. As Latin-1, a character is a byte."""
+    text, place, decoder, has_ended = "", 0, json.JSONDecoder(strict=False), False
+    while True:
+        gap = _BETWEEN_VALUES.match(text, place)
+        assert gap
+        try:
+            if offset + place >= end:
+                return
+            _, stop = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            if has_ended and gap.end() == len(text):
+                return
+            if has_ended or len(text) - place > limits.text_bytes:
+                cause = getattr(error, "msg", "nested too deeply").removesuffix(" at")
+                detail = f"the record at byte {offset + gap.end():,} is cut short or is not valid JSON ({cause})"
+                raise ShardError("damaged", f"{detail}; repair it") from None
+            more = next(pieces, b"").decode("latin-1")
+            text, offset, place, has_ended = text[place:] + more, offset + place, 0, not more
+        else:
+            yield offset + gap.end(), text[gap.end() : stop].encode("latin-1")
+            place = stop

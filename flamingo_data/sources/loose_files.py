@@ -1,0 +1,51 @@
+"""Images and videos that a row names by their paths."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from flamingo_data.errors import BadSample, ShardError
+from flamingo_data.stores.locations import beside, label_of, scheme_of
+from flamingo_data.stores.opening import open_bytes
+from flamingo_data.stores.streams import ReadContext
+
+VIDEO_SUFFIXES = ("mp4", "mov", "mkv", "webm", "avi", "m4v")
+
+
+class LooseFiles(NamedTuple):
+    """The origin of members whose addresses are locations. Each is fetched whole once a task wants it."""
+
+    reading: ReadContext
+    storage_options: Mapping[str, Any] | None
+
+    def fetch(self, location: str) -> bytes:
+        limits = self.reading.limits
+        try:
+            with closing(open_bytes(location, self.reading, self.storage_options)) as source:
+                data = source.read(0, limits.member_bytes + 1)
+                if source.failure:
+                    raise source.failure
+        except ShardError as error:
+            raise BadSample("missing_file", f"{label_of(location)}: {error.detail}") from None
+        if len(data) > limits.member_bytes:
+            raise BadSample("member_too_large", limits.exceeded("member_bytes", f"{label_of(location)} is large"))
+        return data
+
+
+def file_name(cell: Any) -> str:
+    return cell.strip().replace("\\", "/") if isinstance(cell, str) else ""
+
+
+def locate(folder: str, name: str) -> str:
+    """A row's text is only ever a file's name: it cannot choose a host, or a command as `pipe:` does."""
+    scheme = scheme_of(folder)
+    if scheme == "file":
+        return os.path.join(folder, name)
+    if scheme in ("http", "https"):
+        address, mark, query = folder.partition("?")
+        return beside(f"{address.rstrip('/')}/{mark}{query}", quote(name.lstrip("/"), errors="surrogatepass"))
+    return f"{folder.rstrip('/')}/{name.lstrip('/')}"

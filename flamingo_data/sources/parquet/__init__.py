@@ -1,0 +1,5 @@
+"""Parquet shards. pyarrow reads the footer and the small columns; images and long texts are streamed from their pages."""
+
+from flamingo_data.sources.parquet.source import ParquetSource
+
+__all__ = ["ParquetSource"]

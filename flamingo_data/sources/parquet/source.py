@@ -1,0 +1,115 @@
+"""Parquet files as shards. Sizes and offsets count rows."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from flamingo_data import checks
+from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
+from flamingo_data.limits import MB
+from flamingo_data.sources.parquet.table import Table
+from flamingo_data.sources.records import Record
+from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.source import FileSource
+from flamingo_data.stores.streams import ByteSource, ReadContext, changed_error
+
+# Row groups are divided only to give a source about so many ranges.
+_LEAST_RANGES = 256
+_KEPT_BYTES = 32 * MB
+_KEPT_FOOTERS = 128
+_MOST_FOOTERS_COUNTED = 4096
+_FOOTER_READERS = 16
+_tables_lock = threading.Lock()
+
+
+class ParquetSource(FileSource):
+    def __init__(
+        self,
+        locations: Sequence[str],
+        storage_options: Mapping[str, Any] | None = None,
+        mapping: RowMapping | None = None,
+    ) -> None:
+        checks.import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
+        super().__init__(locations, storage_options)
+        self._mapping = mapping or RowMapping()
+        self._tables: dict[int, Table] = {}
+        #: The bytes and the rows of each shard that was opened.
+        self._sizes: dict[int, tuple[int, int]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tables": {}}
+
+    def is_local(self, shard: int) -> bool:
+        return False
+
+    def size(self, shard: int, reading: ReadContext) -> int:
+        if shard not in self._sizes:
+            with self._open(shard, reading):
+                pass
+        return self._sizes[shard][1]
+
+    def grain(self, shard: int, reading: ReadContext) -> int:
+        with self._open(shard, reading) as (_, table):
+            is_tiny = table.bytes * len(self) <= _KEPT_BYTES
+            return table.grain(table.starts[-1] if is_tiny else -(-_LEAST_RANGES // len(self)))
+
+    def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
+        with self._open(shard, reading) as (source, table):
+            yield from self._records(shard, source, table, offset, table.starts[-1], reading)
+
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        with self._open(shard, reading) as (source, table):
+            yield from self._records(shard, source, table, table.cut(start), table.cut(end), reading)
+
+    def count_samples(self, reading: ReadContext) -> int | None:
+        def rows(shard: int) -> int:
+            with suppress(ShardError):  # Reading reports it.
+                return self.size(shard, reading)
+            return 0
+
+        if (recorded := super().count_samples(reading)) is not None or len(self) > _MOST_FOOTERS_COUNTED:
+            return recorded
+        with ThreadPoolExecutor(_FOOTER_READERS) as pool:
+            return sum(pool.map(rows, range(len(self))))
+
+    def _records(
+        self, shard: int, source: ByteSource, table: Table, start: int, end: int, reading: ReadContext
+    ) -> Iterator[Record]:
+        maker = self._mapping.for_shard(self.locations[shard], reading, self.storage_options, list(table.media))
+        for offset, row in enumerate(table.rows(source, start, end, reading.limits), start):
+            yield maker.record(row, offset)
+
+    @contextmanager
+    def _open(self, shard: int, reading: ReadContext) -> Iterator[tuple[ByteSource, Table]]:
+        import pyarrow
+
+        with self._open_ranges(shard, reading) as source:
+            try:
+                yield source, self._table(shard, source)
+            except FlamingoDataError:
+                raise
+            except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
+                cause = " ".join(str(error).split())[:200].rstrip(".")
+                raise ShardError("damaged", f"it is not a whole Parquet file ({cause}); copy it again") from None
+
+    def _table(self, shard: int, source: ByteSource) -> Table:
+        size = source.size()
+        if size is None:
+            raise ConfigError(
+                "Parquet is read in ranges, which a pipe or this server cannot give. Name the file or its store."
+            )
+        if not size:
+            raise ShardError("empty", "it has zero bytes; write or copy it again")
+        if self._sizes.get(shard, (size,))[0] != size:
+            raise changed_error(self.locations[shard])
+        table = self._tables.get(shard) or Table(source, size, self._mapping, _KEPT_BYTES // len(self))
+        with _tables_lock:
+            self._tables.pop(shard, None)
+            self._tables[shard], self._sizes[shard] = table, (size, table.starts[-1])
+            if len(self._tables) > _KEPT_FOOTERS:
+                del self._tables[next(iter(self._tables))]
+        return table

@@ -1,0 +1,166 @@
+"""One Parquet file: what its footer says, and its rows."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from flamingo_data.errors import ShardError
+from flamingo_data.limits import MB, Limits
+from flamingo_data.sources.parquet.pages import Buffer, Cell, ColumnStream, Page, can_stream
+from flamingo_data.sources.parquet.unpacking import ReadAsFile
+from flamingo_data.sources.rows import TEXT_COLUMNS, RowMapping
+from flamingo_data.stores.local import LocalFile
+from flamingo_data.stores.streams import ByteSource
+
+_SMALL_READ_BYTES = 64 * 1024
+_LOCAL_READ_BYTES = MB // 4
+_REMOTE_READ_BYTES = 2 * MB
+_MOST_BATCH_ROWS = 256
+# Each part of a row group reads the small columns again, up to its own rows.
+_MOST_PARTS_WITH_REREADING = 16
+# A file with so many row groups is only ever divided between them.
+_MANY_GROUPS = 64
+
+
+class Table:
+    """`keep_bytes` is how much it may keep of its small columns, which makes row groups cheap to enter."""
+
+    def __init__(self, source: ByteSource, size: int, mapping: RowMapping, keep_bytes: int) -> None:
+        import pyarrow.parquet
+
+        self._size, self._file = size, pyarrow.parquet.ParquetFile(ReadAsFile(Buffer(source, size, 0).read, size))
+        self._metadata, schema = self._file.metadata, self._file.schema_arrow
+        self._groups = [self._metadata.row_group(number) for number in range(self._metadata.num_row_groups)]
+        self.starts = [0, *itertools.accumulate(group.num_rows for group in self._groups)]
+        if not self.starts[-1]:
+            raise ShardError("empty", "it has no rows")
+        leaves = [self._metadata.schema.column(number) for number in range(self._metadata.num_columns)]
+        owners = [path[0] for path in self._file.reader.column_paths]
+
+        #: The columns that hold files' bytes, each with the number of its leaf.
+        self.media = {
+            name: number
+            for number, (name, leaf) in enumerate(zip(owners, leaves))
+            if _holds_media(schema.field(name).type) and leaf.logical_type.type == "NONE" and _is_bytes(leaf)
+        }
+        texts = {name: owners.index(name) for name in schema.names if name.lower() in TEXT_COLUMNS}
+        large = self.media or {name: leaf for name, leaf in texts.items() if _is_text(schema.field(name).type)}
+        large = {
+            name: leaf
+            for name, leaf in large.items()
+            if all(can_stream(leaves[leaf], group.column(leaf)) for group in self._groups)
+        }
+        wanted = mapping.needed(schema.names, self.media)
+        self._large = {name: (leaf, leaves[leaf]) for name, leaf in large.items() if name in wanted}
+        self._small = [
+            leaf.path
+            for number, leaf in enumerate(leaves)
+            if owners[number] in wanted and number != large.get(owners[number])
+        ]
+        self._json_types = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
+
+        # From all columns, so that the order does not depend on which are read.
+        self.bytes = sum(group.total_byte_size for group in self._groups)
+        large_bytes = sum(
+            group.column(leaf).total_uncompressed_size for group in self._groups for leaf in large.values()
+        )
+        self._small_bytes = max(1, self.bytes - large_bytes)
+        self._is_kept = self._small_bytes <= keep_bytes and len(self._groups) < _MANY_GROUPS
+        self._kept: dict[int, Any] = {}
+        self._pages: dict[tuple[int, int], dict[int, Page]] = {}
+
+    def cut(self, row: int) -> int:
+        """Where the ranges on either side of `row` meet."""
+        row = min(row, self.starts[-1])
+        return self.starts[bisect.bisect_left(self.starts, row)] if len(self._groups) >= _MANY_GROUPS else row
+
+    def grain(self, ranges: int) -> int:
+        """The rows of a row group, or fewer if that is what it takes to have so many `ranges`."""
+        parts = -(-ranges // len(self._groups)) if len(self._groups) < _MANY_GROUPS else 1
+        if not self._is_kept:
+            parts = min(parts, max(_MOST_PARTS_WITH_REREADING, self.bytes // self._small_bytes))
+        return int(-(-max(group.num_rows for group in self._groups) // parts))
+
+    def rows(self, source: ByteSource, start: int, end: int, limits: Limits) -> Iterator[dict[str, Any]]:
+        for number in range(bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, end)):
+            base, top = self.starts[number : number + 2]
+            if (first := max(start, base) - base) < (stop := min(end, top) - base):
+                rows = self._small_rows(source, number, first, stop)
+                streams = {name: self._stream(source, number, name, first, stop, limits) for name in self._large}
+                for _ in range(first, stop):
+                    row = next(rows)
+                    for name, kind in self._json_types.items():
+                        row.update({name: _with_json(row[name], kind)} if name in row else {})
+                    for name, cells in streams.items():
+                        row[name] = self._joined(name, row.get(name), next(cells))
+                    yield row
+
+    def _stream(
+        self, source: ByteSource, number: int, name: str, first: int, stop: int, limits: Limits
+    ) -> Iterator[Cell]:
+        group, (leaf, column) = self._groups[number], self._large[name]
+        chunk, most = group.column(leaf), _LOCAL_READ_BYTES if isinstance(source, LocalFile) else _REMOTE_READ_BYTES
+        ahead = min(most, chunk.total_compressed_size * (stop - first) // group.num_rows + _SMALL_READ_BYTES // 4)
+        known = self._pages.setdefault((number, leaf), {}) if stop - first < group.num_rows else None
+        return ColumnStream(source, column, chunk, known, ahead, limits).cells(first)
+
+    def _joined(self, name: str, rest: Any, cell: Cell) -> Any:
+        """A column's value, from its bytes and from what pyarrow read of it, which is its paths."""
+        if name not in self.media:
+            return cell[0].decode(errors="surrogateescape") if isinstance(cell[0], bytes) else cell[0]
+        if not self._large[name][1].max_repetition_level:
+            return rest if cell[0] is None else cell[0]
+        if rest is None:
+            return [] if cell == [None] else cell
+        return [item if data is None else data for item, data in zip(rest, cell)]
+
+    def _small_rows(self, source: ByteSource, number: int, first: int, stop: int) -> Iterator[dict[str, Any]]:
+        if not self._small:
+            yield from ({} for _ in range(first, stop))
+            return
+        batches = self._kept.get(number) or self._batches(source, number)
+        if self._is_kept and stop - first < self._groups[number].num_rows:
+            batches = self._kept[number] = list(batches)
+        base = 0
+        for batch in batches:
+            if base + batch.num_rows > first:
+                skipped = max(0, first - base)
+                yield from batch.slice(skipped, stop - base - skipped).to_pylist()
+            base += batch.num_rows
+
+    def _batches(self, source: ByteSource, number: int) -> Iterator[Any]:
+        import pyarrow.parquet
+
+        file = ReadAsFile(Buffer(source, self._size, _SMALL_READ_BYTES).read, self._size)
+        reader = pyarrow.parquet.ParquetFile(file, metadata=self._metadata, buffer_size=MB // 4, pre_buffer=False)
+        rows = min(_MOST_BATCH_ROWS, max(1, MB // 4 * self.starts[-1] // self._small_bytes))
+        yield from reader.iter_batches(rows, [number], self._small, use_threads=False)
+
+
+def _is_bytes(leaf: Any) -> bool:
+    return bool(leaf.physical_type == "BYTE_ARRAY")
+
+
+def _is_text(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
+def _holds_media(kind: Any) -> bool:
+    """Bytes, the `{bytes, path}` of `datasets`, or a list of either."""
+    kind = getattr(kind, "value_type", kind)
+    if str(kind).startswith("struct") and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type
+    return str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def _with_json(value: Any, kind: Any) -> Any:
+    """`datasets` stores values of mixed types, such as a turn's content, as JSON text."""
+    if isinstance(value, list):
+        return [_with_json(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {name: _with_json(item, kind.field(name).type) for name, item in value.items()}
+    return json.loads(value) if value and getattr(kind, "extension_name", None) == "arrow.json" else value

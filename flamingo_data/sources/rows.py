@@ -1,0 +1,165 @@
+"""Presents a row of a table as a record like a tar's, so that tasks need not know where a sample came from."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from flamingo_data.errors import BadSample
+from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.sources.loose_files import VIDEO_SUFFIXES, LooseFiles, file_name, locate
+from flamingo_data.sources.records import Record
+from flamingo_data.stores.locations import beside, name_of, scheme_of
+from flamingo_data.stores.streams import ReadContext
+
+#: Of each of these lists, the first column that has a value counts.
+TEXT_COLUMNS = ("text", "caption", "txt")
+_KEY_COLUMNS = ("__key__", "key", "id", "uid")
+_IMAGE_COLUMNS = ("image", "images", "img", "image_path", "image_bytes", *IMAGE_SUFFIXES)
+_VIDEO_COLUMNS = ("video", "videos", "video_path", *VIDEO_SUFFIXES)
+#: The hub's folder data sets name an image or a video in this column.
+_FILE_COLUMN = "file_name"
+
+_SIGNATURES = {
+    "jpg": rb"\xff\xd8",
+    "png": rb"\x89PNG",
+    "webp": rb"RIFF....WEBP",
+    "gif": rb"GIF8",
+    "bmp": rb"BM....\0\0\0\0",
+    "tiff": rb"II[*+]\0|MM\0[*+]",
+    "avif": rb"....ftypavi[fs]",
+    "mp4": rb"....(?:ftyp|moov|mdat)",
+    "webm": rb"\x1aE\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+}
+_SIGNATURE = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), it) for name, it in _SIGNATURES.items()), re.DOTALL)
+
+
+@dataclass(frozen=True)
+class RowMapping:
+    """What a source's config says about its rows. Names are in lower case."""
+
+    #: Where paths start; by default beside the shard.
+    media_root: str | None = None
+    #: The members that the task reads, of `jpg` and `txt`. With None, any column may be wanted.
+    task_members: frozenset[str] | None = None
+    #: The columns that the config names inside `json`, and those that it names as members of their own.
+    fields: frozenset[str] = frozenset()
+    members: frozenset[str] = frozenset()
+
+    def needed(self, columns: Sequence[str], media: Collection[str]) -> set[str]:
+        """All of them if one that is asked for is missing, so that the error can list those that exist."""
+        names = {column.lower() for column in columns}
+        members = {member.partition(".")[0] for member in self.members - {"txt", *IMAGE_SUFFIXES}}
+        if self.task_members is None or not names >= self.fields | members:
+            return set(columns)
+        wanted, read = {*_KEY_COLUMNS, *self.fields, *members}, self.task_members | self.members
+        if "txt" in read:
+            if names.isdisjoint(TEXT_COLUMNS) and not self.fields | members:
+                return set(columns)
+            wanted.update(TEXT_COLUMNS)
+        if not read.isdisjoint(IMAGE_SUFFIXES):
+            wanted.update(_IMAGE_COLUMNS, [_FILE_COLUMN], map(str.lower, _only_media(media)))
+        return {column for column in columns if column.lower() in wanted}
+
+    def for_shard(
+        self, location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None, media: Sequence[str] = ()
+    ) -> RecordMaker:
+        """`media` are the columns that hold bytes."""
+        root = self.media_root or (None if scheme_of(location) == "pipe" else beside(location, ""))
+        stem = name_of(location).partition(".")[0] if name_of(location) != location else "pipe"
+        return RecordMaker(self, root, stem, media, LooseFiles(reading, storage_options))
+
+
+def _only_media(media: Collection[str]) -> list[str]:
+    """A table's only column of bytes holds its images or videos, whatever it is called."""
+    return list(media) if len(media) == 1 else []
+
+
+class RecordMaker:
+    def __init__(
+        self, mapping: RowMapping, root: str | None, stem: str, media: Sequence[str], files: LooseFiles
+    ) -> None:
+        self._root, self._stem, self._files, self._members = root, stem, files, mapping.members
+        self._media = {name.lower() for name in media}
+        self._main = {*_IMAGE_COLUMNS, *_VIDEO_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media))}
+        self._has_json = mapping.task_members is None or bool(mapping.fields or mapping.members)
+
+    def broken(self, offset: int, problem: BadSample) -> Record:
+        return Record(f"{self._stem}/{offset}", offset, {}, 0, problem, None)
+
+    def record(self, row: dict[str, Any], offset: int) -> Record:
+        """Each file in `row` becomes a member, and gives way to that member's name."""
+        columns = {name.lower(): name for name in row}
+        record = Record(f"{self._stem}/{offset}", offset, {}, 0, None, self._files)
+        for column in _KEY_COLUMNS:
+            if type(key := row.get(columns.get(column, ""))) in (str, int) and key != "":
+                record.key = str(key)
+                break
+        for column, name in columns.items():
+            value = row[name]
+            if isinstance(value, BadSample):
+                record.problem, row[name] = value, None
+            elif column in self._main or column in self._media:
+                row[name] = self._attach_all(record, column, value)
+            elif column in self._members and value is not None:
+                record.members[column] = value if isinstance(value, bytes) else _as_member(value)
+        for column in TEXT_COLUMNS:
+            if isinstance(text := row.get(columns.get(column, "")), str):
+                record.members.setdefault("txt", _as_member(text))
+                break
+        if self._has_json or "txt" not in record.members:
+            record.members["json"] = as_json(row)
+        record.size = sum(map(len, record.members.values()))
+        return record
+
+    def _attach_all(self, record: Record, column: str, value: Any) -> Any:
+        if not isinstance(value, list):
+            return self._attach(record, column, "", value)
+        numbers = itertools.count()
+        return [None if item is None else self._attach(record, column, f"{next(numbers)}.", item) for item in value]
+
+    def _attach(self, record: Record, column: str, number: str, value: Any) -> Any:
+        content = value
+        if isinstance(value, dict):
+            content = value["bytes"] if isinstance(value.get("bytes"), bytes) else value.get("path")
+        if isinstance(content, BadSample):
+            record.problem = content
+            return None
+        if isinstance(content, bytes):
+            suffix = match.lastgroup if (match := _SIGNATURE.match(content)) else None
+        elif (path := file_name(content)) and "://" not in path and not path.startswith("data:"):
+            if self._root is None:
+                record.problem = BadSample("missing_file", "a pipe has no folder for its paths; set media_root")
+                return value
+            content, suffix = locate(self._root, path), os.path.splitext(path)[1][1:].lower()
+        else:
+            return value
+        if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
+            # It keeps its place among the images or videos, and its decoder says what is wrong with it.
+            suffix = "jpg" if column in _IMAGE_COLUMNS else "mp4" if column in _VIDEO_COLUMNS else None
+        name = f"{number}{suffix}"
+        if not suffix or column not in self._main or name in record.members:
+            name = f"{column}.{number}{suffix or ''}".rstrip(".")
+        record.members[name] = content
+        if column in self._members and not number:
+            record.members.setdefault(column, content)
+        return name
+
+
+def _as_member(value: Any) -> bytes:
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else as_json(value)
+
+
+def as_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, default=str)
+    except TypeError:  # Half a surrogate pair, or a huge integer.
+        return json.dumps(value, default=str, skipkeys=True).encode()
