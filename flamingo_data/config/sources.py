@@ -13,12 +13,13 @@ from flamingo_data.checks import Count, Flag, Model, NonNegative, Number, Object
 from flamingo_data.config.curation import CurationConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
+from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
 from flamingo_data.sources.rows import RowMapping
-from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.source import Source
 from flamingo_data.sources.tables import column_name
+from flamingo_data.stores.cache import Cache, storage_of
 from flamingo_data.stores.locations import label_of, scheme_of
 
 
@@ -75,6 +76,7 @@ class SourceConfig(CurationConfig):
     )
     task: TaskSetting = option(None, "Its own task, in place of the loader's.")
     storage_options: StorageOptions = option(None, "In place of the loader's.", repr=False)
+    cache: Optional[Cache] = option(None, "In place of the loader's.")
 
     def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
         raise NotImplementedError
@@ -187,5 +189,5 @@ def open_sources(
         raise ConfigError("sources needs at least one entry with a weight above 0, such as {shards: data/*.tar}.")
     for index, config in enumerate(configs):
         if config.peak_weight:
-            options = storage_options if config.storage_options is None else config.storage_options
+            options = storage_of(config.storage_options, config.cache, storage_options)
             yield f"sources[{index}]", config, config.open(limits, options, config.task or task)

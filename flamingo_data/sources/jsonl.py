@@ -68,7 +68,7 @@ class JsonSource(FileSource):
         return self._layouts[shard].size
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        with self._open_bytes(shard, reading) as source:
+        with self._open_stream(shard, reading) as source:
             text, head = _as_utf8(source, source.read(0, _HEAD_BYTES))
             pieces = _pieces(text, offset, offset + _LEAST_READ_BYTES, head)
             is_empty = not offset

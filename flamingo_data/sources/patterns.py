@@ -14,7 +14,7 @@ import braceexpand
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.stores.drivers import import_driver
-from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, name_of, scheme_of
+from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, name_of, scheme_of, split_joined
 from flamingo_data.stores.object_stores import list_shards
 
 ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]"]]]
@@ -26,7 +26,6 @@ _KINDS = (TAR_SUFFIXES, (".parquet",), _LINES_SUFFIXES)
 _SHARD_SUFFIXES = sum(_KINDS, ())
 
 _MOST_NAMES_LOOKED_AT = 1000
-_JOIN = re.compile(r"::(?![0-9a-fA-F:]*\])")  # Not inside an IPv6 address.
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _ONE_RANGE = re.compile(r"([^{}\\]*)\{([0-9]{1,18})\.\.([0-9]{1,18})\}([^{}\\]*)")
 _MISTYPED_RANGE = re.compile(r"\{\s*(\d+)\s*(?:[-:.…]|\.{3,}|\s\.\.|\.\.\s)\s*(\d+)\s*\}")
@@ -70,7 +69,7 @@ def patterns_of(spec: ShardSpec) -> Iterable[str]:
         if isinstance(item, os.PathLike):
             yield os.path.abspath(os.path.expanduser(item))
         elif isinstance(item, str):
-            for part in filter(None, map(str.strip, _JOIN.split(item))):
+            for part in split_joined(item):
                 yield _anchored(_substitute(part))
         else:
             raise ConfigError(f"Shards must be a pattern, a path or a list of them, not a {type(item).__name__}.")

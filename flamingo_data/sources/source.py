@@ -102,8 +102,11 @@ class FileSource(Source):
         """Each read fetches only its own bytes, and all of them are of one version of the file."""
         return self._open_bytes(shard, reading, self._facts.setdefault(shard, ObjectFacts()))
 
+    def _open_stream(self, shard: int, reading: ReadContext) -> AbstractContextManager[ByteSource]:
+        return self._open_bytes(shard, reading, None)
+
     @contextmanager
-    def _open_bytes(self, shard: int, reading: ReadContext, facts: ObjectFacts | None = None) -> Iterator[ByteSource]:
+    def _open_bytes(self, shard: int, reading: ReadContext, facts: ObjectFacts | None) -> Iterator[ByteSource]:
         try:
             with closing(open_bytes(self.locations[shard], reading, self.storage_options, facts)) as source:
                 yield source
@@ -122,7 +125,7 @@ class TarSource(FileSource):
         return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith(("gz", "zst"))
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        with self._open_bytes(shard, reading) as stored:
+        with self._open_stream(shard, reading) as stored:
             source, head = unpacked(stored, stored.read(0, BLOCK))
             origin = source if isinstance(source, LocalFile) else None
             members = read_members(source, head, offset, reading.limits, file_size=origin.size() if origin else 0)

@@ -1,4 +1,4 @@
-"""Parquet shards. pyarrow reads the footer and the small columns; images and long texts are streamed from their pages."""
+"""Parquet shards. pyarrow reads the footer and the small columns; images and texts are streamed from their pages."""
 
 from flamingo_data.sources.parquet.source import ParquetSource
 
