@@ -10,6 +10,7 @@ import numbers
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import Annotated, Any, Callable, TypeVar, cast, get_type_hints, overload
 
@@ -36,7 +37,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _plain_number(value: Any) -> Any:
-    """1e6 and NumPy's numbers are numbers; True and "3" are not."""
+    """1e6 and NumPy's numbers are numbers; True is not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return bool(value) if isinstance(value, np.bool_) else value
     return int(cast(float, value)) if isinstance(value, numbers.Integral) or float(value).is_integer() else float(value)
@@ -111,10 +112,58 @@ def validate(kind: type[T], value: Any, path: str = "", where: str = "") -> T: .
 def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any: ...
 def validate(kind: Any, value: Any, path: str = "", where: str = "") -> Any:
     """`value` as the type `kind`. Messages call it `path`, or `where` when they speak of its keys."""
-    try:
-        return _adapter(kind).validate_python(value)
-    except ValidationError as error:
-        raise ConfigError(_explain(error, value, path, where or path or "the config")) from None
+    respelled: set[tuple[Any, ...]] = set()
+    while True:
+        try:
+            return _adapter(kind).validate_python(value)
+        except ValidationError as error:
+            # Only what would be refused is respelled, so a key that takes both text and numbers keeps what it got.
+            before, value = value, _respelled(value, error, respelled)
+            if value is before:
+                raise ConfigError(_explain(error, value, path, where or path or "the config")) from None
+
+
+def _respelled(value: Any, failure: ValidationError, done: set[tuple[Any, ...]]) -> Any:
+    """A copy with "32" as 32 and 2024 as "2024" where those are wanted; `value` itself if there is no such fault."""
+    for error in failure.errors():
+        wrong = error["input"]
+        if (right := _other_spelling(wrong, error["type"])) is not None:
+            steps, found = _follow(value, error["loc"])
+            if steps not in done and type(found) is type(wrong) and found == wrong:
+                done.add(steps)
+                value = _replaced(value, steps, right)
+    return value
+
+
+def _other_spelling(value: Any, fault: str) -> Any:
+    if fault == "string_type":  # Not a float, which may have been written as 1.10.
+        return str(value) if type(value) is int else None
+    if isinstance(value, str) and fault == "bool_type":
+        return {"true": True, "false": False}.get(value.strip().lower())
+    if isinstance(value, str) and fault in ("int_type", "float_type"):
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(value)
+    return None
+
+
+def _follow(value: Any, steps: Iterable[Any]) -> tuple[tuple[Any, ...], Any]:
+    """The steps that the user wrote, and where they lead; pydantic's also name the members of unions."""
+    taken = []
+    for step in steps:
+        is_item = isinstance(value, (list, tuple)) and isinstance(step, int) and step < len(value)
+        if is_item or (isinstance(value, Mapping) and step in value):
+            taken.append(step)
+            value = value[step]
+    return tuple(taken), value
+
+
+def _replaced(value: Any, steps: tuple[Any, ...], new: Any) -> Any:
+    if not steps:
+        return new
+    copy: Any = dict(value) if isinstance(value, Mapping) else list(value)
+    copy[steps[0]] = _replaced(value[steps[0]], steps[1:], new)
+    return tuple(copy) if isinstance(value, tuple) else copy
 
 
 def checked(function: F) -> F:
@@ -215,12 +264,9 @@ def _kind(error: Mapping[str, Any]) -> str | None:
 
 
 def _key_path(path: str, value: Any, steps: Iterable[Any]) -> str:
-    """Follows the steps that the user wrote; pydantic's also name the members of unions."""
-    for step in steps:
-        if isinstance(value, Mapping) and step in value:
-            path, value = f"{path}.{step}" if path else str(step), value[step]
-        elif isinstance(value, (list, tuple)) and isinstance(step, int) and step < len(value):
-            path, value = f"{path}[{step}]", value[step]
+    for step in _follow(value, steps)[0]:
+        path = (f"{path}.{step}" if path else str(step)) if isinstance(value, Mapping) else f"{path}[{step}]"
+        value = value[step]
     return path
 
 

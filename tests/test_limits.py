@@ -52,6 +52,7 @@ def nested(depth):
         ("aspect_ratio", 600, "extreme_aspect_ratio", "caption", pair(jpeg(size=(1200, 2)))),
         ("aspect_ratio", 600, "extreme_aspect_ratio", "caption", pair(encode(picture(size=(1, 600)), "PNG"))),
         ("json_depth", 301, "json_too_deep", "mmc4", [("a.json", nested(300))]),
+        ("json_values", 1020, "json_too_large", "mmc4", [("a.json", document(extra=[0] * 1000, text='\\",[{' * 999))]),
         ("matrix_cells", 6, "matrix_too_large", "mmc4", [("a.json", document())]),
     ],
 )
@@ -159,13 +160,14 @@ def test_our_limit_on_pixels_takes_the_place_of_pillows(tmp_path, monkeypatch):
     [
         (nested(200_000), "json_too_deep"),
         ('{"a":' * 200_000, "json_too_deep"),
+        ("[" + "[]," * 2_000_000 + "[]]", "json_too_large"),
         (document(text_list=[""] * 2000, image_info=document()["image_info"] + [{}] * 2000), "matrix_too_large"),
         (
             {"is_gpt": 1, "example": "_!_IMAGE1_!_" * 5000, "image_map": {"_!_IMAGE1_!_": {"base64_image": b64(b"x")}}},
             "corrupt_image",
         ),
     ],
-    ids=["lists", "objects", "matrix", "broken images"],
+    ids=["lists", "objects", "many values", "matrix", "broken images"],
 )
 def test_a_huge_document_is_refused(tmp_path, value, reason):
     shard = write_tar(tmp_path / "0.tar", [("a.json", value), *PLAIN["mmc4"]])

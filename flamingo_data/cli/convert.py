@@ -43,8 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     llava = add_format(
         "llava", "LLaVA's JSON of conversations, with its images.", "--input chats.json --image-dir data"
     )
-    _add_input(llava, "--input", "JSON, JSONL or Parquet files of records with 'conversations'")
-    llava.add_argument("--image-dir", required=True, metavar="DIR", help="where the records' image paths start")
+    _add_input(llava, "--input", "JSON, JSONL or Parquet files of records with 'conversations' or 'messages'")
+    llava.add_argument(
+        "--image-dir", metavar="DIR", help="where the records' paths start (default: the input's folder)"
+    )
 
     obelics = add_format(
         "obelics", "OBELICS rows, with the downloaded images.", "--input 'data/*.parquet' --image-dir images"

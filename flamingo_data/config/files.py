@@ -33,8 +33,23 @@ class _Reader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 1e6 as text.
-_Reader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+# YAML 1.1 reads 010 as 8, 16:9 as 969, 2024-01-31 as a date and 1e6 as text. Here the first three stay text, which
+# a key that needs a number converts.
+_NUMBERS = {
+    "int": r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+|0b[01_]+)$",
+    "float": r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.(?i:inf|nan))$",
+}
+_Reader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((*_NUMBERS, "timestamp"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _kind, _pattern in _NUMBERS.items():
+    _Reader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(_pattern), "-+.0123456789")
+
+
+def parse_value(text: str) -> Any:
+    """One value, as a config would hold it. Raises what PyYAML does."""
+    return yaml.load(text, _Reader)
 
 
 def read_config(config: Config) -> dict[str, Any]:
@@ -51,6 +66,8 @@ def read_config(config: Config) -> dict[str, Any]:
         documents = [document for document in yaml.load_all(text, _Reader) if document is not None]
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{config} is not valid YAML: {_explain(error, text)}") from None
+    if len(documents) == 1 and isinstance(documents[0], list):
+        raise ConfigError(f"{config} holds a list, not a config. If it lists shards, write 'sources: {config}' in one.")
     if len(documents) != 1 or not isinstance(documents[0], dict):
         raise ConfigError(f"{config} must hold one mapping of keys to values, such as 'batch_size: 32'.")
     _check_size(documents[0], config)

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
-import ast
 import csv
-import json
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import encoding_of, read_text_file
 from flamingo_data.limits import Limits
 from flamingo_data.sources.tables import read_table
+from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank, is_missing, structured
 from flamingo_data.stores.locations import scheme_of
 
 FILE_COLUMNS = ("file", "path", "file_name", "video", "video_path")
 CAPTION_COLUMNS = ("captions", "cap", "caption", "text")
 
+_FILES = ("file", "file_rejected")
 _COUNTS = ("num_frames", "height", "width")
 _NUMBERS = (*_COUNTS, "fps", "duration", "score", "score_rejected")
 _STRUCTURES = ("cut", "crop", "resolution")
 _THOUSANDS = re.compile(r"\d{1,3}([,.' ]\d{3})+")
 _ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.gz)?[\"\s,;]*$", re.IGNORECASE)
-_LONGEST_LITERAL = 100_000
 
 
 def manifest_rows(
@@ -74,21 +71,27 @@ def _combined_tables(path: str, home: str, base: str, limits: Limits) -> Iterato
 
 def _typed(name: str, cell: Any) -> Any:
     """A spreadsheet's cell as JSON would hold it. What does not convert stays, for the task to refuse."""
+    if is_missing(cell) if name in (*_NUMBERS, *_STRUCTURES, *_FILES) else is_blank(cell):
+        return None
     if name in _STRUCTURES:
-        cell = _literal(cell) if isinstance(cell, str) else cell
+        cell = structured(cell)
         if isinstance(cell, dict):
             return {side: _as_number(pixels, whole=True) for side, pixels in cell.items()}
-        return [_as_number(position, whole=True) for position in cell] if isinstance(cell, (list, tuple)) else cell
+        return [_as_number(position, whole=True) for position in cell] if isinstance(cell, list) else cell
     if name in _NUMBERS:
         return _as_number(cell, whole=name in _COUNTS)
-    if isinstance(cell, str) and cell.startswith("["):  # Any column may be named as the one that lists captions.
-        captions = _literal(cell)
-        if isinstance(captions, list) and all(isinstance(caption, str) for caption in captions):
-            return captions
-    return cell
+    if name in _FILES:
+        return as_text(cell) or cell
+    is_caption = name in CAPTION_COLUMNS
+    # Any column may be named as the one that lists captions.
+    if (is_caption or isinstance(cell, str)) and (captions := as_texts(cell)) is not None:
+        return captions
+    return (as_text(cell) or cell) if is_caption else cell
 
 
 def _as_number(cell: Any, whole: bool) -> Any:
+    if whole and isinstance(cell, float) and cell.is_integer():  # One empty cell turns a column to floats in pandas.
+        return int(cell)
     try:
         return _number(cell, whole) if isinstance(cell, str) else cell
     except (ValueError, ZeroDivisionError):
@@ -105,14 +108,3 @@ def _number(text: str, whole: bool) -> float:
     numerator, _, denominator = text.replace(",", ".").partition("/")
     value = float(numerator) / float(denominator or 1)
     return int(value) if whole and value.is_integer() else value
-
-
-def _literal(text: str) -> Any:
-    """A list or mapping as JSON or as pandas writes it; otherwise the text."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    if len(text) <= _LONGEST_LITERAL:
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About backslashes, as if this were source code.
-            return ast.literal_eval(text)
-    return text

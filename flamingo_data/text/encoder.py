@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from flamingo_data.digests import digest
@@ -102,19 +102,25 @@ class TextEncoder:
 
     def encode_all(self, texts: list[str], max_tokens: int) -> list[list[int]]:
         room = max(0, max_tokens - len(self.prefix) - len(self.suffix))
-        heads = [_head(text, (room + _UNSETTLED_TOKENS) * _FIRST_GUESS_CHARACTERS_PER_TOKEN) for text in texts]
-        most_characters = (room + _UNSETTLED_IN_A_WORD) * _MOST_CHARACTERS_PER_TOKEN
-        rows = []
+        return [self.prefix + ids[:room] + self.suffix for _, ids in self._heads(texts, room)]
+
+    def needed_part(self, text: str, tokens: int) -> str:
+        """A start of `text` that has the same first `tokens` ids, and more than those unless it is the whole."""
+        is_short = len(text) <= (tokens + _UNSETTLED_IN_A_WORD) * 2 * _FIRST_GUESS_CHARACTERS_PER_TOKEN
+        return text if is_short else next(self._heads([text], tokens))[0]
+
+    def _heads(self, texts: list[str], tokens: int) -> Iterator[tuple[str, list[int]]]:
+        heads = [_head(text, (tokens + _UNSETTLED_TOKENS) * _FIRST_GUESS_CHARACTERS_PER_TOKEN) for text in texts]
+        most_characters = (tokens + _UNSETTLED_IN_A_WORD) * _MOST_CHARACTERS_PER_TOKEN
         for text, head, ids in zip(texts, heads, self._encode_bare(heads)):
             while len(head) < min(len(text), most_characters):
-                wanted = room + (_UNSETTLED_TOKENS if text[len(head)] == " " else _UNSETTLED_IN_A_WORD)
+                wanted = tokens + (_UNSETTLED_TOKENS if text[len(head)] == " " else _UNSETTLED_IN_A_WORD)
                 if len(ids) >= wanted:
                     break
-                guess = len(head) * (wanted + 3 * _UNSETTLED_TOKENS) // max(len(ids), room // 4, 1)
+                guess = len(head) * (wanted + 3 * _UNSETTLED_TOKENS) // max(len(ids), tokens // 4, 1)
                 head = _head(text, min(guess, most_characters))
                 ids = self.encode_bare(head)
-            rows.append(self.prefix + ids[:room] + self.suffix)
-        return rows
+            yield head, ids
 
     def encode_bare(self, text: str) -> list[int]:
         """All ids of `text`, with nothing put around them."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 import json
 from typing import Any
 
+import numpy as np
 import orjson
 
 from flamingo_data.errors import BadSample
 from flamingo_data.files import decode_text, encoding_of
 from flamingo_data.limits import Limits
+
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
 
 
 def parse_text(data: bytes, limits: Limits) -> str:
@@ -24,6 +27,9 @@ def as_utf8(data: bytes) -> bytes:
 
 def parse_json(data: bytes, limits: Limits) -> Any:
     _check_size(data, limits)
+    # A parsed value takes some 30 times the memory of its shortest spelling.
+    if len(data) > limits.json_values and (values := _count_values(as_utf8(data))) > limits.json_values:
+        raise BadSample("json_too_large", limits.exceeded("json_values", f"the JSON has about {values:,} values"))
     try:
         value = orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -36,6 +42,15 @@ def parse_json(data: bytes, limits: Limits) -> Any:
     if data.count(b"[") + data.count(b"{") > limits.json_depth and _is_deeper(value, limits.json_depth):
         raise _too_deep(limits)
     return value
+
+
+def _count_values(data: bytes) -> int:
+    """The commas and opening brackets outside strings."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    is_quote = np.frombuffer(unescaped.translate(None, _NO_STRUCTURE), np.uint8) == ord('"')
+    is_text = np.logical_xor.accumulate(is_quote)
+    is_text |= is_quote
+    return len(is_text) - int(np.count_nonzero(is_text))
 
 
 def _too_deep(limits: Limits) -> BadSample:

@@ -100,7 +100,7 @@ def test_json_with_tabs_is_a_config_too(load):
         ("weight: 1", "weight: .nan", r"sources\[0\].weight must be a number"),
         ("weight: 1", "weight: -1", r"sources\[0\].weight must be at least 0"),
         ("weight: 1", "weight: 0", "a weight above 0"),
-        ("weight: 1", "members: {jpg: [png, 1]}", r"sources\[0\].members.jpg\[1\] must be text"),
+        ("weight: 1", "members: {jpg: [png, 1.5]}", r"sources\[0\].members.jpg\[1\] must be text"),
         ("weight: 1", "energon: here", r"sources\[0\] needs exactly one of the keys"),
         ("{type: caption, max_tokens: 16}", "{max_tokens: 16}", "'type' is missing in task"),
         ("workers: 0", "batch_size: 8", "line 8: the key 'batch_size' is repeated"),

@@ -74,7 +74,7 @@ def test_a_spreadsheets_numbers_headers_and_paths(folder):
 
 
 def test_numbers_written_as_text(folder):
-    row = {"file": "a.mp4", "fps": "２９．９７", "cut": ["0", "9"], "resolution": {"height": "1 080"}, "width": "n/a"}
+    row = {"file": "a.mp4", "fps": "２９．９７", "cut": ["0", "9"], "resolution": {"height": "1 080"}, "width": "wide"}
     (read,) = rows(source(put(folder / "m.json", json.dumps([row]))))
     assert read == {**row, "fps": 29.97, "cut": [0, 9], "resolution": {"height": 1080}}
 

@@ -106,6 +106,20 @@ def test_quotes_in_a_plain_tsv_are_characters(read):
     assert [row["caption"] for row in rows] == ['"Open', '"Hi" she said', 'size 5"']
 
 
+@pytest.mark.parametrize("key", ["{}.jpg", "https://example.com/{}", "{}"])
+@pytest.mark.parametrize("columns", ["file_name caption", "caption file_name", "file_name caption note"])
+def test_bare_quotes_never_join_rows_or_cells(read, key, columns):
+    cells = [('"Open', "x"), ("plain", "y"), ('size 5"', "z"), ('"Wide', '7"'), ('"Last', "end")]
+    rows = [{"file_name": key.format(n), "caption": caption, "note": note} for n, (caption, note) in enumerate(cells)]
+    rows = [{name: row[name] for name in columns.split()} for row in rows]
+    assert read("\n".join(map("\t".join, [rows[0], *(row.values() for row in rows)]))) == rows
+
+
+def test_a_quoted_tsv_cell_may_look_like_two_rows(read):
+    rows = read('file_name\tcaption\na.jpg\t"Oak table\n\tseats six\nsize\t2 m"\nb.jpg\tA door\n')
+    assert [row["caption"] for row in rows] == ["Oak table\n\tseats six\nsize\t2 m", "A door"]
+
+
 def test_rows_know_their_place_and_can_be_pickled(read):
     row = pickle.loads(pickle.dumps(read('file_name,caption\n\na.jpg,"two\nlines"\nb.jpg,\n')[1]))
     assert row == {"file_name": "b.jpg", "caption": None}
@@ -117,18 +131,19 @@ def test_json_larger_than_one_read_keeps_every_record(read):
     assert read(json.dumps(rows), "t.json") == rows
 
 
-@pytest.mark.parametrize("delimiter", ",;|")
-def test_whatever_the_csv_module_writes_reads_back(read, delimiter):
+@pytest.mark.parametrize("delimiter", ",;|\t")
+@pytest.mark.parametrize("columns", [["file_name", "caption"], ["caption", "file_name"], ["caption", "x", "file_name"]])
+def test_whatever_the_csv_module_writes_reads_back(read, delimiter, columns):
     chance = random.Random(0)
     rows = [
         {"file_name": f"{n}.jpg", "caption": "a" + "".join(chance.choices(",;|\t\"\n é\\'", k=6)) + "z"}
         for n in range(300)
     ]
     text = io.StringIO()
-    writer = csv.DictWriter(text, ["file_name", "caption"], delimiter=delimiter)
+    writer = csv.DictWriter(text, columns, delimiter=delimiter)
     writer.writeheader()
     writer.writerows(rows)
-    assert read(text.getvalue()) == rows
+    assert [{name: row[name] for name in rows[0]} for row in read(text.getvalue())] == rows
 
 
 def test_parquet(tmp_path, read):

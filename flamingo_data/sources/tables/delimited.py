@@ -7,25 +7,34 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import MB, Limits
-from flamingo_data.sources.tables.rows import Row, check_header, check_text, column_name, lacking_columns
+from flamingo_data.sources.tables.rows import TableRow, check_header, check_text, column_name, lacking_columns
 
 _DELIMITERS = (",", "\t", ";", "|")
 _LINES_TO_FIND_HEADER = 50
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
+_PATH = re.compile(r"://|\.\w{2,5}$")
 
 
-def delimited_rows(name: str, text: IO[str], wanted: list[list[str]], limits: Limits) -> Iterator[Row]:
+class _Layout(NamedTuple):
+    columns: int
+    #: The column that tells a row from running text, such as that of the files.
+    key: int
+
+
+def delimited_rows(name: str, text: IO[str], wanted: list[list[str]], limits: Limits) -> Iterator[TableRow]:
     lines = _lines(name, text, limits)
     top = list(itertools.islice((entry for entry in lines if entry[1].strip()), 1))
     if not top:
         raise ConfigError(f"{name} is empty. It needs a header line and one line for each row.")
     top += itertools.islice(lines, _LINES_TO_FIND_HEADER)
     start, delimiter = _find_header(top, wanted)
-    records = _split(name, itertools.chain(top[start:], lines), delimiter)
+    plain_names = [column_name(cell.strip().strip('"')) for cell in top[start][1].split(delimiter)]
+    key = next((plain_names.index(each) for choices in wanted[:1] for each in choices if each in plain_names), 0)
+    records = _split(name, itertools.chain(top[start:], lines), delimiter, _Layout(len(plain_names), key))
     number, cells = next(records)
     names = [column_name(cell) for cell in cells]
     check_header(f"{name}, line {number}", names, wanted)
@@ -40,7 +49,7 @@ def delimited_rows(name: str, text: IO[str], wanted: list[list[str]], limits: Li
         is_header = len(cells) >= width and all(column_name(cell) == each for cell, each in zip(cells, names))
         if any(cells) and not is_header:
             pairs = itertools.zip_longest(names[:width], cells[:width])
-            yield Row(((each, cell or None) for each, cell in pairs if each), f"{name}, line {number}")
+            yield TableRow(((each, cell or None) for each, cell in pairs if each), f"{name}, line {number}")
 
 
 def _lines(name: str, text: IO[str], limits: Limits) -> Iterator[tuple[int, str]]:
@@ -65,7 +74,9 @@ def _find_header(top: list[tuple[int, str]], wanted: list[list[str]]) -> tuple[i
     return found
 
 
-def _split(name: str, lines: Iterator[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _split(
+    name: str, lines: Iterator[tuple[int, str]], delimiter: str, layout: _Layout
+) -> Iterator[tuple[int, list[str]]]:
     """Yield each record's first line number and its cells."""
     put_back: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
@@ -78,24 +89,46 @@ def _split(name: str, lines: Iterator[tuple[int, str]], delimiter: str) -> Itera
     for line in take():
         number, cells = taken[0][0], line.split(delimiter)
         if '"' in line:
+            quoted, fault = None, ""
             try:
                 source = itertools.chain([line], take())
                 quoted = next(csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True))
-                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in quoted):
-                    raise csv.Error("the quotes span rows")
-                cells = quoted
             except csv.Error as error:
-                if "field limit" in str(error) and (delimiter != "\t" or len(taken) == 1):
-                    raise ConfigError(
-                        f"{name}, line {number} has an unclosed quote, or a cell of over {csv.field_size_limit():,} "
-                        "characters. Close the quote, or save the table as JSON lines."
-                    ) from None
-                if delimiter != "\t":
-                    raise ConfigError(
-                        f"{name}, line {number} has a stray or unclosed quote ({error}). Quote the whole cell, and "
-                        'write "" for each quote inside it.'
-                    ) from None
-                # Spreadsheets quote the cells of a TSV, but in most data sets a quote is just a character.
+                fault = str(error)
+            if delimiter == "\t" and _has_bare_quotes([text for _, text in taken], quoted, fault, layout):
                 put_back.extendleft(reversed(taken[1:]))
+            elif quoted is None:
+                raise _quoting_error(f"{name}, line {number}", fault)
+            else:
+                cells = quoted
         taken.clear()
         yield number, cells
+
+
+def _has_bare_quotes(lines: list[str], quoted: list[str] | None, fault: str, layout: _Layout) -> bool:
+    """pandas and spreadsheets quote the cells of a TSV, but in most data sets a quote is just a character.
+
+    `lines` are those that quoting makes one record of, with the cells `quoted` or with a `fault`.
+    """
+    rows = [line.split("\t") for line in lines]
+    first, *others = (_look(row[layout.key]) if len(row) > max(1, layout.key) else "" for row in rows)
+    swallows_a_row = bool(first) and first in others
+    if quoted is None:
+        return swallows_a_row or "field limit" not in fault
+    return swallows_a_row or (len(rows[0]) == layout.columns and len(quoted) != layout.columns)
+
+
+def _look(cell: str) -> str:
+    cell = cell.strip()
+    return "path" if _PATH.search(cell) else "text" if " " in cell else "word" if cell else ""
+
+
+def _quoting_error(place: str, fault: str) -> ConfigError:
+    if "field limit" in fault:
+        return ConfigError(
+            f"{place} has an unclosed quote, or a cell of over {csv.field_size_limit():,} characters. "
+            "Close the quote, or save the table as JSON lines."
+        )
+    return ConfigError(
+        f'{place} has a stray or unclosed quote ({fault}). Quote the whole cell, and write "" for each quote inside it.'
+    )

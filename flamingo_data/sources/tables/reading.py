@@ -17,7 +17,7 @@ from flamingo_data.files import encoding_of
 from flamingo_data.limits import Limits
 from flamingo_data.sources.tables.delimited import delimited_rows
 from flamingo_data.sources.tables.json_records import JsonRecords
-from flamingo_data.sources.tables.rows import Row, check_header, column_name
+from flamingo_data.sources.tables.rows import TableRow, check_header, column_name
 
 #: A column's name, or several names of which one is enough.
 Column = Union[str, Sequence[str]]
@@ -28,7 +28,7 @@ _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 def read_table(
     path: str | os.PathLike[str], required: Sequence[Column] = (), limits: Limits | None = None
-) -> Iterator[Row]:
+) -> Iterator[TableRow]:
     """Yield the rows of a CSV, TSV, JSON list, JSONL or Parquet file. Text formats may be gzipped.
 
     The content decides the format and the delimiter. `required` columns must be in the header (in JSON, in the
@@ -47,7 +47,7 @@ def read_table(
         raise ConfigError(f"{name} is not valid text ({error}). Save it as UTF-8.") from None
 
 
-def _rows(name: str, file: Any, wanted: list[list[str]], limits: Limits) -> Iterator[Row]:
+def _rows(name: str, file: Any, wanted: list[list[str]], limits: Limits) -> Iterator[TableRow]:
     if file.peek(2).startswith(b"\x1f\x8b"):
         file = gzip.GzipFile(fileobj=file)
     head = file.peek(4096)[:4096]
@@ -66,12 +66,12 @@ def _rows(name: str, file: Any, wanted: list[list[str]], limits: Limits) -> Iter
             yield from delimited_rows(name, text, wanted, limits)
 
 
-def _named(name: str, records: Iterable[tuple[str, Any]], wanted: list[list[str]]) -> Iterator[Row]:
+def _named(name: str, records: Iterable[tuple[str, Any]], wanted: list[list[str]]) -> Iterator[TableRow]:
     for where, record in records:
         place = f"{name}, {where}"
         if not isinstance(record, dict):
             raise ConfigError(f"{place} holds {record!r:.40}. Each record must be an object with named fields.")
-        row = Row(((column_name(key), value) for key, value in record.items()), place)
+        row = TableRow(((column_name(key), value) for key, value in record.items()), place)
         if row and (wanted or len(row) < len(record)):
             check_header(place, [column_name(key) for key in record], wanted)
             wanted = []

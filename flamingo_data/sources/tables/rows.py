@@ -13,7 +13,7 @@ from flamingo_data.errors import ConfigError
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-class Row(dict[str, Any]):
+class TableRow(dict[str, Any]):
     """Cells by normalised column name. A text table's cells are stripped strings, or None where empty."""
 
     def __init__(self, cells: Iterable[tuple[str, Any]], place: str) -> None:
@@ -26,7 +26,7 @@ class Row(dict[str, Any]):
         return next((self.pop(name) for name in names if name in self), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Row, (list(self.items()), self.place)
+        return TableRow, (list(self.items()), self.place)
 
 
 @lru_cache(maxsize=4096)

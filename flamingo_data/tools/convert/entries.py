@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import base64
-import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -13,12 +13,16 @@ from typing import Any, Callable, NamedTuple
 import orjson
 
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.sources.tables import Column, Row, read_table
+from flamingo_data.limits import MB
+from flamingo_data.sources.tables import Column, TableRow, read_table
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion, Job
-from flamingo_data.tools.convert.images import ImageFolder
+from flamingo_data.tools.convert.images import File, ImageFolder
 from flamingo_data.tools.convert.inputs import find_inputs
 from flamingo_data.tools.writing.writer import RawSample
+
+# A shard's entries are held in memory, with the images that their table holds.
+_MOST_EMBEDDED_BYTES = 256 * MB
 
 
 class Entry(NamedTuple):
@@ -28,8 +32,7 @@ class Entry(NamedTuple):
     #: Where messages should point.
     place: str
     record: dict[str, Any]
-    #: For each file that the sample needs, the names that it may have.
-    files: Sequence[tuple[str, ...]]
+    files: Sequence[File]
 
 
 #: Called for each reading of the input.
@@ -48,8 +51,11 @@ class _Run(Job):
     def fingerprint(self) -> str:
         digest = blake2b(digest_size=16)
         for entry in self.entries:
-            digest.update(to_json([entry.key, entry.record, [self.images.stamp(*names) for names in entry.files]]))
+            digest.update(to_json([entry.key, entry.record, [self._stamp(file) for file in entry.files]]))
         return digest.hexdigest()
+
+    def _stamp(self, file: File) -> object:
+        return blake2b(file, digest_size=16).hexdigest() if isinstance(file, bytes) else self.images.stamp(*file)
 
     def samples(self, tally: Tally) -> Iterator[RawSample]:
         for entry in self.entries:
@@ -69,20 +75,34 @@ class Sharding(NamedTuple):
         _check_image_folder(entries(), images)
 
         def jobs() -> Iterator[Job]:
-            rest = iter(sorted(entries(), key=_place_in_shuffle) if self.shuffle else entries())
-            for number, run in enumerate(iter(lambda: list(itertools.islice(rest, self.samples_per_shard)), [])):
+            ordered = sorted(entries(), key=_place_in_shuffle) if self.shuffle else entries()
+            for number, run in enumerate(_runs(ordered, self.samples_per_shard)):
                 yield _Run(f"{number:05d}.tar", run, images, build)
 
         return Conversion({"format": name, **self._asdict()}, jobs)
+
+
+def _runs(entries: Iterable[Entry], length: int) -> Iterator[list[Entry]]:
+    run: list[Entry] = []
+    embedded = 0
+    for entry in entries:
+        run.append(entry)
+        embedded += sum(len(file) for file in entry.files if isinstance(file, bytes))
+        if len(run) == length or embedded >= _MOST_EMBEDDED_BYTES:
+            yield run
+            run, embedded = [], 0
+    if run:
+        yield run
 
 
 def _check_image_folder(entries: Iterable[Entry], images: ImageFolder) -> None:
     """Refuse a wrong folder before any shard is written or replaced."""
     first_fault = ""
     for entry in entries:
-        for names in filter(None, entry.files):
+        for file in filter(None, entry.files):
             try:
-                images.find(*names)
+                if not isinstance(file, bytes):
+                    images.find(*file)
                 return
             except Skip as skip:
                 first_fault = first_fault or f"{entry.place}: {skip.detail}"
@@ -97,7 +117,7 @@ def find_tables(patterns: Sequence[str]) -> list[str]:
     return tables
 
 
-def keyed_rows(tables: Sequence[str], required: Sequence[Column]) -> Iterator[tuple[str, Row]]:
+def keyed_rows(tables: Sequence[str], required: Sequence[Column]) -> Iterator[tuple[str, TableRow]]:
     """A row's key is its number from 0, since neither the ids nor the images of public data sets are unique."""
     number = -1
     for number, row in enumerate(row for table in tables for row in read_table(table, required)):
@@ -106,14 +126,12 @@ def keyed_rows(tables: Sequence[str], required: Sequence[Column]) -> Iterator[tu
         raise ConfigError(f"{tables[0]} has no rows. Is it the right file?")
 
 
-def parsed(cell: Any) -> Any:
-    """A cell's value, where a flat table can only hold a list as JSON text."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            return cell
-    return cell
+def image_folder(tables: Sequence[str], image_dir: str | None, allow_outside: bool) -> ImageFolder:
+    """By default, the tables' own folder."""
+    homes = {os.path.dirname(os.path.abspath(table)) for table in tables}
+    if len(homes) > 1 and not image_dir:
+        raise ConfigError("The tables lie in different folders. Pass --image-dir, where their image paths start.")
+    return ImageFolder(image_dir or homes.pop(), allow_outside)
 
 
 def to_json(value: Any) -> bytes:

@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import os
-import re
 import stat
 import unicodedata
 from collections.abc import Iterator
+from typing import Any, Union
 
-from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.limits import Limits
+from flamingo_data.media.decoding import image_format
 from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.sources.tables.cells import as_text, is_missing, structured
 
 IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
 _MOST_BYTES = Limits().member_bytes
 
 # Other loaders pick members by a few suffixes but decode by content, so rarer formats travel unchanged as `png`.
-_SIGNATURES = re.compile(
-    rb"(?P<jpg>\xff\xd8\xff)|(?P<webp>RIFF....WEBP)|(?P<png>\x89PNG|GIF8|BM....\0\0|II\*\0|MM\0\*|....ftypavi)",
-    re.DOTALL,
-)
+_SUFFIX_BY_FORMAT = {"JPEG": "jpg", "MPO": "jpg", "WEBP": "webp"}
+
+#: The names that a file may have, or the bytes that a table holds in its place.
+File = Union[tuple[str, ...], bytes]
+
+
+def file_in(cell: Any) -> File:
+    """A cell holds a path, an image, or Hugging Face's `{bytes, path}`. Anything else gives a file without a name."""
+    cell = structured(cell) if isinstance(cell, str) and cell.startswith(("{'", '{"')) else cell
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return cell
+    name = as_text(cell)
+    return (name.strip(),) if name else ()
+
+
+def files_in(cell: Any) -> list[File]:
+    """The same for a cell that may hold none, one or a list."""
+    items = structured(cell)
+    if isinstance(items, list):
+        return [file_in(item) for item in items]
+    return [] if is_missing(cell) else [file_in(cell)]
 
 
 class ImageFolder:
@@ -43,12 +64,16 @@ class ImageFolder:
         except PermissionError:
             raise Skip("unreadable_file", f"{names[0]} lacks read permission") from None
 
-    def read_image(self, *names: str) -> tuple[str, bytes]:
+    def read_image(self, file: File) -> tuple[str, bytes]:
         """The member suffix that the content calls for, and the bytes as they are."""
-        data = self.read(*names)
-        if not (signature := _SIGNATURES.match(data)):
-            raise Skip("not_an_image", f"{names[0]} is not JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF")
-        return str(signature.lastgroup), data
+        data, name = (file, "the image's cell") if isinstance(file, bytes) else (self.read(*file), file[0])
+        try:
+            return _SUFFIX_BY_FORMAT.get(image_format(data), "png"), data
+        except BadSample as fault:
+            reason = "not_an_image" if fault.reason == "corrupt_image" else fault.reason
+            raise Skip(
+                reason, f"{name} is no readable JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF: {fault.detail}"
+            ) from None
 
     def stamp(self, *names: str) -> tuple[int, int] | None:
         """Changes when the file does; None if `read` would not find it."""
@@ -61,6 +86,10 @@ class ImageFolder:
     def has_folder(self, name: str) -> bool:
         path = os.path.realpath(os.path.join(self.path, name))
         return os.path.isdir(path) and (self.allow_outside or self._holds(path))
+
+    def has_loose_images(self) -> bool:
+        with os.scandir(self.path) as entries:
+            return any(entry.name.lower().endswith(IMAGE_EXTENSIONS) for entry in entries)
 
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         """Each folder's relative path with a closing slash, and its visible files, all in sorted order."""

@@ -1,28 +1,64 @@
-"""LLaVA's JSON: records with `conversations`, and paths into a folder of images."""
+"""LLaVA's JSON and its relatives: records with turns, and images or paths into a folder of them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from flamingo_data.errors import Skip
+from flamingo_data.sources.tables.cells import is_blank, is_missing, structured
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
-from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, parsed, to_json
-from flamingo_data.tools.convert.images import ImageFolder
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
+from flamingo_data.tools.convert.images import File, ImageFolder, file_in, files_in
+
+_TURN_COLUMNS = ("conversations", "messages", "conversation")
+_IMAGE_COLUMNS = ("image", "images")
+_OTHER_MEDIA = {"video": ("video", "videos", "video_url"), "audio": ("audio", "audios", "audio_url", "input_audio")}
+_SYSTEM_COLUMNS = ("system", "system_prompt")
 
 
-def llava(inputs: Sequence[str], image_dir: str, allow_outside: bool, sharding: Sharding) -> Conversion:
-    entries = partial(_entries, find_tables(inputs))
-    return sharding.convert("llava", entries, _members, ImageFolder(image_dir, allow_outside))
+def llava(inputs: Sequence[str], image_dir: str | None, allow_outside: bool, sharding: Sharding) -> Conversion:
+    tables = find_tables(inputs)
+    images = image_folder(tables, image_dir, allow_outside)
+    return sharding.convert("llava", partial(_entries, tables), _members, images)
 
 
 def _entries(tables: list[str]) -> Iterator[Entry]:
-    for key, row in keyed_rows(tables, ["conversations"]):
-        named = parsed(row.get("image") or row.get("images") or [])
-        # A path that is not text becomes a file without a name, for `_members` to count.
-        files = [(path,) if isinstance(path, str) else () for path in (named if isinstance(named, list) else [named])]
-        yield Entry(key, row.place, {**row, "conversations": parsed(row.get("conversations"))}, files)
+    for key, row in keyed_rows(tables, [_TURN_COLUMNS]):
+        # A table of mixed records has every column in every row, and says "none" in many ways.
+        record = {name: _without_images(name, cell) for name, cell in row.items() if name not in _TURN_COLUMNS[1:]}
+        for name in (*_IMAGE_COLUMNS, *(name for names in _OTHER_MEDIA.values() for name in names)):
+            if name in record:
+                record[name] = None if is_missing(record[name]) else structured(record[name])
+        record.update({name: None for name in _SYSTEM_COLUMNS if name in record and is_blank(record[name])})
+        turns = next((structured(row[name]) for name in _TURN_COLUMNS if not is_missing(row.get(name))), None)
+        files = next(filter(None, (files_in(row.get(name)) for name in _IMAGE_COLUMNS)), None)
+        yield Entry(key, row.place, {**record, "conversations": turns}, files or _files_in_parts(turns))
+
+
+def _without_images(name: str, cell: Any) -> Any:
+    """Images that the table holds become members, so the record need not repeat them."""
+    holds_images = name in _IMAGE_COLUMNS and any(isinstance(file, bytes) for file in files_in(cell))
+    return None if holds_images else cell
+
+
+def _parts(turns: Any) -> Iterator[dict[str, Any]]:
+    """Of the turns whose content is a list, as in Hugging Face's chats."""
+    for turn in turns if isinstance(turns, list) else []:
+        content = turn.get("content") if isinstance(turn, dict) else None
+        yield from (part for part in (content if isinstance(content, list) else []) if isinstance(part, dict))
+
+
+def _files_in_parts(turns: Any) -> list[File]:
+    files = []
+    for part in _parts(turns):
+        if part.get("type") in ("image", "image_url"):
+            named = next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
+            named = named.get("url", named) if isinstance(named, dict) else named
+            files.append(file_in(named.removeprefix("file://") if isinstance(named, str) else named))
+    return files
 
 
 def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
@@ -30,12 +66,13 @@ def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes
     turns = entry.record["conversations"]
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
         raise Skip("bad_record", "'conversations' must be a list of turns")
+    for medium, names in _OTHER_MEDIA.items():
+        if any(map(entry.record.get, names)) or any(part.get("type") in names for part in _parts(turns)):
+            raise Skip(f"{medium}_record", f"the record has {medium}, and only images are converted")
     if not all(entry.files):
-        raise Skip("bad_record", "'image' must be a path or a list of paths")
-    if entry.record.get("video"):
-        raise Skip("video_record", "the record names a video, and only images are converted")
+        raise Skip("bad_record", "'image' must be a path, an image, or a list of them")
     members = {"json": to_json(entry.record)}
-    for number, names in enumerate(entry.files):
-        suffix, image = images.read_image(*names)
+    for number, file in enumerate(entry.files):
+        suffix, image = images.read_image(file)
         members[f"{number}.{suffix}"] = image
     return members

@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import IO, Any
 
@@ -42,14 +42,17 @@ def mmc4(zip_files: Sequence[str], image_dir: str, allow_outside: bool) -> Conve
         number = int(digits)
         if number in jobs:
             raise ConfigError(f"{jobs[number].path} and {path} are both shard {number}. Pass only one of them.")
-        folder = digits if images.has_folder(digits) else str(number)
+        downloaded = f"{os.path.basename(path).partition('.')[0]}_images"  # As MMC4's downloader names it.
+        folder = next(filter(images.has_folder, (digits, str(number), downloaded)), str(number))
         jobs[number] = _Zip(f"{number:05d}.tar", path, images, folder)
     if not any(images.has_folder(job.folder) for job in jobs.values()):
-        first = next(iter(jobs.values()))
-        raise ConfigError(
-            f"{image_dir} has no folder for any of the zips. The images of {first.path} belong in "
-            f"{os.path.join(image_dir, first.folder)}. Check --image-dir, or pass --allow-outside if that is a link."
-        )
+        if not images.has_loose_images():
+            first = next(iter(jobs.values()))
+            raise ConfigError(
+                f"{image_dir} has no images, and no folder for any of the zips. The images of {first.path} belong in "
+                f"{os.path.join(image_dir, first.folder)}. Check --image-dir, or pass --allow-outside for a link."
+            )
+        jobs = {number: replace(job, folder=os.curdir) for number, job in jobs.items()}
     return Conversion({"format": "mmc4"}, jobs.values, adds_to_folder=True, missing_inputs=missing)
 
 

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from flamingo_data.errors import Skip
+from flamingo_data.sources.tables.cells import as_text, is_blank, structured
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.downloads import Naming, find_naming, naming_from_table
-from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, parsed, to_json
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, to_json
 from flamingo_data.tools.convert.images import ImageFolder
 from flamingo_data.tools.writing.receipts import skip_image
 
@@ -31,8 +32,14 @@ def obelics(
 
 
 def _urls(record: dict[str, Any]) -> list[str]:
-    urls = parsed(record.get("images"))
-    return [url for url in urls if isinstance(url, str)] if isinstance(urls, list) else []
+    return [url for url in _positions(record.get("images")) or [] if isinstance(url, str) and not is_blank(url)]
+
+
+def _positions(cell: Any) -> list[Any] | None:
+    items = structured(cell)
+    if not isinstance(items, list):
+        return None
+    return [item if isinstance(item, str) else None if is_blank(item) else as_text(item) or item for item in items]
 
 
 def _entries(tables: list[str], naming: Naming) -> Iterator[Entry]:
@@ -41,19 +48,22 @@ def _entries(tables: list[str], naming: Naming) -> Iterator[Entry]:
 
 
 def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
-    urls, texts, metadata = (parsed(entry.record.get(column)) for column in ("images", "texts", "metadata"))
-    if not (isinstance(urls, list) and isinstance(texts, list) and len(urls) == len(texts)):
+    urls, texts = (_positions(entry.record.get(column)) for column in _COLUMNS)
+    metadata = structured(entry.record.get("metadata"))
+    if urls is None or texts is None or len(urls) != len(texts):
         raise Skip("bad_record", "'images' and 'texts' must be lists of one length")
+    urls = [None if is_blank(url) else url for url in urls]
+    texts = [None if url is not None and is_blank(text) else text for url, text in zip(urls, texts)]
     if any({type(url), type(text)} != {str, type(None)} for url, text in zip(urls, texts)):
         raise Skip("bad_record", "each position must be text in one of 'images' and 'texts', and null in the other")
 
     members: dict[str, bytes] = {}
     suffixes: dict[int, str | None] = {}  # By the positions that stay.
-    texts, files, last_text = list(texts), iter(entry.files), None
+    files, last_text = iter(entry.files), None
     for position, url in enumerate(urls):
         if url is not None:
             try:
-                suffix, image = images.read_image(*next(files))
+                suffix, image = images.read_image(next(files))
             except Skip as skip:
                 skip_image(tally, skip, f"{entry.place}, {url:.200}")
                 continue

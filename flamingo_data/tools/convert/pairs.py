@@ -6,18 +6,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import date
 from functools import partial
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.files import decode_text
 from flamingo_data.sources.tables import column_name
+from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
-from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, to_json
-from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
+from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder, files_in
 
 IMAGE_COLUMNS = ("file_name", "filename", "image_path", "file_path", "filepath", "image", "img", "path", "file")
-_CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "description", "title")
+_CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "description", "title", "captions")
 _CAPTION_EXTENSIONS = (".txt", ".caption")
 # A dot would end the key, and webdataset passes over names that start with two underscores.
 _UNFIT_FOR_A_KEY = re.compile("[%.\0-\x1f\udc80-\udcff]|^_(?=_)")
@@ -34,31 +36,32 @@ def pairs(
         images = ImageFolder(folders[0], allow_outside)
         return sharding.convert("pairs", partial(_folder_entries, images), _from_files, images)
     tables = find_tables(inputs)
-    homes = {os.path.dirname(os.path.abspath(table)) for table in tables}
-    if len(homes) > 1 and not image_dir:
-        raise ConfigError("The tables lie in different folders. Pass --image-dir, where their image paths start.")
     image, caption = ([column_name(name)] if name else None for name in columns)
     entries = partial(_table_entries, tables, image or IMAGE_COLUMNS, caption or _CAPTION_COLUMNS)
-    return sharding.convert("pairs", entries, _from_row, ImageFolder(image_dir or homes.pop(), allow_outside))
+    return sharding.convert("pairs", entries, _from_row, image_folder(tables, image_dir, allow_outside))
 
 
 def _table_entries(tables: list[str], image_columns: Sequence[str], caption_columns: Sequence[str]) -> Iterator[Entry]:
     for key, row in keyed_rows(tables, [image_columns, caption_columns]):
         image, caption = row.take(image_columns), row.take(caption_columns)
-        files = [(image.strip(),)] if isinstance(image, str) else []
-        yield Entry(key, row.place, {"caption": caption, "others": dict(row)}, files)
+        files, listed = files_in(image), as_texts(caption)
+        captions = [caption] if listed is None else listed or [None]
+        for number, each in enumerate(captions):
+            record = {"caption": each, "others": dict(row)}
+            yield Entry(f"{key}_{number}" if len(captions) > 1 else key, row.place, record, files)
 
 
 def _from_row(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
     caption, others = entry.record["caption"], entry.record["others"]
-    if not entry.files:
-        raise Skip("no_image_path", "the image column holds no file name")
-    if isinstance(caption, (list, dict, bytes)):
-        raise Skip("caption_not_text", f"the caption is a {type(caption).__name__}; give each caption its own row")
-    is_blank = caption is None or caption != caption  # pandas writes NaN for an empty cell.
-    text = _encoded("" if is_blank else str(caption))
-    suffix, image = images.read_image(*entry.files[0])
-    return {suffix: image, "txt": text, **({"json": to_json(others)} if others else {})}
+    if not (len(entry.files) == 1 and entry.files[0]):
+        raise Skip("no_image_path", "the image column must hold one file name or one image")
+    # A spreadsheet saves the caption "true" or "2024-01-31" as another type.
+    text = "" if is_blank(caption) else str(caption) if isinstance(caption, (bool, date)) else as_text(caption)
+    if text is None:
+        raise Skip("caption_not_text", f"the caption is neither text nor a list of texts: {caption!r:.80}")
+    encoded = _encoded(text)
+    suffix, image = images.read_image(entry.files[0])
+    return {suffix: image, "txt": encoded, **({"json": to_json(others)} if others else {})}
 
 
 def _folder_entries(images: ImageFolder) -> Iterator[Entry]:
@@ -103,7 +106,7 @@ def _from_files(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, by
         text = _encoded(decode_text(images.read(paths["txt"])))
     except UnicodeDecodeError:
         raise Skip("caption_not_utf8", f"save {paths['txt']} as UTF-8") from None
-    suffix, image = images.read_image(paths["image"])
+    suffix, image = images.read_image((paths["image"],))
     return {suffix: image, "txt": text, **({"json": images.read(paths["json"])} if "json" in paths else {})}
 
 

@@ -116,13 +116,67 @@ def test_llava_keeps_turns_and_the_order_of_images(tmp_path):
     put(tmp_path / "images/coco/a.jpg", picture(1))
     put(tmp_path / "images/b.jpg", picture(2, "PNG"))
     turns = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": " That. "}]
-    named = ["coco/a.jpg", ["b.jpg", "coco/a.jpg"], None, ["b.jpg", "gone.jpg"], [4], "../chats.json"]
+    named = ["coco/a.jpg", ["b.jpg", "coco/a.jpg"], None, ["b.jpg", "gone.jpg"], [[]], "../chats.json"]
     records = [{"id": "same", "image": image, "conversations": turns} for image in named]
     records += [{"id": 7, "conversations": "text"}, {"video": "a.mp4", "conversations": turns}]
     result, samples = convert(tmp_path, "llava", put(tmp_path / "chats.json", json.dumps(records)))
     assert [json.loads(members.pop("json")) for members in samples.values()] == records[:3]
     assert list(samples.values()) == [{"0.jpg": picture(1)}, {"0.png": picture(2, "PNG"), "1.jpg": picture(1)}, {}]
     assert result["skipped"] == {"bad_record": 2, "missing_image": 1, "outside_image_dir": 1, "video_record": 1}
+
+
+TURNS = [{"role": "user", "content": "<image>What?"}, {"role": "assistant", "content": "That."}]
+
+
+@pytest.mark.parametrize("name", ["chats.jsonl", "chats.csv", "chats.parquet", "again.csv"])
+def test_llava_reads_mixed_records_as_pandas_saves_them(tmp_path, name):
+    pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    put(tmp_path / "images/a.jpg", picture(1))
+    extras = [
+        {"images": ["a.jpg"] * 2, "system": "Be brief."},
+        {"videos": []},
+        {"videos": ["a.mp4"]},
+        {"audio": "a.wav"},
+    ]
+    table = pandas.DataFrame([{"messages": TURNS, **extra} for extra in extras])
+    put(tmp_path / "chats.jsonl", "\n".join(map(json.dumps, table.to_dict("records"))))
+    table.to_csv(tmp_path / "chats.csv")
+    table.to_parquet(tmp_path / "chats.parquet")
+    pandas.read_parquet(tmp_path / "chats.parquet").to_csv(tmp_path / "again.csv", na_rep="nan")
+    result, samples = convert(tmp_path, "llava", name)
+    assert [list(members) for members in samples.values()] == [["json", "0.jpg", "1.jpg"], ["json"]]
+    records = [json.loads(members["json"]) for members in samples.values()]
+    fields = [(record["conversations"], record["system"], record["videos"]) for record in records]
+    assert fields == [(TURNS, "Be brief.", None), (TURNS, None, [])]
+    assert result["skipped"] == {"video_record": 1, "audio_record": 1}
+
+
+def test_llava_finds_the_images_that_parts_name(tmp_path):
+    put(tmp_path / "images/a.jpg", picture(1))
+    parts = [
+        {"type": "image", "image": "a.jpg"},
+        {"type": "image_url", "image_url": {"url": "a.jpg"}},
+        {"type": "video"},
+    ]
+    records = [{"messages": [{"role": "user", "content": [part]}, TURNS[1]]} for part in parts]
+    result, samples = convert(tmp_path, "llava", put(tmp_path / "chats.json", json.dumps(records)))
+    assert [members["0.jpg"] for members in samples.values()] == [picture(1)] * 2
+    assert result["skipped"] == {"video_record": 1}
+
+
+@pytest.mark.parametrize("folder", ["images", "images/docs_no_face_shard_3_v2_images"])
+def test_mmc4_finds_images_where_its_downloader_puts_them(tmp_path, folder):
+    put(tmp_path / folder / "a.jpg", picture(1))
+    _, samples = convert(tmp_path, "mmc4", put_zip(tmp_path, 3, document("a.jpg")))
+    assert base64.b64encode(picture(1)) in samples["00003_000000"]["json"]
+
+
+def test_obelics_reads_lists_as_pandas_writes_them(tmp_path):
+    put(tmp_path / "images/a.jpg", picture(1))
+    rows = "images,texts\n['http://x/a.jpg' None ''],[nan 'First.' 1984]\n"
+    _, samples = convert(tmp_path, "obelics", put(tmp_path / "rows.csv", rows))
+    stored = json.loads(samples["000000000"]["json"])
+    assert (stored["images"], stored["texts"]) == (["0.jpg", None, None], [None, "First.", "1984"])
 
 
 URLS = ["https://a.example/x/one%20.jpg", "http://b.example/gone.jpg", "https://b.example/two.png?w=2"]

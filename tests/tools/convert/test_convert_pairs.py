@@ -5,8 +5,10 @@ import os
 import unicodedata
 
 import pytest
+from PIL import Image
 
 from tests.support.commands import picture, put, read_samples, refusal, run, run_json, snapshot
+from tests.support.shards import encode
 
 
 def convert(source, *options, **expected):
@@ -105,8 +107,8 @@ def test_columns_and_the_image_folder_can_be_named(tmp_path):
 
 def test_odd_json_values_are_counted(tmp_path):
     put(tmp_path / "a.jpg", picture(1))
-    rows = [{"image": "a.jpg", "text": text} for text in ("fine", None, float("nan"), ["a", "b"], "\ud83d")]
-    rows += [{"image": image, "text": "x"} for image in (None, 3, "a\0.jpg", "x" * 5000, "\ud83d.jpg")]
+    rows = [{"image": "a.jpg", "text": text} for text in ("fine", None, float("nan"), {"en": "a"}, "\ud83d")]
+    rows += [{"image": image, "text": "x"} for image in (None, True, "a\0.jpg", "x" * 5000, "\ud83d.jpg")]
     result, samples = convert(put(tmp_path / "t.jsonl", "\n".join(map(json.dumps, rows))))
     assert samples == {"000000000": {"jpg": picture(1), "txt": b"fine"}}
     assert result["skipped"] == {
@@ -181,3 +183,35 @@ def test_nothing_usable_is_a_failure_that_shows_why(tmp_path):
     assert "not_an_image" in result.out
     put(tmp_path / "a.jpg", picture(1))
     assert convert(table)[0]["samples"] == 1
+
+
+@pytest.mark.parametrize(
+    "cell", ['[""A wall"", ""Red bricks""]', "['A wall', 'Red bricks']", "['A wall'\n 'Red bricks']"]
+)
+def test_each_caption_of_a_list_is_a_sample(tmp_path, cell):
+    put(tmp_path / "a.jpg", picture(1))
+    rows = f'image,caption\na.jpg,"{cell}"\na.jpg,[2019]\na.jpg,007\na.jpg,None\na.jpg,[]\na.jpg,nan\na.jpg,#N/A\n'
+    result, samples = convert(put(tmp_path / "t.csv", rows))
+    assert [members["txt"] for members in samples.values()] == [b"A wall", b"Red bricks", b"[2019]", b"007", b"None"]
+    assert list(samples)[:3] == ["000000000_0", "000000000_1", "000000001"]
+    assert result["skipped"] == {"empty_caption": 3}
+
+
+def test_images_inside_a_parquet_table(tmp_path, monkeypatch):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    monkeypatch.setattr("flamingo_data.tools.convert.entries._MOST_EMBEDDED_BYTES", 1)
+    put(tmp_path / "b.jpg", picture(2))
+    cells = [{"bytes": picture(1, "PNG"), "path": "a.jpg"}, {"bytes": None, "path": "b.jpg"}, {"bytes": b"<html>"}]
+    parquet.write_table(arrow.Table.from_pylist([{"image": cell, "text": 7} for cell in cells]), tmp_path / "t.parquet")
+    result, samples = convert(tmp_path / "t.parquet")
+    assert list(samples.values()) == [{"png": picture(1, "PNG"), "txt": b"7"}, {"jpg": picture(2), "txt": b"7"}]
+    assert (result["skipped"], result["shards"]) == ({"not_an_image": 1}, 2)
+
+
+def test_the_converter_takes_what_the_loader_reads(tmp_path):
+    files = {"big": encode(Image.new("L", (4, 4)), "TIFF", big_tiff=True), "fake": b"GIF89a"}
+    for stem, content in files.items():
+        put(tmp_path / "photos" / f"{stem}.tif", content)
+        put(tmp_path / "photos" / f"{stem}.txt", stem)
+    result, samples = convert(tmp_path / "photos")
+    assert (list(samples), result["skipped"]) == (["big"], {"not_an_image": 1})

@@ -1,0 +1,207 @@
+"""Deep pixels, odd metadata and huge sizes give the picture that a viewer shows."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from PIL.PngImagePlugin import PngInfo
+
+from flamingo_data.errors import BadSample
+from flamingo_data.limits import Limits
+from flamingo_data.media import image_file
+from flamingo_data.media.decoding import count_pages, decode_image, decode_reduced, image_size, plain_jpeg_size
+from tests.support.shards import encode, picture
+
+RAMP = np.tile(np.linspace(0, 1, 64), (8, 1))
+PHOTO = picture(size=(48, 40), noise=0)
+
+
+def pixels_of(data, **options):
+    decoded = decode_image(data, Limits(), **options).pixels
+    assert image_size(data, Limits(), **options) == decoded.shape[:2]
+    return decoded.astype(int)
+
+
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def raw_png(rows, width, bits, colour_type, extra=b""):
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, len(rows), bits, colour_type, 0, 0, 0))
+    lines = zlib.compress(b"".join(b"\0" + bytes(row) for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + header + extra + chunk(b"IDAT", lines) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "low", "high"),
+    [
+        *(("TIFF", np.float32, *ends) for ends in [(0, 1), (0, 255), (0, 65535), (-1, 1), (0, 10), (0, 1e-3)]),
+        *(("TIFF", np.int32, *ends) for ends in [(0, 255), (0, 65535), (0, 2**31 - 1), (-1024, 3071), (0, 2**20 - 1)]),
+        *((kind, np.uint16, 0, high) for kind in ("PNG", "TIFF") for high in (255, 1023, 4095, 65535)),
+        ("TIFF", ">u2", 0, 65535),
+    ],
+)
+def test_a_ramp_of_any_depth_runs_from_black_to_white(kind, dtype, low, high):
+    values = (low + RAMP * (high - low)).astype(dtype)
+    assert np.abs(pixels_of(encode(Image.fromarray(values), kind))[..., 0] - RAMP * 255).max() <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("values", "brightest"),
+    [
+        ((RAMP * 0.4).astype(np.float32), 102),
+        ((RAMP * 1.03).astype(np.float32), 255),
+        ((RAMP * 100).astype(np.int32), 100),
+        ((RAMP * 10).astype(np.uint16) * 257, 10),
+        ((RAMP * 16000).astype(np.uint16), 62),
+        (np.zeros((8, 8), np.float32), 0),
+    ],
+)
+def test_a_dark_image_stays_dark(values, brightest):
+    assert pixels_of(encode(Image.fromarray(values), "TIFF")).max() == brightest
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+def test_colour_in_16_bits(white):
+    values = (RAMP[..., None] * [white, white / 2, 0]).astype(">u2")
+    data = raw_png([row.tobytes() for row in values], 64, 16, 2)
+    assert np.abs(pixels_of(data) - RAMP[..., None] * [255, 127.5, 0]).max() <= 1.5
+
+
+@pytest.mark.parametrize(("hole", "options"), [(np.nan, {}), (-9999, {"tiffinfo": {42113: "-9999"}})])
+def test_pixels_without_a_value_are_white_and_leave_the_range_alone(hole, options):
+    values = np.array([[hole, 0, 0.4]], np.float32)
+    assert pixels_of(encode(Image.fromarray(values), "TIFF", **options))[0, :, 0].tolist() == [255, 0, 102]
+    with pytest.raises(BadSample, match="none of its pixels"):
+        pixels_of(encode(Image.fromarray(values[:, :1]), "TIFF", **options))
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "row", "key", "other"),
+    [
+        (1, 0, [0b01000000], [0], 255),
+        (2, 0, [0b01100000], [1], 170),
+        (4, 0, [0x35], [3], 85),
+        (8, 0, [7, 90], [7], 90),
+        (16, 0, [64, 0, 64, 1], [0x4000], 64),
+        (16, 2, [64, 0] * 3 + [64, 1] * 3, [0x4000] * 3, 64),
+    ],
+)
+def test_a_transparent_colour_of_any_depth_is_white(bits, colour_type, row, key, other):
+    data = raw_png([row], 2, bits, colour_type, chunk(b"tRNS", struct.pack(f">{len(key)}H", *key)))
+    assert pixels_of(data)[0].tolist() == [[255] * 3, [other] * 3]
+
+
+def exif(*entries, order="<"):
+    packed = [struct.pack(f"{order}HHI4s", *entry) for entry in entries]
+    head = b"II*\0" if order == "<" else b"MM\0*"
+    return b"Exif\0\0" + head + struct.pack(f"{order}IH", 8, len(packed)) + b"".join(packed) + bytes(4)
+
+
+TURN = (0x0112, 3, 1, b"\6\0\0\0")
+STORED = PHOTO.transpose(Image.Transpose.ROTATE_90)
+XMP = "<x tiff:Orientation='6'/>"
+
+
+def assert_upright(data):
+    assert np.abs(pixels_of(data) - np.asarray(PHOTO)).max() <= 4
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    "block",
+    [
+        exif(TURN, (0x011A, 2, 3, b"72\0\0")),
+        exif((0x010F, 2, 40, b"\xff\xff\0\0"), TURN),
+        exif(TURN, (0x8769, 4, 1, b"\xff\xff\xff\0")),
+        exif((0x0112, 4, 1, b"\0\0\0\6"), order=">"),
+        exif((0x0112, 2, 2, b"6\0\0\0")),
+        exif(TURN, TURN)[:-10],
+    ],
+    ids=["mistyped neighbour", "lost neighbour", "lost directory", "long", "text", "cut"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_rotation_survives_odd_exif(kind, block):
+    assert_upright(encode(STORED, kind, exif=block, quality=100))
+
+
+@pytest.mark.parametrize("before", [b"\xff\xdb", b"\xff\xda"], ids=["first", "after the frame header"])
+@pytest.mark.parametrize("content", [exif(TURN), b"http://ns.adobe.com/xap/1.0/\0" + XMP.encode()], ids=["EXIF", "XMP"])
+def test_a_jpeg_that_needs_a_turn_is_never_plain(before, content):
+    segment = b"\xff\xe1" + struct.pack(">H", len(content) + 2) + content
+    data = encode(STORED, quality=100).replace(before, segment + before, 1)
+    assert plain_jpeg_size(data, Limits()) is None
+    assert_upright(data)
+
+
+@pytest.mark.parametrize("before", [b"IDAT", b"IEND"])
+@pytest.mark.parametrize(
+    "turn",
+    [
+        chunk(b"eXIf", exif(TURN)[6:]),
+        chunk(
+            b"zTXt", b"Raw profile type exif\0\0" + zlib.compress(b"\nexif\n32\n" + exif(TURN).hex("\n", 9).encode())
+        ),
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b" " * 1_200_000 + XMP.encode())),
+    ],
+    ids=["EXIF", "ImageMagick", "large XMP"],
+)
+def test_a_pngs_rotation_beside_large_and_faulty_metadata(before, turn):
+    notes = PngInfo()
+    notes.add_text("workflow", "x" * 1_200_000, zip=True)
+    data = encode(STORED, "PNG", icc_profile=bytes(1_200_000), pnginfo=notes)
+    place, bad_checksum = data.index(before) - 4, chunk(b"pHYs", b"\1")[:-1] + b"?"
+    assert_upright(data[:place] + bad_checksum + turn + data[place:])
+
+
+def test_the_pages_of_a_tiff():
+    data = encode(Image.new("L", (4, 2), 10), "TIFF", save_all=True, append_images=[Image.new("L", (3, 5), 90)])
+    assert count_pages(data) == 2
+    assert np.array_equal(pixels_of(data, page=1), np.full((5, 3, 3), 90))
+    for file, page in ((data, 2), (encode(PHOTO), 1)):
+        with pytest.raises(BadSample, match=f"no page {page}"):
+            pixels_of(file, page=page)
+
+
+@pytest.fixture
+def all_are_giants(monkeypatch):
+    for name, pixels in (("_LARGE_PIXELS", 0), ("_GIANT_PIXELS", 0), ("_STRIP_PIXELS", 700)):
+        monkeypatch.setattr(image_file, name, pixels)
+
+
+def turned(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "LA", "P", "1"])
+def test_strips_give_the_pixels_of_the_whole(request, kind, mode):
+    image = picture(size=(51, 43), noise=100).convert(mode)
+    if "A" in mode:
+        image.putalpha(picture(size=image.size, seed=1, noise=100).convert("L"))
+    options = {"transparency": image.getpixel((0, 0))} if mode in ("P", "L") else {}
+    files = [encode(image, kind, exif=turned(orientation), **options) for orientation in range(1, 9)]
+    whole = [pixels_of(data) for data in files]
+    request.getfixturevalue("all_are_giants")
+    assert all(np.array_equal(pixels_of(data), expected) for data, expected in zip(files, whole))
+
+
+def test_a_cut_png_is_corrupt_in_strips_too(all_are_giants):
+    with pytest.raises(BadSample, match="truncated"):
+        pixels_of(encode(picture(), "PNG")[:-900])
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_giant_is_shrunk_as_it_is_read_and_resizes_to_the_same(all_are_giants, orientation):
+    image = picture(size=(23, 17), noise=128).resize((701, 523), Image.Resampling.NEAREST)
+    data = encode(image, "PNG", exif=turned(orientation), compress_level=1)
+    image.getexif()[0x0112] = orientation
+    image = ImageOps.exif_transpose(image)
+    pixels, height, width = decode_reduced(data, Limits(), 16)
+    assert ((width, height), min(pixels.shape[:2])) == (image.size, 128)
+    ours, exact = (np.asarray(each.resize((16, 16)), int) for each in (Image.fromarray(pixels), image))
+    assert np.abs(ours - exact).max() <= 2

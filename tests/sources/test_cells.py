@@ -1,0 +1,80 @@
+"""Values as pandas, NumPy and spreadsheets write them."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flamingo_data.errors import ConfigError
+from flamingo_data.limits import Limits
+from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
+from flamingo_data.sources.shard_lists import listed_shards
+from flamingo_data.sources.tables.cells import as_texts, structured
+
+
+@given(st.lists(st.text(max_size=30), max_size=6))
+def test_a_list_of_texts_however_it_is_printed(texts):
+    array = np.array(texts, object)
+    for cell in (json.dumps(texts), repr(texts), str(array), *([repr(array)] if texts else [])):
+        assert structured(cell) == texts
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("[  0 120]", [0, 120]),
+        ("[ 0. 12.]", [0, 12]),
+        ("(0, 120)", [0, 120]),
+        ("[np.int64(3), np.str_('a'), nan, None]", [3, "a", None, None]),
+        (
+            "[{'from': 'a', 'v': array(['x'], dtype=object)}\n {'from': 'b'}]",
+            [{"from": "a", "v": ["x"]}, {"from": "b"}],
+        ),
+        ("{'bytes': b'\\xff', 'path': None}", {"bytes": b"\xff", "path": None}),
+    ],
+)
+def test_structures_in_a_cell(cell, value):
+    assert structured(cell) == value
+
+
+@pytest.mark.parametrize(
+    "cell", ["[2019]", "[Untitled]", "['a'] and more", "('Hi')", "['a' ... 'z']", "['open'", "[" * 5000, "[1, 2] [3]"]
+)
+def test_text_in_brackets_stays_text(cell):
+    assert as_texts(cell) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("m.csv", "file,captions,text,height,fps,cut\n7,['A' 'B' nan],1984,720.0,NA,[ 0 12]\n"),
+        ("m.jsonl", '{"file":7,"captions":["A","B",NaN],"text":1984,"height":720.0,"fps":NaN,"cut":"(0, 12)"}'),
+    ],
+)
+def test_a_manifest_from_pandas(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    [(_, row)] = manifest_rows(str(tmp_path / name), None, FILE_COLUMNS, Limits())
+    expected = {"captions": ["A", "B"], "text": "1984", "height": 720, "fps": None, "cut": [0, 12], "file": "7"}
+    assert repr(row) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("shards.txt", "\ufeff# Training\r\nsub\\{0..9}.tar \r\n\r\n/data/b.tar\r\ns3://bucket/c.tar"),
+        ("shards.json", '["sub/{0..9}.tar", "/data/b.tar", "s3://bucket/c.tar"]'),
+    ],
+)
+def test_a_list_of_shards(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    expected = [f"{tmp_path}/sub/{{0..9}}.tar", "/data/b.tar", "s3://bucket/c.tar"]
+    assert listed_shards(str(tmp_path / name), Limits()) == expected
+
+
+@pytest.mark.parametrize(("content", "message"), [("pipe:cat a.tar", "pipe"), ("\n", "no shards"), ("[1]", "no list")])
+def test_a_faulty_list_of_shards(tmp_path, content, message):
+    (tmp_path / "shards.txt").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        listed_shards(str(tmp_path / "shards.txt"), Limits())
