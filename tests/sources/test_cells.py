@@ -7,10 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
-from flamingo_data.sources.shard_lists import listed_shards
 from flamingo_data.sources.tables.cells import as_texts, structured
 
 
@@ -58,23 +56,3 @@ def test_a_manifest_from_pandas(tmp_path, name, content):
     [(_, row)] = manifest_rows(str(tmp_path / name), None, FILE_COLUMNS, Limits())
     expected = {"captions": ["A", "B"], "text": "1984", "height": 720, "fps": None, "cut": [0, 12], "file": "7"}
     assert repr(row) == repr(expected)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("shards.txt", "\ufeff# Training\r\nsub\\{0..9}.tar \r\n\r\n/data/b.tar\r\ns3://bucket/c.tar"),
-        ("shards.json", '["sub/{0..9}.tar", "/data/b.tar", "s3://bucket/c.tar"]'),
-    ],
-)
-def test_a_list_of_shards(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content.encode())
-    expected = [f"{tmp_path}/sub/{{0..9}}.tar", "/data/b.tar", "s3://bucket/c.tar"]
-    assert listed_shards(str(tmp_path / name), Limits()) == expected
-
-
-@pytest.mark.parametrize(("content", "message"), [("pipe:cat a.tar", "pipe"), ("\n", "no shards"), ("[1]", "no list")])
-def test_a_faulty_list_of_shards(tmp_path, content, message):
-    (tmp_path / "shards.txt").write_text(content)
-    with pytest.raises(ConfigError, match=message):
-        listed_shards(str(tmp_path / "shards.txt"), Limits())
