@@ -16,6 +16,8 @@ from functools import partial
 from flamingo_data.cli._console import add_number, counted, describe_written, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 
+_CLUSTER_WORKERS = 64  # A cluster may grow while it runs, so the work is split for a large one.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a YAML file with source, output_dir and the encoders")
@@ -34,17 +36,18 @@ def run(args: argparse.Namespace) -> int:
     from flamingo_data.runtime.ranks import find_rank
     from flamingo_data.tools.features.cluster import map_on_cluster
     from flamingo_data.tools.features.config import read_preparation
-    from flamingo_data.tools.features.preparation import Map, prepare
+    from flamingo_data.tools.features.preparation import Crew, prepare
 
     rank, world_size = (0, 1) if args.scheduler else find_rank()
     extraction, folder = read_preparation(args.config)
     if not (folder := args.output_dir or folder):
         raise ConfigError(f"{args.config} names no output_dir. Add one, or pass --output-dir.")
-    runner: Map = partial(map_in_processes, workers=args.workers)
+    crew = Crew(partial(map_in_processes, workers=args.workers), args.workers, rank, world_size)
     if args.scheduler:
         runner = partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
-    bar = partial(progress_bar, "Encoding", unit="shards")
-    outcome = prepare(extraction, folder, runner, rank=rank, ranks=world_size, overwrite=args.overwrite, progress=bar)
+        crew = Crew(runner, _CLUSTER_WORKERS, rank, world_size)
+    bar = partial(progress_bar, "Encoding", unit="jobs")
+    outcome = prepare(extraction, folder, crew, overwrite=args.overwrite, progress=bar)
     lines = describe_written(outcome, "encoded", {"Input shards with a fault": outcome["bad_inputs"]})
     written, unfinished = outcome["written"], outcome["unfinished"]
     if world_size > 1:

@@ -8,7 +8,7 @@ import struct
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
@@ -19,12 +19,25 @@ import numpy as np
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, StoreError
 from flamingo_data.limits import Limits
+from flamingo_data.media.containers import is_cut_short
 from flamingo_data.media.decoding import Pixels, check_size
 
 # FFmpeg picks a demuxer by content, and some (HLS, DASH, concat) open whatever the content names.
 _SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none", "enable_drefs": "0"}
 # Decoders count the padding of their buffers against `max_pixels`.
 _PIXEL_HEADROOM = 2
+# FFmpeg converts none of these to RGB. Its older versions take them for BT.601, and give wrong colours.
+_UNCONVERTIBLE = {
+    8: "YCgCo",
+    10: "BT.2020 constant luminance",
+    11: "SMPTE 2085",
+    12: "chroma-derived",
+    13: "chroma-derived constant luminance",
+    14: "ICtCp",
+    15: "IPT-C2",
+    16: "YCgCo-Re",
+    17: "YCgCo-Ro",
+}
 
 #: A file, its bytes, or what reads them.
 Content = Union[Path, bytes, Callable[[], bytes]]
@@ -46,13 +59,14 @@ class Clip:
 
     def __init__(self, source: Content, limits: Limits) -> None:
         self._source, self._limits = source, limits
-        with self._opened() as (container, stream):
+        with self._opened(check_length=True) as (container, stream):
             check_frame_size(stream.codec_context.height, stream.codec_context.width, limits)
             self._list_frames(container, stream)
             #: Whether frames are evenly spaced in time. If not, `fps` is their average rate.
             self.constant_rate, self.fps = self._rate(stream)
             with closing(self._decode(container, stream, [0])) as frames:
                 first = next(frames)
+            _check_colour_space(first)
             self._orientation = _orientation_of(first)
             square_width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         self._stored_size = first.height, square_width
@@ -78,18 +92,22 @@ class Clip:
         with self._opened() as (container, stream), closing(self._decode(container, stream, wanted)) as frames:
             convert = _rgb_converter(height, width)
             for index, frame in zip(wanted, frames):
+                _check_colour_space(frame)
                 pixels = convert(frame).to_ndarray()
                 yield index, (pixels.swapaxes(0, 1) if transposed else pixels)[::row_step, ::column_step]
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[Any, Any]]:
+    def _opened(self, check_length: bool = False) -> Iterator[tuple[Any, Any]]:
         av, source = load_av(), fetch(self._source)
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
         options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
         try:
             # FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one.
-            file = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-            with file, av.open(file, "r", **options) as container:
+            with ExitStack() as stack:
+                file = stack.enter_context(io.BytesIO(source) if isinstance(source, bytes) else source.open("rb"))
+                if check_length and is_cut_short(file, self._limits.clip_frames):
+                    raise BadSample("corrupt_video", "it is cut short or damaged; copy it again")
+                container = stack.enter_context(av.open(file, "r", **options))
                 cover_art = av.stream.Disposition.attached_pic
                 stream = next((each for each in container.streams.video if not each.disposition & cover_art), None)
                 if stream is None or stream.codec_context is None:
@@ -203,6 +221,11 @@ def load_av() -> Any:
 
 def fetch(content: Content) -> bytes | Path:
     return content() if callable(content) else content
+
+
+def _check_colour_space(frame: Any) -> None:
+    if name := _UNCONVERTIBLE.get(int(frame.colorspace)):
+        raise BadSample("unsupported_colour_space", f"its colour space is {name}; convert the clip to BT.709")
 
 
 def _rgb_converter(height: int, width: int) -> Callable[[Any], Any]:

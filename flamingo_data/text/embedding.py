@@ -1,4 +1,4 @@
-"""Captions to T5 or umT5 embeddings, as Cosmos and Wan condition on."""
+"""Captions to T5 or umT5 embeddings, as Cosmos, Wan and CogVideoX condition on."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _loading = threading.Lock()
 
 
 class Embeddings(NamedTuple):
-    #: (B, max_length, D). Every row from a caption's length on is exactly zero.
+    #: (B, max_length, D). With `mask_padding`, every row from a caption's length on is exactly zero.
     values: torch.Tensor
     #: (B,) tokens in each caption, with the end token.
     lengths: torch.Tensor
@@ -35,6 +35,7 @@ class TextEmbedder:
     """The encoder half of a T5, mT5 or umT5, by hub name or folder. It loads on first use.
 
     The model runs in `compute_dtype`, and its output is converted once, to `dtype`.
+    Without `mask_padding` it sees the padding and all rows are kept, as CogVideoX expects.
     """
 
     @checks.checked
@@ -49,6 +50,7 @@ class TextEmbedder:
         max_length: Annotated[Integer, Field(ge=2, le=MOST_TOKENS)] = 512,
         cleaning: Level = "whitespace",
         keep_chinese: Flag = False,
+        mask_padding: Flag = True,
         dtype: Union[Text, torch.dtype] = "bfloat16",
         compute_dtype: Union[Text, torch.dtype] = "float32",
         device: Text = "auto",
@@ -61,6 +63,7 @@ class TextEmbedder:
         else:
             self._tokenizer = Checkpoint.of("text_encoder.tokenizer", tokenizer, tokenizer_subfolder)
         self.max_length, self.cleaning, self._keep_chinese, self._device = max_length, cleaning, keep_chinese, device
+        self.mask_padding = mask_padding
         self.dtype = float_dtype("dtype", dtype)
         self._compute_dtype = float_dtype("text_encoder.compute_dtype", compute_dtype)
         self._loaded: tuple[TextEncoder, Any] | None = None
@@ -85,9 +88,10 @@ class TextEmbedder:
         values = torch.zeros(len(rows), self.max_length, model.config.d_model, dtype=self.dtype, device=model.device)
         if rows:
             # Masked positions change nothing, so the model need not see padding past the longest caption.
-            width = max(map(len, rows))
+            width = max(map(len, rows)) if self.mask_padding else self.max_length
             ids = [row + [encoder.required_pad_id()] * (width - len(row)) for row in rows]
             mask = torch.arange(width, device=model.device) < lengths[:, None]
+            mask |= not self.mask_padding
             with torch.no_grad():
                 hidden = model(input_ids=torch.tensor(ids, device=model.device), attention_mask=mask.long())[0]
             values[:, :width] = hidden.masked_fill(~mask[..., None], 0)
@@ -102,6 +106,7 @@ class TextEmbedder:
             "cleaning": self.cleaning,
             "keep_chinese": self._keep_chinese,
             "compute_dtype": dtype_name(self._compute_dtype),
+            **({} if self.mask_padding else {"mask_padding": False}),
         }
 
     def load(self) -> tuple[TextEncoder, Any]:

@@ -5,6 +5,7 @@ import random
 import threading
 from fractions import Fraction
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -209,3 +210,43 @@ def test_a_playlist_opens_no_other_file_or_url(tmp_path, monkeypatch):
     assert not requests
     with av.open("list.mp4") as container:  # Left to itself, FFmpeg does follow it.
         assert len(list(container.decode())) == 4
+
+
+def recorded_live(suffix):
+    """As written to a pipe, which leaves the lengths unstated."""
+    whole, pipe = io.BytesIO(clip(20, **KINDS[suffix])), SimpleNamespace(write=(data := bytearray()).extend)
+    options = {"movflags": "frag_keyframe+empty_moov"} if suffix == "mp4" else {}
+    with av.open(whole) as source, av.open(pipe, "w", format=suffix, options=options) as container:
+        stream = container.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                container.mux(packet)
+    return bytes(data)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "webm", "avi"])
+def test_a_file_that_is_cut_off_anywhere_is_damaged(suffix):
+    data = clip(20, **KINDS[suffix])
+    assert len(Clip(data + b"appended by a camera", LIMITS)) == 20
+    assert {reason(data[:end]) for end in range(0, len(data) - 200, 41)} == {"corrupt_video"}
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "webm"])
+def test_a_download_that_ends_in_zeros_is_damaged(suffix):
+    data = clip(40, **KINDS[suffix])
+    assert reason(data[: len(data) * 3 // 4].ljust(len(data), b"\0")) == "corrupt_video"
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "webm"])
+def test_a_live_recording_is_read_unless_it_is_cut_off(suffix):
+    data = recorded_live(suffix)
+    assert len(Clip(data, LIMITS)) == 20
+    assert reason(data[: len(data) * 7 // 8]) == "corrupt_video"
+
+
+@pytest.mark.parametrize(("space", "name"), [(8, "YCgCo"), (10, "BT.2020 constant luminance"), (14, "ICtCp")])
+def test_a_colour_space_that_cannot_be_converted_is_named(space, name):
+    with pytest.raises(BadSample, match=name) as caught:
+        Clip(clip(2, colorspace=space), LIMITS)
+    assert caught.value.reason == "unsupported_colour_space"

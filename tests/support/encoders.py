@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 
 import torch
@@ -37,7 +38,16 @@ def save_video_autoencoder(folder: Path, seed: int = 0) -> Path:
 
     torch.manual_seed(seed)
     shape = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1}
-    AutoencoderKLWan(**shape, latents_mean=[0] * 4, latents_std=[1] * 4).save_pretrained(folder)
+    AutoencoderKLWan(**shape, latents_mean=[-0.2, 0, 0.1, 0.3], latents_std=[0.5, 0.2, 1, 2]).save_pretrained(folder)
+    return folder
+
+
+def save_cogvideox_autoencoder(folder: Path) -> Path:
+    from diffusers import AutoencoderKLCogVideoX
+
+    torch.manual_seed(0)
+    shape = {"block_out_channels": [8] * 4, "latent_channels": 4, "layers_per_block": 1, "norm_num_groups": 2}
+    AutoencoderKLCogVideoX(**shape).save_pretrained(folder)
     return folder
 
 
@@ -68,12 +78,19 @@ def without_time(pixels: torch.Tensor) -> torch.Tensor:
 
 
 class Watched(torch.nn.Module):
-    """Writes each load and call to `folder/log`. While `folder/fail` exists, the call that it numbers raises."""
+    """Writes each load and call to `folder/log`. While `folder/fail` exists, the call that it numbers raises.
+
+    While `folder/meet` exists, loading waits until that many processes have loaded.
+    """
 
     def __init__(self, folder: str) -> None:
         super().__init__()
         self.folder, self.calls = Path(folder), 0
         self.log("load")
+        while (self.folder / "meet").exists() and len(events(self.folder, "load")) < int(
+            (self.folder / "meet").read_text()
+        ):
+            time.sleep(0.05)
 
     def log(self, event: str) -> None:
         with open(self.folder / "log", "a") as file:

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from flamingo_data import Loader, Sample
 from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataError
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.features import FeaturesTask
+from flamingo_data.tasks.features import make_features_task
 from flamingo_data.tasks.features.stored import Features, pack
 from tests.support.commands import write_shard
 
@@ -136,6 +136,9 @@ BAD = [
     ("bad_text_length", with_record(text_length="3")),
     ("bad_text_length", with_record(max_length=10**12)),
     ("unknown_format", with_record(format=2)),
+    ("wrong_shape", pack(Features(values(4, 1, 2, 2), values(3, 6), 8, {}, posterior_std=values(4, 1, 2, 1)))),
+    ("wrong_shape", pack(Features(values(4, 1, 2, 2), values(3, 6), 8, {}, scaling=values(2, 3, 1)))),
+    ("wrong_shape", pack(Features(values(4, 1, 2, 2), values(3, 6), 8, {}, empty_embedding=values(1, 5)))),
     ("unknown_format", {**ours(), "json": b"[]"}),
     ("malformed_json", {**ours(), "json": b"{"}),
     ("no_features", {"jpg": b"", "txt": b"a photo"}),
@@ -184,7 +187,7 @@ def test_nemos_layout_is_read_on_request(tmp_path, dot):
 
 def test_an_example_takes_no_padding_to_another_process():
     latent, text = values(2, 3, 1, 4).permute(3, 2, 1, 0), values(5, 64)
-    example = FeaturesTask(TaskContext(), allow_pickle=True).prepare(Sample("a", nemos(latent, padded(text))))
+    example = make_features_task(TaskContext(), allow_pickle=True).prepare(Sample("a", nemos(latent, padded(text))))
     sent = pickle.dumps(example)
     assert len(sent) < padded(text).nbytes / 10
     _, *arrays = pickle.loads(sent)[:3]

@@ -164,7 +164,7 @@ def test_cut_and_crop():
         {"crop": [0, 1]},
         {"crop": [9, 3, 0, 9]},
         {"cut": [1e999]},
-        {"cap": 3},
+        {"cap": {"en": "a"}},
     ],
 )
 def test_a_bad_field_is_a_skip(fields):
@@ -292,3 +292,32 @@ def test_an_unused_rejected_clip_is_counted():
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         video_task(**options)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"cap": 1984}, "1984"),
+        ({"cap": 0}, "0"),
+        ({"cap": [math.nan, "a cat"]}, "a cat"),
+        ({"captions": math.nan, "text": "a cat", "cut": math.nan, "crop": "", "num_frames": math.nan}, "a cat"),
+    ],
+)
+def test_values_as_pandas_writes_them(fields, text):
+    assert batch_of(video_task(), sample(txt=None, **fields))["text"] == [text]
+
+
+@pytest.mark.parametrize(
+    ("rate", "options", "fps", "true_fps"),
+    [
+        (Fraction(24000, 1001), {}, 23, 23.976),
+        (60, {"num_frames": 4, "frame_interval": 3}, 20, 60 * 3 / 11),  # Frames 0, 3, 7 and 11.
+        (60, {"num_frames": 40, "frame_interval": 3}, 20, 60),  # The clip has no more frames than that.
+        (30, {"num_frames": 29, "sampler": "resample"}, 24, 24),
+        (Fraction(24000, 1001), {"num_frames": 29, "sampler": "resample"}, 24, 23.976),
+        (24, {"num_frames": 1}, 24, 0),
+    ],
+)
+def test_true_fps_is_the_rate_of_the_delivered_frames(rate, options, fps, true_fps):
+    batch = batch_of(video_task(**options), sample(clip(fps=rate)))
+    assert (batch["fps"].item(), batch["true_fps"].item()) == (fps, pytest.approx(true_fps, abs=1e-3))

@@ -95,6 +95,30 @@ def test_a_clip_is_measured_upright_and_comes_at_its_buckets_size():
     assert batch["video_mask"].all()
 
 
+@pytest.mark.parametrize(
+    ("content", "numbers"),
+    [
+        ({"frames": 4, "fps": 12}, [0, 1, 2, 3]),
+        ({"frames": 8, "fps": 24}, [0, 2, 4, 6]),
+        ({"frames": 25, "fps": 60}, None),
+        ({"frames": 26, "fps": 60}, [0, 5, 10, 15, 20, 25]),
+        ({"frames": 5, "milliseconds": (0, 10, 20, 200, 400)}, [0, 2, 2, 3, 3, 4]),
+    ],
+)
+def test_resampled_clips_of_any_rate_fill_a_bucket_by_their_duration(content, numbers):
+    task = bucketed({"small": {4: [1, 2], 6: [1, 2]}}, bucket_shapes=SMALL, sampler="resample", train_fps=12)
+    batch = batch_of(task, mp4=clip(**content))
+    got = numbers_of(batch["video"][0])
+    assert got == numbers if numbers else got in ([0, 5, 10, 15], [5, 10, 15, 20])
+    assert batch["fps"].item() == batch["true_fps"].item() == 12
+
+
+def test_a_row_tells_its_resampled_length_and_a_short_clip_is_no_image():
+    task = bucketed({"small": {1: [1, 9], 4: [1, 2], 6: [1, 1]}}, bucket_shapes=SMALL, sampler="resample", train_fps=12)
+    assert [bucket_of(task, row(frames, 40, 40))[0] for frames in (11, 10, 7, 1)] == [6, 4, 4, 1]
+    assert bucket_of(task, row(2, 40, 40)) == "no_bucket"
+
+
 def test_an_image_comes_as_one_frame_and_heeds_dropout():
     task = bucketed({"small": {1: [1, 2]}}, bucket_shapes=SMALL, cfg=1)
     batch = batch_of(task, jpg=encode(Image.fromarray(numbered_frame(7, 100, 60))))
@@ -145,6 +169,7 @@ def test_a_row_that_misstates_its_clip_is_skipped(stated, reason):
         ({"240p": {16: [0, None]}}, {}, "accepts nothing"),
         ({"240p": {16: [1, 1]}}, {"size": 256}, "size has no effect with buckets"),
         ({"240p": {16: [1, 1]}}, {"sampler": "short_clip"}, "sampler: window"),
+        ({"240p": {16: [1, 1]}}, {"sampler": "resample", "min_num_frames": 5}, "no effect with buckets"),
         ({"a": {16: [1, 1]}}, {"bucket_shapes": {"a": [30, 50]}}, r"bucket_shapes.a\[0\] must be \[height, width\]"),
     ],
 )

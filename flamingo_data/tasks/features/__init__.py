@@ -1,5 +1,7 @@
 """The `features` task: latents and text embeddings computed beforehand, in our `stored` layout or in `nemo`'s."""
 
-from flamingo_data.tasks.features.task import FeaturesTask
+from flamingo_data.tasks.features.options import make_features_task
 
-__all__ = ["FeaturesTask"]
+__all__ = ["make_features_task"]
+
+FeaturesTask = make_features_task  # As `tasks.BUILT_IN` names it.

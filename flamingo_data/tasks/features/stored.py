@@ -11,18 +11,25 @@ from flamingo_data import checks
 from flamingo_data.errors import BadSample
 from flamingo_data.task import Sample
 
+#: It rises when an older reader would misread a sample. Arrays and fields that one may ignore leave it as it is.
 FORMAT_VERSION = 1
 SUFFIX = "safetensors"
 
 
 class Features(NamedTuple):
-    #: (C, T, H, W). An image has T = 1.
+    #: (C, T, H, W), the mode of the posterior and not scaled. An image has T = 1.
     latent: torch.Tensor
-    #: (length, D). Padding is not stored: it is zeros, and usually most of the rows.
+    #: (length, D). Masked padding is not stored: it is zeros, and usually most of the rows.
     text_embedding: torch.Tensor
     #: The length that the text is padded to.
     max_length: int
     metadata: dict[str, Any]
+    #: The posterior's standard deviation, in the latent's shape.
+    posterior_std: torch.Tensor | None = None
+    #: (2, C, 1 or T). A model trains on `(latent - scaling[0]) * scaling[1]`.
+    scaling: torch.Tensor | None = None
+    #: As `text_embedding`, of the empty prompt.
+    empty_embedding: torch.Tensor | None = None
 
 
 def safetensors() -> Any:
@@ -32,17 +39,21 @@ def safetensors() -> Any:
 def pack(features: Features) -> dict[str, bytes]:
     """A sample's members. Their bytes depend on nothing but `features`."""
     lengths = {"text_length": len(features.text_embedding), "max_length": features.max_length}
-    record = {"format": FORMAT_VERSION, **features.metadata, **lengths}
-    arrays = {"latent": features.latent.contiguous(), "text_embedding": features.text_embedding.contiguous()}
+    record = {"format": FORMAT_VERSION, **features.metadata, **lengths, "latent_shape": list(features.latent.shape)}
+    arrays = {name: each.contiguous() for name, each in features._asdict().items() if isinstance(each, torch.Tensor)}
     return {"json": json.dumps(record).encode(), SUFFIX: safetensors().save(arrays)}
 
 
-def unpack(sample: Sample) -> Features:
-    record = sample.json()
+def read_record(sample: Sample) -> dict[str, Any]:
+    record: dict[str, Any] = sample.json()
     version = record.get("format") if isinstance(record, dict) else None
     if version != FORMAT_VERSION:
         raise BadSample("unknown_format", f"its format is {version!r:.40}, and this version reads {FORMAT_VERSION}")
-    load = safetensors().load
+    return record
+
+
+def unpack(sample: Sample) -> Features:
+    record, load = read_record(sample), safetensors().load
     try:
         arrays = load(sample[SUFFIX])
     except MemoryError:
@@ -56,7 +67,21 @@ def unpack(sample: Sample) -> Features:
     if type(length) is not int or type(max_length) is not int or not 0 < length <= min(len(text), max_length):
         stated = f"text_length {length!r:.40} and max_length {max_length!r:.40}"
         raise BadSample("bad_text_length", f"it has {stated}, with {len(text):,} rows of text")
-    return Features(latent, text[:length], max_length, record)
+    channels, frames = latent.shape[:2]
+    std = _optional(arrays, "posterior_std", [latent.shape])
+    scaling = _optional(arrays, "scaling", [(2, channels, 1), (2, channels, frames)])
+    empty = arrays.get("empty_embedding")
+    if empty is not None:
+        _optional(arrays, "empty_embedding", [(*empty.shape[:1], text.shape[1])])
+    return Features(latent, text[:length], max_length, record, std, scaling, empty)
+
+
+def _optional(arrays: dict[str, torch.Tensor], name: str, shapes: list[tuple[int, ...]]) -> torch.Tensor | None:
+    if (array := arrays.get(name)) is not None:
+        check_array(name, array, len(shapes[0]))
+        if array.shape not in shapes:
+            raise BadSample("wrong_shape", f"its {name} has shape {list(array.shape)}, not {list(shapes[0])}")
+    return array
 
 
 def check_array(what: str, array: Any, axes: int) -> None:
@@ -68,7 +93,7 @@ def check_array(what: str, array: Any, axes: int) -> None:
 
 def check_values(features: Features, max_magnitude: float | None = None) -> None:
     magnitude = features.latent.abs().max()  # One NaN makes it NaN.
-    if not magnitude.isfinite():
+    if not magnitude.isfinite() or not (features.posterior_std is None or features.posterior_std.isfinite().all()):
         raise BadSample("non_finite_latent", "its latent holds NaN or infinity")
     if max_magnitude is not None and magnitude.item() > max_magnitude:
         raise BadSample("latent_too_large", f"its latent reaches {magnitude.item():g}; see the task's max_magnitude")

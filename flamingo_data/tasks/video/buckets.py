@@ -37,13 +37,13 @@ def _pair(form: str) -> BeforeValidator:
 
 
 # YAML reads the name 256 as a number, and JSON writes every key as text.
-_Name = Annotated[str, BeforeValidator(str)]
-_Frames = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
+ResolutionName = Annotated[str, BeforeValidator(str)]
+FrameCount = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
 _Chances = Union[Probability, Annotated[tuple[Probability, Probability], _pair("a probability or [probability, gate]")]]
 _Entry = Annotated[tuple[_Chances, Optional[Count]], _pair("[probability, batch size]")]
 FrameSize = Annotated[tuple[Count, Count], _pair("[height, width]")]
-Table = dict[_Name, dict[_Frames, _Entry]]
-Shapes = dict[_Name, Annotated[list[FrameSize], Field(min_length=1)]]
+Table = dict[ResolutionName, dict[FrameCount, _Entry]]
+Shapes = dict[ResolutionName, Annotated[list[FrameSize], Field(min_length=1)]]
 
 
 class Bucket(NamedTuple):
@@ -86,23 +86,32 @@ class Buckets:
             raise ConfigError("buckets accepts nothing. Give an entry a probability, as in {240p: {16: [1.0, 8]}}.")
         self.fewest_video_frames = min((frames for frames in counts if frames > 1), default=1)
 
-    def assign(self, measures: Measures, interval: int, sample: Sample) -> Bucket:
-        """Draw the bucket of a clip, or of an image, which has one frame. Raise `Skip` if there is none."""
+    def assign(self, measures: Measures, most_frames: int, sample: Sample) -> tuple[str, Bucket]:
+        """Draw the resolution and bucket of a clip, or of an image, which has one frame. Raise `Skip` for none."""
         frames, height, width, _ = measures
         reason = "no_bucket"
         for budget, name, shapes, lengths in self._resolutions:
             if height * width < _LEAST_SHARE_OF_BUDGET * budget:
                 continue
             for length in lengths:
-                if not (length.frames == 1 if frames == 1 else 1 < length.frames <= frames // interval):
+                if not (length.frames == 1 if frames == 1 else 1 < length.frames <= most_frames):
                     continue
                 reason = "bucket_declined"
                 if _passes(length.gate, sample, f"bucket_length/{name}", length.frames):
                     if _passes(length.probability, sample, f"bucket/{name}", length.frames):
                         shape = min(shapes, key=lambda shape: abs(shape[0] / shape[1] - height / width))
-                        return Bucket(length.frames, *shape, length.batch_size)
+                        return name, Bucket(length.frames, *shape, length.batch_size)
                     break
         raise Skip(reason, f"it has {frames} frames of {width}x{height} pixels")
+
+    def reachable(self) -> list[Bucket]:
+        return [
+            Bucket(length.frames, *shape, length.batch_size)
+            for resolution in self._resolutions
+            for length in resolution.lengths
+            for shape in resolution.shapes
+            if length.probability
+        ]
 
     def options(self) -> dict[str, Any]:
         """Shapes are hashed, to keep a saved state small."""

@@ -17,6 +17,7 @@ from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Crop, resize
 from flamingo_data.media.video import Clip, Content, fetch
 from flamingo_data.sources.manifest import VIDEO_SUFFIXES, LocalPath
+from flamingo_data.sources.tables.cells import is_missing, structured
 from flamingo_data.task import Sample
 
 IMAGE_FPS = 120
@@ -125,8 +126,8 @@ def _cover(pixels: Pixels, size: tuple[int, int], flip: bool) -> Pixels:
 
 
 def _positions(fields: Mapping[str, Any], name: str, lengths: Sequence[int], form: str) -> list[int]:
-    values = fields.get(name)
-    if values is None or values == []:
+    values = structured(fields.get(name))
+    if is_missing(values) or values == []:
         return []
     if not (isinstance(values, list) and len(values) in lengths and all(is_number(v) and v >= 0 for v in values)):
         raise BadSample("bad_field", f"{name} must be {form}, not {values!r:.80}")

@@ -60,6 +60,9 @@ def make_video_task(
     chosen: Sampler
     if sampler == Resample.name:
         _refuse("with sampler: resample", frame_interval=stride, text_add_fps=text_add_fps, fps_max=fps_max)
+        if buckets is not None:
+            _refuse("with buckets", drop_short_ratio=drop_short_ratio, min_num_frames=min_num_frames)
+            resampling["min_num_frames"] = 1
         chosen = Resample(frames, **resampling)
     else:
         _refuse("without sampler: resample", **resampling)
@@ -79,8 +82,8 @@ def make_video_task(
         task = VideoTask(*shared, chosen, sides, 1 if image_mode == "image2image" else longest)
     else:
         _refuse("with buckets", num_frames=num_frames, size=size, image_mode=image_mode)
-        if type(chosen) is not Window:
-            raise ConfigError(f"Buckets take their frames with sampler: window, not {sampler}. Remove the option.")
+        if sampler == ShortClip.name:
+            raise ConfigError("Buckets pad no short clips. Add a shorter bucket, and use sampler: window or resample.")
         table = Buckets(buckets, bucket_shapes or {}, bucket_multiple or 2)
         task, frames = BucketedVideoTask(*shared, chosen, table), table.fewest_video_frames
     if use_img_num > frames:

@@ -13,6 +13,7 @@ from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.tables import column_name
+from flamingo_data.sources.tables.cells import as_text, is_blank
 from flamingo_data.task import Sample
 from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text
@@ -50,11 +51,15 @@ class Captions:
             found = fields.get(self.caption_field, fields.get(column_name(self.caption_field)))
         else:
             found = "txt" in sample and sample.text().strip()
-            found = found or next((fields[name] for name in CAPTION_COLUMNS if fields.get(name)), None)
-        captions = [caption for caption in (found if isinstance(found, list) else [found]) if caption is not None]
-        if not all(isinstance(caption, str) for caption in captions):
+            found = found or next((fields[name] for name in CAPTION_COLUMNS if _is_filled(fields.get(name))), None)
+        captions = [as_text(each) for each in (found if isinstance(found, list) else [found]) if not is_blank(each)]
+        if None in captions:
             raise BadSample("bad_field", f"a caption must be text or a list of texts, not {found!r:.80}")
-        return [caption.strip() for caption in captions if caption.strip()]
+        return [caption.strip() for caption in captions if caption]
+
+
+def _is_filled(value: Any) -> bool:
+    return not is_blank(value) and value not in ([], {}) and value is not False
 
 
 class Tokenizers:

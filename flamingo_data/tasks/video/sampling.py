@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import ClassVar, NamedTuple, Union
 
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.task import Sample
-from flamingo_data.tasks.video.footage import Footage
+from flamingo_data.tasks.video.footage import Footage, Measures
 
 _SAME_RATE_WITHIN = 0.1
 # A camera's clock wavers, and a frame that is this late is still the one that was meant.
@@ -22,6 +22,8 @@ class Selection(NamedTuple):
     indices: list[int]
     #: The rate that the model is told.
     fps: float
+    #: The rate at which these frames play at the clip's own speed; 0 if there is only one.
+    true_fps: float = 0
     #: How many of the last indices only repeat a frame to fill the length.
     padding: int = 0
     caption_suffix: str = ""
@@ -39,24 +41,34 @@ class Window:
     def interval(self, fps: float) -> int:
         return self.frame_interval if self.fps_max is None else cap_fps(fps, self.fps_max)[0]
 
+    def most_frames(self, measures: Measures, footage: Footage | None) -> int:
+        """The longest bucket that a clip can fill."""
+        return measures.frames // self.interval(measures.fps)
+
+    def select_exactly(self, count: int, footage: Footage, sample: Sample) -> Selection:
+        return replace(self, num_frames=count).select(footage, sample)
+
+    def lengths(self) -> list[int]:
+        """The numbers of frames that `select` may give."""
+        return [self.num_frames]
+
     def select(self, footage: Footage, sample: Sample) -> Selection:
         if len(footage) < self.num_frames:
             raise Skip("too_short", f"it has {len(footage)} of the {self.num_frames} frames needed")
         span = min(self.num_frames * self.interval(footage.fps), len(footage))
         start = _start(len(footage) - span, sample)
-        return self._selection([start + index for index in evenly_spaced(span, self.num_frames)], footage.fps)
+        return self._selection([start + index for index in evenly_spaced(span, self.num_frames)], footage)
 
-    def _selection(self, indices: list[int], fps: float) -> Selection:
-        padding = self.num_frames - len(indices)
+    def _selection(self, indices: list[int], footage: Footage) -> Selection:
+        padding, true_fps = self.num_frames - len(indices), _mean_rate(indices, footage)
         indices = indices + indices[-1:] * padding
-        if math.isnan(fps):
-            return Selection(indices, 0, padding)
+        if math.isnan(footage.fps):
+            return Selection(indices, 0, true_fps, padding)
         if self.fps_max is None:
-            return Selection(indices, fps // self.frame_interval, padding)
-        rate = cap_fps(fps, self.fps_max)[1]
-        return Selection(
-            indices, rate, padding, f" {round(rate, 2):g} FPS." if self.fps_max < _UNSPOKEN_FPS_CAP else ""
-        )
+            return Selection(indices, footage.fps // self.frame_interval, true_fps, padding)
+        rate = cap_fps(footage.fps, self.fps_max)[1]
+        suffix = f" {round(rate, 2):g} FPS." if self.fps_max < _UNSPOKEN_FPS_CAP else ""
+        return Selection(indices, rate, true_fps, padding, suffix)
 
 
 class ShortClip(Window):
@@ -67,7 +79,7 @@ class ShortClip(Window):
     def select(self, footage: Footage, sample: Sample) -> Selection:
         if len(footage) >= self.num_frames:
             return super().select(footage, sample)
-        return self._selection(list(range(trimmed(len(footage)))), footage.fps)
+        return self._selection(list(range(trimmed(len(footage)))), footage)
 
 
 @dataclass(frozen=True)
@@ -92,9 +104,28 @@ class Resample:
         length = trimmed(min(ticks, self.num_frames))
         dropped = self.drop_short_ratio == 1 or sample.chance(self.drop_short_ratio, "drop_short")
         if (ticks < self.num_frames and dropped) or length < self.min_num_frames:
-            raise Skip("too_short", f"it has {ticks} of {self.num_frames} frames at {self.train_fps:g} fps")
-        start = _start(max(0, ticks - self.num_frames), sample)
-        return Selection(self._frames_at(range(start, start + length), footage), self.train_fps)
+            raise self._too_short(ticks, self.num_frames)
+        return self._selection(_start(max(0, ticks - self.num_frames), sample), length, footage)
+
+    def most_frames(self, measures: Measures, footage: Footage | None) -> int:
+        return self._count_ticks(footage) if footage else math.ceil(measures.frames / self._step(measures.fps))
+
+    def select_exactly(self, count: int, footage: Footage, sample: Sample) -> Selection:
+        if (ticks := self._count_ticks(footage)) < count:
+            raise self._too_short(ticks, count)
+        return self._selection(_start(ticks - count, sample), count, footage)
+
+    def lengths(self) -> list[int]:
+        longest = trimmed(self.num_frames)
+        return [longest] if self.drop_short_ratio == 1 else list(range(longest, self.min_num_frames - 1, -4))
+
+    def _too_short(self, ticks: int, needed: int) -> Skip:
+        return Skip("too_short", f"it has {ticks} of {needed} frames at {self.train_fps:g} fps")
+
+    def _selection(self, start: int, length: int, footage: Footage) -> Selection:
+        is_unchanged = footage.constant_rate and self._step(footage.fps) == 1
+        true_fps = 0 if length == 1 else footage.fps if is_unchanged else self.train_fps
+        return Selection(self._frames_at(range(start, start + length), footage), self.train_fps, true_fps)
 
     def _count_ticks(self, footage: Footage) -> int:
         if footage.constant_rate:
@@ -132,6 +163,15 @@ def evenly_spaced(length: int, count: int) -> list[int]:
 def trimmed(length: int) -> int:
     """The largest 4k + 1 that fits, which is what a causal video autoencoder takes."""
     return length - (length - 1) % 4
+
+
+def _mean_rate(indices: list[int], footage: Footage) -> float:
+    first, last = indices[0], indices[-1]
+    if first == last:
+        return 0
+    # A container's clock rounds the times of a constant rate.
+    seconds = (last - first) / footage.fps if footage.constant_rate else footage.seconds(last) - footage.seconds(first)
+    return (len(indices) - 1) / float(seconds)
 
 
 def _start(last: int, sample: Sample) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_fi
 from flamingo_data.tasks.video.buckets import Bucket, Buckets
 from flamingo_data.tasks.video.footage import IMAGE_FPS, Footage, Measures, Media, fields_of, is_number, stated_measures
 from flamingo_data.tasks.video.prompts import Captions, Tokenizers
-from flamingo_data.tasks.video.sampling import Sampler, Selection, Window
+from flamingo_data.tasks.video.sampling import Resample, Sampler, Selection
+
+_Select = Callable[[Footage, Sample], Selection]
 
 _SCORES = ("score", "score_rejected")
 _ADVICE = {
@@ -54,6 +57,7 @@ class _Example(NamedTuple):
     text: str
     ids: list[list[int]]
     fps: float
+    true_fps: float
     video: Frames
     rejected: Frames | None
     scores: dict[str, float]
@@ -83,13 +87,13 @@ class _VideoTask(Task):
             sample.note("rejected_unused")
         return _Pending(sample, fields, self.captions.choose(sample, fields), media, rejected)
 
-    def _example(self, pending: _Pending, sampler: Sampler, image_frames: int, size: tuple[int, int]) -> _Example:
+    def _example(self, pending: _Pending, select: _Select, image_frames: int, size: tuple[int, int]) -> _Example:
         sample, fields = pending.sample, pending.fields
         halves = [pending.open()]
         if pending.rejected:
             halves.append(Footage(pending.rejected, fields, sample.limits))
         still = Selection([0] * image_frames, IMAGE_FPS)
-        selections = [still if footage.is_image else sampler.select(footage, sample) for footage in halves]
+        selections = [still if footage.is_image else select(footage, sample) for footage in halves]
         flip = sample.chance(self.flip_probability, "flip")
         video, *rejected = (
             Frames(footage.read(selection.indices, size, flip), len(selection.indices) - selection.padding)
@@ -103,6 +107,7 @@ class _VideoTask(Task):
             text=text,
             ids=self.tokenizers.encode(text),
             fps=selections[0].fps,
+            true_fps=selections[0].true_fps,
             video=video,
             rejected=rejected[0] if rejected else None,
             scores={name: fields[name] for name in _SCORES if rejected},
@@ -124,6 +129,7 @@ class _VideoTask(Task):
             "width": np.full(len(examples), width, np.int64),
             "ar": np.full(len(examples), height / width, np.float32),
             "fps": np.array([example.fps for example in examples], np.float32),
+            "true_fps": np.array([example.true_fps for example in examples], np.float32),
         }
         if rejected:
             batch.update(collate_frames("video_rejected", rejected, length, extra, self.uint8))
@@ -162,7 +168,7 @@ class VideoTask(_VideoTask):
     image_frames: int
 
     def prepare(self, sample: Sample) -> _Example:
-        return self._example(self._settle_text(sample), self.sampler, self.image_frames, self.size)
+        return self._example(self._settle_text(sample), self.sampler.select, self.image_frames, self.size)
 
     def collate(self, examples: list[_Example]) -> dict[str, Any]:
         first_frames = collate_first_frames([example.video for example in examples], self.uint8)
@@ -175,14 +181,15 @@ class VideoTask(_VideoTask):
 
 @dataclass(eq=False)
 class BucketedVideoTask(_VideoTask, BucketedTask):
-    window: Window
+    sampler: Sampler
     buckets: Buckets
 
     def prepare(self, sample: Sample) -> tuple[_Pending, Measures, Bucket]:
         pending = self._settle_text(sample)
         # A damaged image must take no place in a bucket: saved states count on the order that this gives.
         measures = stated_measures(pending.media, pending.fields) or pending.open().measure(verify=True)
-        return pending, measures, self.buckets.assign(measures, self.window.interval(measures.fps), sample)
+        _, bucket = self.buckets.assign(measures, self.sampler.most_frames(measures, pending.footage), sample)
+        return pending, measures, bucket
 
     def bucket(self, unfinished: tuple[_Pending, Measures, Bucket]) -> tuple[Bucket, int]:
         *_, bucket = unfinished
@@ -194,8 +201,12 @@ class BucketedVideoTask(_VideoTask, BucketedTask):
             shown = pending.open().measure()
             if (shown.width, shown.height) == (stated.height, stated.width) and shown.height != shown.width:
                 raise BadSample("bad_field", "its row swaps height and width; give them as shown, after rotation")
-        return self._example(pending, replace(self.window, num_frames=frames), frames, (height, width))
+        return self._example(pending, partial(self.sampler.select_exactly, frames), frames, (height, width))
 
     def options(self) -> dict[str, Any]:
-        sampling = {"frame_interval": self.window.frame_interval, "fps_max": self.window.fps_max}
+        sampling: dict[str, Any]
+        if isinstance(self.sampler, Resample):
+            sampling = {"sampler": self.sampler.name, "train_fps": self.sampler.train_fps}
+        else:
+            sampling = {"frame_interval": self.sampler.frame_interval, "fps_max": self.sampler.fps_max}
         return {**super().options(), **sampling, "buckets": self.buckets.options()}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Optional
 from pydantic import BeforeValidator
 
 from flamingo_data import checks
-from flamingo_data.checks import Count, NonNegative, PathText, Text
+from flamingo_data.checks import Count, Flag, NonNegative, PathText, Text
 from flamingo_data.config.assembly import make_sources
 from flamingo_data.config.files import read_config
 from flamingo_data.config.sources import Sources, StorageOptions
@@ -16,7 +16,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.embedding import TextEmbedder
-from flamingo_data.tools.features.clips import ClipReader
+from flamingo_data.tools.features.clips import make_clip_reader
 from flamingo_data.tools.features.extraction import Extraction
 from flamingo_data.tools.features.visual import Autoencoder, UsersEncoder
 
@@ -37,6 +37,7 @@ def _preparation(
     output_dir: Optional[PathText] = None,
     clips: Optional[dict[str, Any]] = None,
     text_encoder: Optional[_Encoder] = None,
+    empty_prompt: Flag = True,
     dtype: Text = "bfloat16",
     seed: NonNegative = 0,
     batch_size: Count = 1,
@@ -46,7 +47,7 @@ def _preparation(
     storage_options: StorageOptions = None,
     limits: Optional[Limits] = None,
 ) -> tuple[Extraction, str | None]:
-    bounds, reader = limits or Limits(), ClipReader(clips or {})
+    bounds, reader = limits or Limits(), make_clip_reader(clips or {})
     kind = UsersEncoder if "callable" in visual_encoder else Autoencoder
     visual = checks.call_with_options("visual_encoder", kind, visual_encoder, device)
     own, shared = text_encoder or {}, {"dtype": dtype, "device": device}
@@ -56,4 +57,5 @@ def _preparation(
     only, *others = make_sources(source, reader, TaskContext(), bounds, storage_options)
     if others or only.task is not reader:
         raise ConfigError("source must be one set of shards or one manifest, with no task. Prepare each by itself.")
-    return Extraction(only, visual, text, bounds, seed, batch_size, decode_threads, cpu_threads), output_dir
+    extraction = Extraction(only, visual, text, empty_prompt, bounds, seed, batch_size, decode_threads, cpu_threads)
+    return extraction, output_dir

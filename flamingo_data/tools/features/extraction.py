@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, Optional, cast
 
 import numpy as np
 import torch
@@ -21,13 +23,19 @@ from flamingo_data.sources.records import Record
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.stream.stats import Tally
-from flamingo_data.task import TaskInput, run_task
+from flamingo_data.task import Task, TaskInput, run_task
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
-from flamingo_data.tools.features.clips import Captioned
-from flamingo_data.tools.features.visual import VisualEncoder
+from flamingo_data.tools.features.clips import Captioned, ClipReader
+from flamingo_data.tools.features.visual import Latents, VisualEncoder
 from flamingo_data.tools.writing.receipts import OF_A_SHARD
 from flamingo_data.tools.writing.writer import RawSample
+
+#: A range of an input shard for `Source.scan`, or None for all of it.
+Span = Optional[tuple[int, int]]
+
+_LEAST_SAMPLES = 8
+_MOST_SPANS = 256
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Extraction:
     source: SourceSpec
     visual: VisualEncoder
     text: TextEmbedder
+    empty_prompt: bool
     limits: Limits
     seed: int
     batch_size: int
@@ -54,49 +63,71 @@ class Extraction:
             "text_encoder": self.text.settings(),
             "dtype": dtype_name(self.text.dtype),
             "seed": self.seed,
+            **({} if self.empty_prompt else {"empty_prompt": False}),
         }
 
-    def samples(self, shard: int, tally: Tally) -> Generator[RawSample, None, None]:
-        label, previous_key = self.source.shards.label(shard), None
-        with _torch_threads(self.cpu_threads), closing(self._items(shard, tally)) as items:
+    def spans(self, shard: int) -> list[Span]:
+        """Ranges of a few batches each. No batch crosses one, so the bytes do not depend on who encodes which."""
+        source, reading, count = self.source.shards, ReadContext(self.limits), max(_LEAST_SAMPLES, 4 * self.batch_size)
+        with suppress(ShardError):  # Reading it will report that.
+            if size := source.size(shard, reading):
+                with closing(source.read(shard, 0, reading)) as records:
+                    first_span = next((record.offset for record in itertools.islice(records, count, None)), size)
+                step = max(first_span, source.grain(shard, reading))
+                step *= math.ceil(size / step / _MOST_SPANS)
+                if step < size:
+                    return [(start, min(start + step, size)) for start in range(0, size, step)]
+        return [None]
+
+    def samples(self, shard: int, tally: Tally, spans: Sequence[Span] = ()) -> Generator[RawSample, None, None]:
+        """Of these spans, or of the whole shard."""
+        with closing(self._samples(shard, tally, spans or self.spans(shard))) as samples:
+            yield from without_repeats(samples, tally, self.source.shards.label(shard))
+
+    def _samples(self, shard: int, tally: Tally, spans: Sequence[Span]) -> Generator[RawSample, None, None]:
+        with _torch_threads(self.cpu_threads):
             torch.manual_seed(hash64(self.seed))
             self.visual.load()
+            reader = cast(ClipReader, self.source.task).fitted_to(self.visual.compression())
             self.text.load()
-            while batch := list(itertools.islice(items, self.batch_size)):
-                for item, features in zip(batch, self._encode(batch, shard)):
-                    try:
-                        if item.key == previous_key:
-                            raise BadSample("duplicate_key", "the sample before it has the same key")
-                        stored.check_values(features)
-                    except Skip as skip:
-                        tally.skip(skip, label, item.key)
-                    else:
-                        previous_key = item.key
-                        yield item.key, stored.pack(features)
+            with closing(self._items(reader, shard, spans, tally)) as items:
+                for batch in _batches(items, self.batch_size):
+                    for item, features in zip(batch, self._encode(batch, shard)):
+                        try:
+                            stored.check_values(features)
+                        except Skip as skip:
+                            tally.skip(skip, self.source.shards.label(shard), item.key)
+                        else:
+                            yield item.key, stored.pack(features)
 
-    def _items(self, shard: int, tally: Tally) -> Generator[Captioned, None, None]:
+    def _items(
+        self, reader: Task, shard: int, spans: Sequence[Span], tally: Tally
+    ) -> Generator[tuple[Span, Captioned], None, None]:
         """Usable samples in order. Threads decode the next ones while the encoders work."""
-        with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, tally)) as records:
-            started = ((record.key, pool.submit(self._decode, shard, record)) for record in records)
+        with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, spans, tally)) as records:
+            started = ((span, record.key, pool.submit(self._decode, reader, shard, record)) for span, record in records)
             ahead = deque(itertools.islice(started, self.batch_size + self.decode_threads))
             while ahead:
-                key, future = ahead.popleft()
+                span, key, future = ahead.popleft()
                 ahead.extend(itertools.islice(started, 1))
                 result = future.result()
                 if isinstance(result, Skip):
                     tally.skip(result, self.source.shards.label(shard), key)
                 else:
-                    yield result
+                    yield span, result
 
-    def _records(self, shard: int, tally: Tally) -> Generator[Record, None, None]:
-        try:
-            yield from self.source.shards.read(shard, 0, ReadContext(self.limits))
-        except ShardError as fault:
-            tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
+    def _records(self, shard: int, spans: Sequence[Span], tally: Tally) -> Generator[tuple[Span, Record], None, None]:
+        source, reading = self.source.shards, ReadContext(self.limits)
+        for span in spans:
+            try:
+                with closing(source.scan(shard, *span, reading) if span else source.read(shard, 0, reading)) as records:
+                    yield from ((span, record) for record in records)
+            except ShardError as fault:
+                tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), source.label(shard), "")
 
-    def _decode(self, shard: int, record: Record) -> Captioned | Skip:
+    def _decode(self, task: Task, shard: int, record: Record) -> Captioned | Skip:
         given = [TaskInput(record, self.source.shards.label(shard), f"{self.seed}/{shard}/{record.key}")]
-        task, members = self.source.task, self.source.members
+        members = self.source.members
         [(clip, *_)] = run_task(task, given, members=members, limits=self.limits, training=True, skip_errors=False)
         if isinstance(clip, FlamingoDataError):
             raise clip
@@ -109,8 +140,7 @@ class Extraction:
         torch.manual_seed(hash64(self.seed, shard, batch[0].key))  # For a user's encoder that samples.
         try:
             latents = self._latents(batch)
-            embeddings, lengths = self.text.embed([self.text.tokenize(item.caption) for item in batch])
-            texts = [rows[:length].cpu() for rows, length in zip(embeddings, lengths.tolist())]
+            texts, empty = self._texts([item.caption for item in batch]), self._empty_embedding
         except FlamingoDataError:
             raise
         except Exception as cause:
@@ -125,22 +155,54 @@ class Extraction:
             "visual_encoder": self.visual.label,
             "text_encoder": self.text.checkpoint.label,
             "cleaning": self.text.cleaning,
+            "mask_padding": self.text.mask_padding,
         }
+        records = [{**made_by, "text": item.caption, **item.metadata} for item in batch]
         return [
-            stored.Features(latent, text, self.text.max_length, {**made_by, "text": item.caption, **item.metadata})
-            for item, latent, text in zip(batch, latents, texts)
+            stored.Features(latent, text, self.text.max_length, record, std, scaling, empty)
+            for (latent, std, scaling), text, record in zip(latents, texts, records)
         ]
 
-    def _latents(self, batch: list[Captioned]) -> list[torch.Tensor]:
-        """Clips of one shape are encoded together."""
+    def _texts(self, captions: list[str]) -> list[torch.Tensor]:
+        values, lengths = self.text.embed(list(map(self.text.tokenize, captions)))
+        return [
+            (rows[:length] if self.text.mask_padding else rows).cpu() for rows, length in zip(values, lengths.tolist())
+        ]
+
+    @cached_property
+    def _empty_embedding(self) -> torch.Tensor | None:
+        # A tokenizer that adds no end token leaves nothing to embed.
+        return self._texts([""])[0] if self.empty_prompt and self.text.tokenize("") else None
+
+    def _latents(self, batch: list[Captioned]) -> list[Latents]:
+        """One for each clip, without a batch axis. Clips of one shape are encoded together."""
         places: dict[tuple[int, ...], list[int]] = {}
         for place, item in enumerate(batch):
             places.setdefault(item.pixels.shape, []).append(place)
-        latents: dict[int, torch.Tensor] = {}
+        latents: dict[int, Latents] = {}
         for group in places.values():
-            pixels = torch.from_numpy(np.stack([batch[place].pixels for place in group]))
-            latents.update(zip(group, self.visual(pixels).to("cpu", self.text.dtype)))
+            values, std, scaling = self.visual(torch.from_numpy(np.stack([batch[place].pixels for place in group])))
+            for row, place in enumerate(group):
+                own_std = None if std is None else std[row].to("cpu", self.text.dtype)
+                latents[place] = Latents(values[row].to("cpu", self.text.dtype), own_std, scaling)
         return [latents[place] for place in range(len(batch))]
+
+
+def without_repeats(samples: Iterable[RawSample], tally: Tally, label: str) -> Iterator[RawSample]:
+    """Neighbours with one key would read back as one sample."""
+    previous_key = None
+    for key, members in samples:
+        if key == previous_key:
+            tally.skip(BadSample("duplicate_key", "the sample before it has the same key"), label, key)
+        else:
+            yield key, members
+        previous_key = key
+
+
+def _batches(items: Iterable[tuple[Span, Captioned]], size: int) -> Iterator[list[Captioned]]:
+    for _, of_one_span in itertools.groupby(items, lambda pair: pair[0]):
+        while batch := [item for _, item in itertools.islice(of_one_span, size)]:
+            yield batch
 
 
 @contextmanager

@@ -3,57 +3,108 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from flamingo_data.digests import digest, sampled_digest
 from flamingo_data.errors import ConfigError, NoUsableDataError
+from flamingo_data.limits import Limits
 from flamingo_data.sources.manifest import LocalPath
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.locations import name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import Tally
-from flamingo_data.tools.features.extraction import Extraction
+from flamingo_data.tools.features.extraction import Extraction, Span
+from flamingo_data.tools.features.parts import Parts, remove_parts
 from flamingo_data.tools.writing.output import OutputFolder, Progress
 from flamingo_data.tools.writing.receipts import OF_A_SHARD, Receipt, add_up, report
 
 #: Runs a function over items, here or elsewhere, and yields the results in any order.
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Generator[Any, None, None]]
 
+# With more shards than this for each worker, whole ones keep all busy, and nothing need be written twice.
+_SHARDS_PER_WORKER = 4
+_PLANNING_THREADS = 8
 
-def prepare(
-    extraction: Extraction, folder: str, map_items: Map, *, rank: int, ranks: int, overwrite: bool, progress: Progress
-) -> dict[str, Any]:
-    """Make every `ranks`-th shard, so that ranks need no contact, and report on the whole folder."""
+
+class Crew(NamedTuple):
+    map_items: Map
+    #: Of this rank.
+    workers: int
+    rank: int
+    ranks: int
+
+
+class _Job(NamedTuple):
+    shard: int
+    #: None for a whole shard.
+    parts: Parts | None = None
+    part: int = 0
+
+
+def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool, progress: Progress) -> dict[str, Any]:
+    """Do this rank's share, which it knows without contact with the others, and report on the whole folder."""
     output, shards = OutputFolder(folder, extraction.settings()), range(len(extraction.source.shards))
     _refuse_own_input(extraction, output)
     if overwrite and output.path.exists():
-        list(map_items(partial(_try_one_sample, extraction), [shards]))
+        list(crew.map_items(partial(_try_one_sample, extraction), [shards]))
     output.claim(overwrite)
-    names, own = list(map(_name, shards)), shards[rank::ranks]
-    kept = _keep_what_fits(extraction, output, own, overwrite)
-    if missing := [shard for shard in own if shard not in kept]:
+    names, spans = list(map(_name, shards)), _spans(extraction, crew)
+    stride = max(1, crew.ranks // len(shards))
+    shares = {
+        shard: own
+        for shard in shards
+        if (own := range((crew.rank - shard * stride) % crew.ranks, len(spans[shard]), crew.ranks))
+    }
+    kept, written = _keep_what_fits(extraction, output, shares, overwrite), set()
+    if missing := [shard for shard in shares if shard not in kept]:
         output.begin(names)
-        limits, limit, in_a_row = extraction.limits, "skips_in_a_row" if kept else "skips_at_start", add_up([])
-        receipts = map_items(partial(_write, extraction, output), missing)
-        with progress(len(missing)) as advance, closing(receipts):
-            for receipt in receipts:
+        jobs = [job for shard in missing for job in _jobs(extraction, output, shard, spans[shard], shares[shard])]
+        results = crew.map_items(partial(_write, extraction, output), jobs)
+        with progress(len(jobs)) as advance, closing(results):
+            for shard, parts, _ in _while_usable(results, extraction.limits, has_samples=bool(kept)):
                 advance(1)
-                if receipt.samples:
-                    limit, in_a_row = "skips_in_a_row", add_up([])
-                    continue
-                in_a_row = add_up([in_a_row, receipt])
-                if (skips := sum(in_a_row.skipped.values())) > getattr(limits, limit):
-                    raise _unusable(limits.exceeded(limit, f"{skips:,} samples in a row were skipped"), in_a_row)
+                if parts is None or parts.join(extraction.source.shards.label(shard)):
+                    written.add(shard)
+                    remove_parts(output, _name(shard))
     finished = output.finish(names)
     return {
         **report(output.path, finished, len(kept)),
-        "written": len(missing),
+        "written": len(written),
         "unfinished": len(names) - len(finished),  # Other ranks have these to go.
         "bad_inputs": add_up(finished).losses(OF_A_SHARD),
     }
+
+
+def _spans(extraction: Extraction, crew: Crew) -> list[list[Span]]:
+    """For each shard, what is dealt out as one job."""
+    count = len(extraction.source.shards)
+    if count > _SHARDS_PER_WORKER * crew.workers * crew.ranks:
+        return [[None]] * count
+    with ThreadPoolExecutor(_PLANNING_THREADS) as pool:
+        return list(pool.map(extraction.spans, range(count)))
+
+
+def _jobs(extraction: Extraction, output: OutputFolder, shard: int, spans: list[Span], own: range) -> list[_Job]:
+    if len(spans) == 1:
+        return [_Job(shard)]
+    parts = Parts(output, _name(shard), spans, _fingerprint(extraction, shard), extraction.settings())
+    parts.claim(own)
+    return [_Job(shard, parts, part) for part in own]
+
+
+def _while_usable(results: Iterable[tuple[_Job, Receipt]], limits: Limits, has_samples: bool) -> Iterator[_Job]:
+    in_a_row = add_up([])
+    for job, receipt in results:
+        yield job
+        has_samples = has_samples or receipt.samples > 0
+        in_a_row = add_up([] if receipt.samples else [in_a_row, receipt])
+        limit = "skips_in_a_row" if has_samples else "skips_at_start"
+        if (skips := sum(in_a_row.skipped.values())) > getattr(limits, limit):
+            raise _unusable(limits.exceeded(limit, f"{skips:,} samples in a row were skipped"), in_a_row)
 
 
 def _refuse_own_input(extraction: Extraction, output: OutputFolder) -> None:
@@ -63,7 +114,7 @@ def _refuse_own_input(extraction: Extraction, output: OutputFolder) -> None:
             raise ConfigError(f"{output.path} holds the input shards. Choose another output folder.")
 
 
-def _keep_what_fits(extraction: Extraction, output: OutputFolder, own: range, overwrite: bool) -> set[int]:
+def _keep_what_fits(extraction: Extraction, output: OutputFolder, own: Iterable[int], overwrite: bool) -> set[int]:
     """Return this rank's finished shards, having refused or removed those that were made from other input."""
     receipts, names = output.receipts(), map(_name, range(len(extraction.source.shards)))
     surplus = {name for name, receipt in receipts.items() if receipt.samples}.difference(names)
@@ -76,14 +127,17 @@ def _keep_what_fits(extraction: Extraction, output: OutputFolder, own: range, ov
     return kept
 
 
-def _write(extraction: Extraction, output: OutputFolder, shard: int) -> Receipt:
+def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Job, Receipt]:
+    shard, parts, part = job
     if not output.path.is_dir():
         raise ConfigError(f"A worker cannot see {output.path}. Choose an output folder that all machines share.")
     if receipt := output.receipt(_name(shard)):  # Its worker died after writing it, and the scheduler asks again.
-        return receipt
+        return job, receipt
+    if parts:
+        return job, parts.write(extraction, shard, part)
     tally, inputs = Tally(), _fingerprint(extraction, shard)
     with closing(extraction.samples(shard, tally)) as samples:
-        return output.write(_name(shard), samples, tally, inputs)
+        return job, output.write(_name(shard), samples, tally, inputs)
 
 
 def _try_one_sample(extraction: Extraction, shards: range) -> None:

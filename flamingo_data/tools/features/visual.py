@@ -6,7 +6,7 @@ import functools
 import inspect
 import json
 from abc import ABC, abstractmethod
-from typing import Any, Callable, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 
@@ -14,8 +14,17 @@ from flamingo_data import checks
 from flamingo_data.checkpoints import Checkpoint, dtype_name, find_device, float_dtype
 from flamingo_data.checks import Flag, PathText, Text
 from flamingo_data.errors import ConfigError
+from flamingo_data.tools.features.autoencoders import Compression, compression_of, scaling_of
 
 _WHERE = "visual_encoder"
+
+
+class Latents(NamedTuple):
+    #: (B, C, t, h, w)
+    values: torch.Tensor
+    #: As in `stored.Features`, the first with a batch axis.
+    posterior_std: torch.Tensor | None = None
+    scaling: torch.Tensor | None = None
 
 
 class VisualEncoder(ABC):
@@ -24,16 +33,23 @@ class VisualEncoder(ABC):
 
     def __init__(self, device: str) -> None:
         self._device_setting = device
-        self._loaded: tuple[Callable[[torch.Tensor], Any], torch.device] | None = None
+        self._loaded: tuple[Any, torch.device] | None = None
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
         """Everything that the latents depend on, as plain data."""
 
     @abstractmethod
-    def _load(self, device: torch.device) -> Callable[[torch.Tensor], Any]: ...
+    def _load(self, device: torch.device) -> Any:
+        """The model."""
 
-    def load(self) -> tuple[Callable[[torch.Tensor], Any], torch.device]:
+    @abstractmethod
+    def _encode(self, model: Any, pixels: torch.Tensor) -> Latents: ...
+
+    def compression(self) -> Compression:
+        return Compression()
+
+    def load(self) -> tuple[Any, torch.device]:
         if self._loaded is None:
             device = find_device(self._device_setting)
             if device.type == "cuda":
@@ -41,16 +57,17 @@ class VisualEncoder(ABC):
             self._loaded = self._load(device), device
         return self._loaded
 
-    def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
+    def __call__(self, pixels: torch.Tensor) -> Latents:
         """Encode uint8 pixels, which are scaled on the device because bytes are cheaper to send there."""
-        encode, device = self.load()
+        model, device = self.load()
         with torch.no_grad():
-            latents = encode(pixels.to(device).float().div_(127.5).sub_(1))
-        if not isinstance(latents, torch.Tensor):
-            raise ConfigError(f"{_WHERE} {self.label} must return a tensor, not a {type(latents).__name__}.")
-        if latents.dim() != 5 or len(latents) != len(pixels) or not latents.numel():
+            latents = self._encode(model, pixels.to(device).float().div_(127.5).sub_(1))
+        values = latents.values
+        if not isinstance(values, torch.Tensor):
+            raise ConfigError(f"{_WHERE} {self.label} must return a tensor, not a {type(values).__name__}.")
+        if values.dim() != 5 or len(values) != len(pixels) or not values.numel():
             raise ConfigError(
-                f"{_WHERE} {self.label} must return (B, C, t, h, w), but gave {tuple(latents.shape)} "
+                f"{_WHERE} {self.label} must return (B, C, t, h, w), but gave {tuple(values.shape)} "
                 f"for pixels of shape {tuple(pixels.shape)}."
             )
         return latents
@@ -69,16 +86,25 @@ class Autoencoder(VisualEncoder):
         revision: Optional[Text] = None,
         compute_dtype: Text = "float32",
         tiling: Flag = False,
+        variance: Flag = False,
     ) -> None:
         super().__init__(device)
         self._checkpoint = Checkpoint.of(_WHERE, name, subfolder, revision)
         self._dtype = float_dtype(f"{_WHERE}.compute_dtype", compute_dtype)
-        self.label, self._tiling = self._checkpoint.label, tiling
+        self.label, self._tiling, self._variance = self._checkpoint.label, tiling, variance
 
     def settings(self) -> dict[str, Any]:
-        return {"model": self._checkpoint.identity(), "compute_dtype": dtype_name(self._dtype), "tiling": self._tiling}
+        return {
+            "model": self._checkpoint.identity(),
+            "compute_dtype": dtype_name(self._dtype),
+            "tiling": self._tiling,
+            **({"variance": True} if self._variance else {}),
+        }
 
-    def _load(self, device: torch.device) -> Callable[[torch.Tensor], Any]:
+    def compression(self) -> Compression:
+        return compression_of(self.load()[0])
+
+    def _load(self, device: torch.device) -> Any:
         diffusers = checks.import_extra("diffusers", "features", "A diffusers autoencoder")
         class_name = self._checkpoint.load(diffusers.AutoencoderKL.load_config).get("_class_name")
         kind: Any = getattr(diffusers, str(class_name), None)
@@ -96,15 +122,25 @@ class Autoencoder(VisualEncoder):
                 model.enable_tiling()
             except (AttributeError, NotImplementedError):
                 raise ConfigError(f"{class_name} cannot encode in tiles. Remove {_WHERE}.tiling.") from None
-        sees_time = any(isinstance(module, torch.nn.Conv3d) for module in getattr(model, "encoder", model).modules())
-        return functools.partial(self._encode if sees_time else self._encode_frames, model)
+        return model
 
-    def _encode(self, model: Any, pixels: torch.Tensor) -> torch.Tensor:
+    def _encode(self, model: Any, pixels: torch.Tensor) -> Latents:
+        if any(isinstance(module, torch.nn.Conv3d) for module in getattr(model, "encoder", model).modules()):
+            values, *std = self._posterior(model, pixels)
+        else:
+            frames = [self._posterior(model, frame) for frame in pixels.unbind(2)]
+            values, *std = (torch.stack(part, dim=2) for part in zip(*frames))
+        return Latents(values, std[0] if std else None, scaling_of(model, *values.shape[1:3]))
+
+    def _posterior(self, model: Any, pixels: torch.Tensor) -> list[torch.Tensor]:
+        """Its mode, and with `variance` its standard deviation."""
         result = model.encode(pixels.to(self._dtype), return_dict=False)[0]
-        return result if isinstance(result, torch.Tensor) else result.mode()
-
-    def _encode_frames(self, model: Any, pixels: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self._encode(model, frame) for frame in pixels.unbind(2)], dim=2)
+        mode = result if isinstance(result, torch.Tensor) else result.mode()
+        if not self._variance:
+            return [mode]
+        if not hasattr(result, "logvar"):
+            raise ConfigError(f"{type(model).__name__} gives no variance. Remove {_WHERE}.variance.")
+        return [mode, result.std]
 
 
 class UsersEncoder(VisualEncoder):
@@ -118,7 +154,7 @@ class UsersEncoder(VisualEncoder):
     def settings(self) -> dict[str, Any]:
         return {"callable": self.label, "options": json.loads(json.dumps(self._options, default=str))}
 
-    def _load(self, device: torch.device) -> Callable[[torch.Tensor], Any]:
+    def _load(self, device: torch.device) -> Any:
         encoder = checks.import_object(f"{_WHERE}.callable", self.label)
         if inspect.isclass(encoder):
             encoder = checks.call_with_options(f"{_WHERE}.options", encoder, self._options)
@@ -127,3 +163,6 @@ class UsersEncoder(VisualEncoder):
         if not callable(encoder):
             raise ConfigError(f"{_WHERE}.callable {self.label!r} must name a function, or a class with __call__.")
         return encoder.to(device).eval() if isinstance(encoder, torch.nn.Module) else encoder
+
+    def _encode(self, model: Any, pixels: torch.Tensor) -> Latents:
+        return Latents(model(pixels))

@@ -41,15 +41,15 @@ def prepare(tmp_path, umt5):
 def test_latents_and_embeddings_equal_the_libraries_own(tmp_path, prepare, umt5, wan):
     from diffusers import AutoencoderKLWan
 
-    shards = mixed_shards(tmp_path / "raw", [4])
-    pixels = prepare(shards, dtype="float32")
-    features = prepare(shards, {"name": wan, "subfolder": "vae"}, batch_size=3)
+    shards, clips = mixed_shards(tmp_path / "raw", [4]), {"num_frames": 5, "short_side": 32, "size_multiple": 8}
+    pixels = prepare(shards, dtype="float32", clips=clips)
+    features = prepare(shards, {"name": wan, "subfolder": "vae"}, batch_size=3, clips=clips)
     autoencoder, embedder = AutoencoderKLWan.from_pretrained(wan / "vae"), TextEmbedder(umt5)
     assert [tuple(each["latent"].shape) for each in features.values()] == [
         (4, 2, 4, 4),
-        (4, 1, 4, 4),
-        (4, 2, 4, 6),
-        (4, 1, 6, 4),
+        (4, 1, 4, 5),
+        (4, 2, 4, 7),
+        (4, 1, 7, 4),
     ]
     for key, each in features.items():
         with torch.no_grad():
@@ -95,6 +95,7 @@ def test_members_have_one_dot_no_pickle_and_say_what_made_them(tmp_path, prepare
     latent, embedding = features["a"].pop("latent"), features["a"].pop("text_embedding")
     assert (latent.shape, embedding.shape) == ((3, 5, 20, 24), (6, 32))
     assert latent.dtype == embedding.dtype == torch.bfloat16
+    assert features["a"].pop("empty_embedding").shape == (1, 32)
     assert features["a"] == {
         "format": 1,
         "dtype": "bfloat16",
@@ -108,6 +109,9 @@ def test_members_have_one_dot_no_pickle_and_say_what_made_them(tmp_path, prepare
         "image_width": 24,
         "num_frames": 5,
         "framerate": 15,
+        "true_fps": pytest.approx(30 * 4 / 9),  # Five frames, of which the last is nine after the first.
+        "latent_shape": [3, 5, 20, 24],
+        "mask_padding": True,
         "aesthetic_score": 5.5,
         "source": {"aes": 5.5, "id": 7},
     }
