@@ -59,7 +59,7 @@ _Patterns = Annotated[
     BeforeValidator(lambda patterns: list(patterns) if isinstance(patterns, Iterator) else patterns),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
 ]
-_Weight = Annotated[Number, Field(ge=0)]
+_Weight = Annotated[Number, Field(ge=0), WithJsonSchema({"type": "number", "minimum": 0})]
 # JSON's keys are text.
 _Step = Annotated[NonNegative, BeforeValidator(lambda step: int(step) if str(step).isdecimal() else step)]
 _Schedule = Annotated[

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 from flamingo_data import checks
-from flamingo_data.errors import ConfigError
-from flamingo_data.files import decode_text
+from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.files import decode_text, encoding_of
 from flamingo_data.limits import Limits
 from flamingo_data.sources.jsonl import JsonSource
 from flamingo_data.sources.loose_files import locate
@@ -20,12 +22,13 @@ from flamingo_data.sources.rows import RowMapping
 from flamingo_data.sources.sizes import INFO_FILE, recorded_splits
 from flamingo_data.sources.source import FileSource, TarSource
 from flamingo_data.stores.locations import beside, has_wildcard, label_of, name_of, scheme_of
-from flamingo_data.stores.opening import read_small_file
+from flamingo_data.stores.opening import open_bytes, read_small_file
 from flamingo_data.stores.streams import ReadContext
 
 logger = logging.getLogger("flamingo_data")
 
 _LIST_SUFFIXES = (".txt", ".list", ".lst")
+_JSON_NAMES = re.compile(r'\s*\[\s*"')
 _TRAIN = "train"
 _SPLIT_NAMES = (_TRAIN, "validation", "valid", "val", "dev", "test", "eval")
 
@@ -73,7 +76,7 @@ class _Finder:
             if found is None:
                 found = expand_shards(pattern, self._limits, self._storage_options)
                 is_searched |= _is_search(pattern, found)
-            if scheme_of(pattern) != "pipe" and name_of(found[0]).lower().endswith(_LIST_SUFFIXES):
+            if self._is_list(found[0]):
                 found = [location for each in found for location in self._from_list(each)]
             locations += found
             if len(locations) > self._limits.shards:
@@ -95,14 +98,24 @@ class _Finder:
         split = checks.choice("split", self._split or (_TRAIN if len(splits) > 1 else next(iter(splits))), splits)
         return [locate(beside(anchor, ""), name) for name in splits[split]]
 
+    def _is_list(self, location: str) -> bool:
+        """A `.json` file lists shards if it holds texts, and is a shard if it holds records."""
+        name = "" if scheme_of(location) == "pipe" else name_of(location).lower()
+        if name.endswith(".json"):
+            with suppress(ShardError), closing(open_bytes(location, self._reading, self._storage_options)) as file:
+                head = file.read(0, 256)
+                return bool(_JSON_NAMES.match(head.decode(encoding_of(head), errors="ignore")))
+        return name.endswith(_LIST_SUFFIXES)
+
     def _from_list(self, location: str) -> Iterator[str]:
         label = label_of(location)
-        data = read_small_file(location, self._reading, self._storage_options)
         try:
-            lines = [line.strip().strip("\"'") for line in decode_text(data or b"").replace("\ufeff", "").split("\n")]
-        except UnicodeDecodeError as error:
-            raise ConfigError(f"{label} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
-        entries = [(number, line) for number, line in enumerate(lines, 1) if line and not line.startswith("#")]
+            text = decode_text(read_small_file(location, self._reading, self._storage_options) or b"")
+            lines = list(map(str, json.loads(text))) if _JSON_NAMES.match(text) else text.split("\n")
+        except ValueError as error:
+            raise ConfigError(f"{label} cannot be read ({error}). Save it as UTF-8, a shard on each line.") from None
+        names = (line.strip("\ufeff \t\"'") for line in lines)
+        entries = [(number, name) for number, name in enumerate(names, 1) if name and not name.startswith("#")]
         if not entries:
             raise ConfigError(f"{label} is missing or empty. It should list shards, one on each line.")
         for number, line in entries:

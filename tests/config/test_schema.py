@@ -44,7 +44,7 @@ def test_a_users_task_may_have_any_options(editor):
         {"task": {"type": "video", "num_frame": 8}},
         {"sources": [{"shards": "data", "wieght": 1}]},
         {"sources": [{"shards": "data", "weight": -1}]},
-        {"sources": [{"shards": "data", "split": "val"}]},
+        {"sources": [{"shards": "data", "dataset_config": "val.yaml"}]},
         {"sources": {"manifest": "clips.csv", "task": {"type": "features", "max_lenght": 8}}},
         {"tokenizer": {"nmae": "gpt2"}},
         {"image_processor": {"sise": 8}},
