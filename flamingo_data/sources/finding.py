@@ -126,15 +126,16 @@ class _Finder:
                 )
             if scheme_of(line) == "pipe":  # A list is data, which must not be able to run a command.
                 raise ConfigError(f"{label}, line {number} is a pipe: command. Put commands in the config itself.")
-            for name in expand_braces(line, self._limits) if "{" in line else [line]:
-                shard = name if "://" in name else locate(beside(location, ""), name.replace("\\", "/"))
+            pattern = line.replace("\\", "/")
+            for name in expand_braces(pattern, self._limits) if "{" in pattern else [pattern]:
+                shard = name if "://" in name else locate(beside(location, ""), name)
                 if scheme_of(shard) == "file" and scheme_of(location) != "file":
                     raise ConfigError(f"{label}, line {number} names a local file. Only a local list may do that.")
                 is_plain = "*" not in name and not name.startswith("file:")
                 yield from [shard] if is_plain else expand_shards(shard, self._limits, self._storage_options)
 
     def _of_one_split(self, locations: list[str]) -> list[str]:
-        """Without a `split`, that is `train` if it was found among others."""
+        """Without a `split`, that is `train` if it was found among others, and whatever belongs to none."""
         splits = [self._split_of(location) for location in locations]
         found = sorted(set().union(*splits))
         split = self._split or _TRAIN
@@ -146,7 +147,7 @@ class _Finder:
                 f"{label_of(locations[0])} and the other shards have no split {split!r}. {others}. "
                 "Set the source's 'split', or name the shards themselves."
             )
-        chosen = [location for location, each in zip(locations, splits) if split in each]
+        chosen = [location for location, each in zip(locations, splits) if split in each or not (each or self._split)]
         logger.info(f"Split {split!r} has {len(chosen):,} of {len(locations):,} shards, first {label_of(chosen[0])}.")
         return chosen
 

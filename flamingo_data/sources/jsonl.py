@@ -10,6 +10,7 @@ import threading
 from array import array
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, ConfigError, ShardError
@@ -37,7 +38,7 @@ _index_lock = threading.Lock()
 class _Layout(NamedTuple):
     #: None if the file can only be read from its start.
     size: int | None
-    has_lines: bool
+    head: bytes
 
 
 class JsonSource(FileSource):
@@ -61,10 +62,10 @@ class JsonSource(FileSource):
         if shard not in self._layouts:
             with self._open_ranges(shard, reading) as source:
                 if source.size() is None:
-                    self._layouts[shard] = _Layout(None, False)
+                    self._layouts[shard] = _Layout(None, b"")
                 else:
                     text, head = _as_utf8(source, source.read(0, _HEAD_BYTES))
-                    self._layouts[shard] = _Layout(text.size(), _has_lines(head))
+                    self._layouts[shard] = _Layout(text.size(), head.lstrip(_BLANK)[:16])
         return self._layouts[shard].size
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
@@ -72,8 +73,12 @@ class JsonSource(FileSource):
             text, head = _as_utf8(source, source.read(0, _HEAD_BYTES))
             pieces = _pieces(text, offset, offset + _LEAST_READ_BYTES, head)
             is_empty = not offset
-            split = _lines if _has_lines(head) else _values
-            for record in self._records(shard, split(pieces, offset, reading.limits), reading):
+            texts = (
+                _lines(pieces, offset, reading.limits)
+                if _has_lines(head)
+                else _values(pieces, offset, reading.limits, head)
+            )
+            for record in self._records(shard, texts, reading):
                 is_empty = False
                 yield record
             if is_empty:
@@ -87,27 +92,27 @@ class JsonSource(FileSource):
                 raise ConfigError("it can only be read from its start. Set shuffle: shards.")
             if source.size() != size:
                 raise changed_error(self.locations[shard])
-            if self._layouts[shard].has_lines:
+            if _has_lines(head := self._layouts[shard].head):
                 first = max(0, start - 1)
-                texts = _lines(_pieces(source, first, end), first, reading.limits)
+                texts = _within(_lines(_pieces(source, first, end), first, reading.limits), start, end)
             else:
                 starts = self._record_starts(shard, source, reading.limits)
-                first = starts[min(bisect.bisect_left(starts, start), len(starts) - 1)]
-                if not start <= first < end:
+                owned = range(bisect.bisect_left(starts, start), bisect.bisect_left(starts, end))
+                if not owned:
                     return
-                texts = _values(_pieces(source, first, end), first, reading.limits, end)
-            yield from self._records(shard, _within(texts, start, end), reading)
+                first = starts[owned.start]
+                texts = _values(_pieces(source, first, end), first, reading.limits, head)
+                # The range with the last record reads on, to meet whatever fault follows.
+                texts = islice(texts, len(owned) if owned.stop < len(starts) else None)
+            yield from self._records(shard, texts, reading)
 
     def _record_starts(self, shard: int, source: ByteSource, limits: Limits) -> array[int]:
-        """And, last, the end of the last record, so that one range meets whatever fault follows it."""
         with _index_lock:
             if shard not in self._starts:
-                starts, end = array("q"), 0
+                starts = array("q")
                 with suppress(ShardError):
-                    for offset, text in _values(_pieces(source, 0, 0), 0, limits):
-                        starts.append(offset)
-                        end = offset + (len(text) if isinstance(text, bytes) else 0)
-                self._starts[shard] = starts + array("q", [end])
+                    starts.extend(offset for offset, _ in _values(_pieces(source, 0, 0), 0, limits, b""))
+                self._starts[shard] = starts or array("q", [0])
             return self._starts[shard]
 
     def _records(self, shard: int, texts: _Texts, reading: ReadContext) -> Iterator[Record]:
@@ -197,18 +202,16 @@ def _lines(pieces: Iterator[bytes], offset: int, limits: Limits) -> _Texts:
     yield from line()
 
 
-def _values(pieces: Iterator[bytes], offset: int, limits: Limits, end: float = float("inf")) -> _Texts:
+def _values(pieces: Iterator[bytes], offset: int, limits: Limits, head: bytes) -> _Texts:
     """The items of a list, or indented objects that follow one another. As Latin-1, a character is a byte."""
     text, place, decoder, has_ended = "", 0, json.JSONDecoder(strict=False), False
     while True:
         gap = _BETWEEN_VALUES.match(text, place)
         assert gap
         try:
-            if offset + place >= end:
-                return
             _, stop = decoder.raw_decode(text, gap.end())
         except (ValueError, RecursionError) as error:
-            if has_ended and gap.end() == len(text):
+            if has_ended and gap.end() == len(text) and ("]" in gap[0] or not head.lstrip(_BLANK).startswith(b"[")):
                 return
             if has_ended or len(text) - place > limits.text_bytes:
                 cause = getattr(error, "msg", "nested too deeply").removesuffix(" at")

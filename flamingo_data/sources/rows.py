@@ -27,6 +27,7 @@ _VIDEO_COLUMNS = ("video", "videos", "video_path", *VIDEO_SUFFIXES)
 #: The hub's folder data sets name an image or a video in this column.
 _FILE_COLUMN = "file_name"
 
+_ENDING = re.compile(r"\.\w+(\.gz|\.zst)?$")
 _SIGNATURES = {
     "jpg": rb"\xff\xd8",
     "png": rb"\x89PNG",
@@ -74,7 +75,7 @@ class RowMapping:
     ) -> RecordMaker:
         """`media` are the columns that hold bytes."""
         root = self.media_root or (None if scheme_of(location) == "pipe" else beside(location, ""))
-        stem = name_of(location).partition(".")[0] if name_of(location) != location else "pipe"
+        stem = _ENDING.sub("", name_of(location)).replace(".", "_")  # A tar could hold no key with a dot.
         return RecordMaker(self, root, stem, media, LooseFiles(reading, storage_options))
 
 

@@ -62,6 +62,10 @@ class Source(ABC):
         """The number of records, if it is known without reading them."""
         return None
 
+    def count(self, shard: int, start: int, end: int, reading: ReadContext) -> int:
+        """The number of records that `scan` yields. May raise `ShardError`."""
+        return sum(1 for _ in self.scan(shard, start, end, reading))
+
     def grain(self, shard: int, reading: ReadContext) -> int:
         """The shortest range that is worth a `scan` of its own, such as a row group."""
         return 1

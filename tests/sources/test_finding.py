@@ -62,6 +62,12 @@ def test_the_hub_s_names_tell_the_splits(tmp_path, form):
         assert found == [str(tmp_path / form.format(split or "train"))]
 
 
+def test_a_file_of_no_split_is_left_out_only_when_a_split_is_named(tmp_path):
+    touch(tmp_path, "train.jsonl", "test.jsonl", "latest.jsonl")
+    assert names(tmp_path) == ["latest.jsonl", "train.jsonl"]
+    assert names(tmp_path, split="train") == ["train.jsonl"]
+
+
 def test_a_folder_gives_tars_before_tables(tmp_path):
     assert names(touch(tmp_path, "0.jsonl.gz", "README.md", "0_stats.json")) == ["0.jsonl.gz"]
     assert names(touch(tmp_path, "0.tar.zst", "0.parquet")) == ["0.tar.zst"]
@@ -84,7 +90,12 @@ def test_a_list_names_shards_beside_itself(tmp_path, web, name, content):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("", "missing or empty"), ("Once upon a time", "list of shards"), ("pipe:cat a.tar", "command"), ("a.tar\nb.jsonl", "different formats")],
+    [
+        ("", "missing or empty"),
+        ("Once upon a time", "list of shards"),
+        ("pipe:cat a.tar", "command"),
+        ("a.tar\nb.jsonl", "different formats"),
+    ],
 )
 def test_a_wrong_list_is_refused(tmp_path, content, message):
     with pytest.raises(ConfigError, match=message):

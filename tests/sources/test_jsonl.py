@@ -77,6 +77,11 @@ def test_a_tar_in_zstandard_is_read_from_its_start_and_resumed(tmp_path):
         list(opened(tmp_path / "b.tar.zst", zstd(data)[:-20]).read(0, 0, reading))
 
 
+def test_a_row_without_a_key_is_named_by_its_file_and_offset(tmp_path):
+    records = opened(tmp_path / "c4.00007.json.gz", gzip.compress(b"{}\n{}")).read(0, 0, ReadContext())
+    assert [record.key for record in records] == ["c4_00007/0", "c4_00007/3"]
+
+
 def test_a_bad_line_costs_only_itself(tmp_path):
     lines = ['{"text": "a"}', '{"text": ', "[1]", json.dumps({"text": "x" * 50_000}), '{"text": "b", "n": NaN}']
     records = opened(tmp_path / "a.jsonl", "\n".join(lines)).read(0, 0, ReadContext(Limits(text_bytes=1000)))

@@ -80,6 +80,7 @@ def test_ranges_give_each_row_once_however_the_file_was_written(tmp_path, option
     check(contents(source.read(0, 201, reading)), rows[201:])
     assert source.size(0, reading) == source.count_samples(reading) == 220
     cuts = [0, 1, 2, 69, 70, 71, 140, 199, 220]
+    assert source.count(0, 1, 71, reading) == len(list(source.scan(0, 1, 71, reading)))
     for reader in pickle.loads(pickle.dumps(source)), source:
         backwards = [contents(reader.scan(0, *pair, reading)) for pair in reversed(list(zip(cuts, cuts[1:])))]
         check([record for part in reversed(backwards) for record in part], rows)
@@ -135,7 +136,7 @@ def test_only_the_columns_in_use_are_fetched(tmp_path):
     assert (members["jpg"], members["alt"], json.loads(members["json"])["score"]) == (image(5), b"b", 5)
     assert share < 1.3
     for members, share in read("conversation"), read("text", filter={"json[scroe]": {"min": 3}}):
-        assert list(json.loads(members["json"])) == list(rows[0])
+        assert json.loads(members["json"]).keys() == rows[0].keys()
         assert share > 2.5
 
 
@@ -155,7 +156,8 @@ def test_a_value_past_the_limit_costs_only_its_row(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"), [(lambda data: b"", "empty"), (lambda data: data[:-99], "damaged"), (lambda _: b"<html>", "damaged")]
+    ("change", "reason"),
+    [(lambda data: b"", "empty"), (lambda data: data[:-99], "damaged"), (lambda _: b"<html>", "damaged")],
 )
 def test_a_broken_file_is_a_fault_of_its_shard(tmp_path, change, reason):
     source = write(path := tmp_path / "a.parquet", rows_with_gaps(5))

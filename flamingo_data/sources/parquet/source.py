@@ -65,6 +65,10 @@ class ParquetSource(FileSource):
         with self._open(shard, reading) as (source, table):
             yield from self._records(shard, source, table, table.cut(start), table.cut(end), reading)
 
+    def count(self, shard: int, start: int, end: int, reading: ReadContext) -> int:
+        with self._open(shard, reading) as (_, table):
+            return table.cut(end) - table.cut(start)
+
     def count_samples(self, reading: ReadContext) -> int | None:
         def rows(shard: int) -> int:
             with suppress(ShardError):  # Reading reports it.
