@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Union
 from zlib import adler32
 
@@ -38,10 +39,9 @@ _STREAM_READ_BYTES = 64 * 1024
 _MOST_ZERO_BYTES = 4 * MB
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip file; repack it as a tar",
-    b"\x28\xb5\x2f\xfd": "zstd data; read it with 'pipe:zstd -dc NAME'",
     b"\xfd7zXZ": "xz data; read it with 'pipe:xz -dc NAME'",
     b"BZh": "bzip2 data; read it with 'pipe:bzip2 -dc NAME'",
-    b"PAR1": "a Parquet file; convert it to shards",
+    b"PAR1": "a Parquet file; end its name with .parquet",
     b"version https://git-lfs": "a Git LFS pointer; run 'git lfs pull'",
     b"<": "an HTML or XML page, probably a failed download; fetch it again",
 }
@@ -67,6 +67,7 @@ def read_members(
     extended: dict[bytes, bytes] = {}
     # Python's tarfile puts the same PAX header before every member, only to give its time. It is parsed once.
     idle_header, idle_size = b"", 0
+    unpack, is_meaningful, most_bytes = _HEADER.unpack_from, _MEANINGFUL_PAX.search, limits.member_bytes
 
     def take(start: int, size: int) -> bytes:
         nonlocal buffer, base
@@ -79,6 +80,28 @@ def read_members(
         return data + buffer[: size - len(data)]
 
     while True:
+        # Most members are plain files whose headers are at hand. This much is all that they need.
+        while not (zeros or extended) and 0 <= (at := offset - base) <= len(buffer) - BLOCK:
+            if idle_size and buffer.startswith(idle_header, at):
+                if at + 3 * BLOCK > len(buffer) or is_meaningful(buffer, at + BLOCK, at + BLOCK + idle_size):
+                    break
+                at += 2 * BLOCK
+            name, size_field, checksum_field, kind, _, prefix = unpack(buffer, at)
+            start, size = base + at + BLOCK, _number(size_field)
+            if (
+                kind != b"0"
+                or prefix[0]
+                or not 0 <= size <= most_bytes
+                or start + size + BLOCK > (file_size or base + len(buffer))
+                or adler32(buffer[at : at + BLOCK]) & 0xFFFF != _adler_for(checksum_field)
+            ):
+                break
+            plain = (start, size) if file_size else buffer[at + BLOCK : at + BLOCK + size]
+            yield name.partition(b"\0")[0].decode("utf-8", "backslashreplace"), member_offset, start, size, plain
+            offset = member_offset = start + size + -size % BLOCK
+            if file_size and offset - base > len(buffer) - 3 * BLOCK and least_bytes:
+                base, buffer = offset, source.read(offset, least_bytes)
+
         header = buffer[offset - base : offset - base + BLOCK]
         if len(header) < BLOCK and len(header := take(offset, BLOCK)) < BLOCK:
             break
@@ -90,10 +113,10 @@ def read_members(
             continue
         if zeros and not joined:
             raise _not_a_header(header, offset)
-        if header == idle_header and not _MEANINGFUL_PAX.search(take(offset + BLOCK, idle_size)):
+        if header == idle_header and not is_meaningful(take(offset + BLOCK, idle_size)):
             offset, zeros = offset + 2 * BLOCK, 0
             continue
-        name, size_field, checksum_field, kind, magic, prefix = _HEADER.unpack_from(header)
+        name, size_field, checksum_field, kind, magic, prefix = unpack(header)
         size = _number(size_field)
         if size < 0 or not _checksum_matches(header, checksum_field):
             raise _not_a_header(header, offset)
@@ -105,7 +128,7 @@ def read_members(
             data = take(start, size)
             if kind == _LONG_NAME:
                 extended[b"path"] = data.partition(b"\0")[0]
-            elif kind != b"g" and _MEANINGFUL_PAX.search(data):
+            elif kind != b"g" and is_meaningful(data):
                 extended.update(_pax_fields(data, offset))
             elif kind == b"x" and 0 < size <= BLOCK:
                 idle_header, idle_size = header, size
@@ -130,7 +153,7 @@ def read_members(
             size = 0
         elif file_size and start + size > file_size:
             content = _cut_member()
-        elif size > limits.member_bytes:
+        elif size > most_bytes:
             content = BadSample("member_too_large", limits.exceeded("member_bytes", f"a member has {size:,} bytes"))
         elif kind not in _REGULAR:
             content = BadSample("unsupported_member", "a member is no plain file; pack it without --sparse")
@@ -174,13 +197,16 @@ def _number(field: bytes) -> int:
         return _number(digits) if digits and digits != field else -1
 
 
+@lru_cache(4096)
+def _adler_for(field: bytes) -> int:
+    """The low half of Adler-32 is one plus the sum of the bytes, modulo 65521, at a tenth of the cost of `sum`."""
+    return (1 + _number(field) + sum(field) - 256) % 65521  # In the checksum, its own field counts as eight spaces.
+
+
 def _checksum_matches(header: bytes, field: bytes) -> bool:
-    # The low half of Adler-32 is one plus the sum of the bytes, modulo 65521, at a tenth of the cost of `sum`.
-    # The field itself counts as eight spaces.
-    stored = _number(field)
-    if ((adler32(header) & 0xFFFF) - (adler32(field) & 0xFFFF) + 256 - stored) % 65521 == 0:
+    if adler32(header) & 0xFFFF == _adler_for(field):
         return True
-    return stored == 256 + sum(struct.unpack("148b8x356b", header))  # Some old tars sum signed bytes.
+    return _number(field) == 256 + sum(struct.unpack("148b8x356b", header))  # Some old tars sum signed bytes.
 
 
 def _pax_fields(data: bytes, offset: int) -> dict[bytes, bytes]:

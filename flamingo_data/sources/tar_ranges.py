@@ -3,222 +3,251 @@
 A position cuts a shard at the first change of key after its *anchor*: the first member of a sample whose header lies
 at or past it. A range owns what lies between the cuts of its two ends.
 
-A header found by searching may belong to a tar inside a member. In any doubt, a range walks from a header that is known
-to be the shard's own. Each range also checks that the next one enters rightly, since only it knows the truth there.
+A header found by searching may belong to a tar inside a member, and only a *walk* along all headers before it can rule
+that out. So a range walks where that is cheap, and wherever it is in doubt. Otherwise it trusts its search, and the
+range before it, which knows the truth there, refuses the shard if that trust would be misplaced.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from bisect import bisect
+from collections import OrderedDict
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from itertools import chain
+from typing import Callable
 
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record, group_members, split_name
-from flamingo_data.sources.tar import BLOCK, Member, is_header, read_members
+from flamingo_data.sources.tar import BLOCK, Member, read_members
+from flamingo_data.sources.tar_profiles import (
+    PROBE_BYTES,
+    PROBED_MEMBERS,
+    STYLE,
+    HeldBytes,
+    TarProfile,
+    extension_of,
+    find_header,
+    learn_layout,
+)
+from flamingo_data.stores.gzipped import GZIP_MAGIC
 from flamingo_data.stores.local import LocalFile
-from flamingo_data.stores.streams import ByteSource
+from flamingo_data.stores.locations import scheme_of
+from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, changed_error
+from flamingo_data.stores.zstd import ZSTD_MAGICS
 
 # A search starts this early, to see the PAX or long-name header of the anchor.
 _LOOK_BACK_BYTES = 4 * BLOCK
-# Headers are trusted once they have led this far without an end of archive. No range is usually shorter.
+# Headers are trusted once they have led this far, and past so many members, without an end of archive.
 _TRUST_BYTES = 64 * 1024
-_ALWAYS_WALKED_LOCAL_BYTES = 4 * MB
+_TRUST_MEMBERS, _TRUST_LOCAL_MEMBERS = 4, 16
 _SEARCH_BYTES = 32 * 1024
-_PROBE_BYTES = 8 * 1024
-_PROBED_MEMBERS = 16
-_MOST_FETCHED_BYTES = 16 * MB
-_STYLE = slice(257, 297)  # Magic, version and owner.
-_CHECKSUM_DIGIT = re.compile(rb"[0-7 ]")
+# Each process walks a local shard once. These are the members that it may pass so, in a source and at least in a shard.
+_WALKED_MEMBERS, _WALKED_MEMBERS_OF_A_SHARD = 100_000, 128
+_MOST_MARKS = 2048
+_REMEMBERED_SHARDS = 4096
+# Only this many shards of a source are looked at closely. Each stands for those after it that begin alike.
+_MODEL_SHARDS = 16
+
+_Opener = Callable[[int, ReadContext, ObjectFacts], AbstractContextManager[ByteSource]]
 
 
-@dataclass
-class TarProfile:
-    """What a shard's first members show. It is learnt once."""
+class TarRanges:
+    """`Source.size` and `Source.scan` for tars."""
 
-    size: int
-    head: bytes
-    #: None if a search cannot be trusted in this shard.
-    style: bytes | None = None
-    extensions: set[str] = field(default_factory=set)
-    #: Reaches from the end of a sample's largest member to the next sample's name.
-    ahead: int = 3 * BLOCK
-    #: Offsets of members that walks have passed.
-    marks: list[int] = field(default_factory=lambda: [0])
+    def __init__(self, locations: Sequence[str], open_shard: _Opener) -> None:
+        self._locations, self._open = locations, open_shard
+        self._profiles: OrderedDict[int, TarProfile | None] = OrderedDict()
 
+    def size(self, shard: int, reading: ReadContext) -> int | None:
+        profile = self._profile(shard, reading)
+        return profile.size if profile else None
 
-class _Buffer(ByteSource):
-    """Adjacent bytes of a remote shard, so that none is fetched twice. A gap over `hop` is jumped."""
+    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
+        profile = self._profile(shard, reading)
+        with self._open(shard, reading, profile.facts if profile else ObjectFacts()) as source:
+            if not profile:
+                raise ConfigError("it can only be read from its start. Set shuffle: shards.")
+            if source.size() != profile.size:
+                raise changed_error(self._locations[shard])
+            yield from TarRange(source, profile, reading.limits, start, end).records()
 
-    def __init__(self, source: ByteSource, size: int, *, ahead: int, hop: int) -> None:
-        self._source, self._size, self._ahead, self._hop = source, size, ahead, hop
-        self._data, self._base = b"", -2 * _MOST_FETCHED_BYTES
+    def _profile(self, shard: int, reading: ReadContext) -> TarProfile | None:
+        with suppress(KeyError):
+            return self._profiles[shard]
+        profile = self._profiles.setdefault(shard, self._learn(shard, reading))
+        if len(self._profiles) > _REMEMBERED_SHARDS:
+            self._profiles.popitem(last=False)
+        return profile
 
-    def read(self, offset: int, size: int) -> bytes:
-        end, top = min(offset + size, self._size), self._base + len(self._data)
-        if not self._base <= offset <= top + self._hop:
-            self._data, self._base, top = b"", offset, offset
-        if end > top:
-            if len(self._data) > 2 * self._hop:
-                self._data, self._base = self._data[min(offset, top) - self._base :], min(offset, top)
-            self._data += self._source.read(top, min(end + self._ahead, self._size) - top)
-            if self._source.failure:
-                raise self._source.failure
-        return self._data[offset - self._base : end - self._base]
+    def _learn(self, shard: int, reading: ReadContext) -> TarProfile | None:
+        location, facts, count = self._locations[shard], ObjectFacts(), len(self._locations)
+        if scheme_of(location) == "pipe":
+            return None
+        with self._open(shard, reading, facts) as source:
+            if isinstance(source, LocalFile):
+                source.prefetch_end = 0
+            head = source.read(0, PROBE_BYTES)  # The answer also tells the size.
+            if source.failure or not head:
+                raise source.failure or ShardError("empty", "it has zero bytes; write or copy it again")
+            if not (size := source.size()) or head.startswith((GZIP_MAGIC, *ZSTD_MAGICS)):
+                return None
+            model = None
+            if (first := shard - shard % -(-count // _MODEL_SHARDS)) != shard:
+                with suppress(ShardError):
+                    model = self._profile(first, reading)
+            layout = learn_layout(source, size, head, reading.limits, model.layout if model else None)
+        members = max(_WALKED_MEMBERS // count, _WALKED_MEMBERS_OF_A_SHARD) if isinstance(source, LocalFile) else 0
+        walked = size if layout.style is None else members * layout.sample_bytes // layout.members
+        return TarProfile(size, head[:BLOCK], facts, layout, walked)
 
 
 def learn_profile(source: ByteSource, size: int, limits: Limits) -> TarProfile:
-    buffer = _Buffer(source, size, ahead=_PROBE_BYTES, hop=0)
-    profile, seen = TarProfile(size, buffer.read(0, BLOCK)), set()
-    with suppress(ShardError):  # The range that holds the fault reports it.
-        members = read_members(buffer, profile.head, 0, limits, file_size=size, read_bytes=0)
-        largest = 0
-        for name, _, start, length, _ in islice(members, _PROBED_MEMBERS):
-            header, first_block = buffer.read(start - BLOCK, BLOCK), buffer.read(start, min(length, BLOCK))
-            if is_header(first_block) or _search(header, 0) is None:
-                return TarProfile(size, profile.head)
-            profile.style, profile.ahead = header[_STYLE], min(start - largest + 2 * BLOCK, _SEARCH_BYTES)
-            if (suffix := name.rpartition("/")[2].partition(".")[2]) in seen:
-                break
-            seen.add(suffix)
-            largest = max(largest, length)
-            profile.extensions.add(name.rpartition(".")[2])
-    return profile
-
-
-def _search(data: bytes, base: int) -> int | None:
-    places = (digit.start() * BLOCK for digit in _CHECKSUM_DIGIT.finditer(data[151::BLOCK]))
-    return next((base + place for place in places if is_header(data[place : place + BLOCK])), None)
+    head = source.read(0, PROBE_BYTES)
+    layout = learn_layout(source, size, head, limits, None)
+    return TarProfile(size, head[:BLOCK], ObjectFacts(), layout, 0 if layout.style else size)
 
 
 class TarRange:
     def __init__(self, source: ByteSource, profile: TarProfile, limits: Limits, start: int, end: int) -> None:
-        self._source, self._profile, self._limits, self._start, self._end = source, profile, limits, start, end
+        self._source, self._profile, self._layout, self._limits = source, profile, profile.layout, limits
+        self._start, self._end = start, min(end, profile.size)
         self._file = source if isinstance(source, LocalFile) else None
-        self._bytes = self._buffered(profile.ahead, _MOST_FETCHED_BYTES)
-        self._owns = False
-        if self._file:
-            self._file.prefetch_end = end
+        self._bytes = self._held(self._layout.ahead)
+        self._owns = not start
 
     def records(self) -> Iterator[Record]:
-        profile, start = self._profile, self._start
-        if start >= min(self._end, profile.size):
+        if self._start >= self._end:
             return
-        if not self._file and (not start or profile.style):
-            first = _look_back(start)
-            self._bytes.read(first, min(self._end - first, _MOST_FETCHED_BYTES) - profile.ahead)
-        members = self._entered() if start else self._owned(self._members(0))
-        if members is None:
-            self._bytes, self._owns = self._buffered(MB, 0), False
-            members = self._owned(self._walk())
+        members = self._entered() if self._start > self._profile.walked_bytes else None
         try:
+            if members is None:
+                self._owns = not self._start
+                members = self._loaded(self._owned(self._walked()))
             yield from group_members(members, self._file)
         except ShardError as error:
-            if not start or (self._owns and error.reason == "damaged"):
+            # Damage before this range's first cut is another's to report, and only the first can tell an empty shard.
+            if {"damaged": self._owns, "empty": not self._start}.get(error.reason, True):
                 raise
 
-    def _buffered(self, ahead: int, hop: int) -> ByteSource:
-        return self._file or _Buffer(self._source, self._profile.size, ahead=ahead, hop=hop)
+    def _held(self, ahead: int) -> LocalFile | HeldBytes:
+        room = min(self._end - self._start, 16 * MB) + 2 * MB
+        return self._file or HeldBytes(self._source, self._profile.size, ahead=ahead, room=room)
 
     def _members(self, offset: int, joined: bool = True) -> Iterator[Member]:
-        size, head, read_bytes = self._profile.size, self._profile.head, _PROBE_BYTES if self._file else 0
-        return read_members(
-            self._bytes, head, offset, self._limits, file_size=size, read_bytes=read_bytes, joined=joined
-        )
+        size, head, least = self._profile.size, self._profile.head, None if self._file else 0
+        return read_members(self._bytes, head, offset, self._limits, file_size=size, read_bytes=least, joined=joined)
 
-    def _walk(self) -> Iterator[Member]:
-        marks = self._profile.marks
-        for member in self._members(max(mark for mark in marks if mark <= self._start)):
-            if member[1] > marks[-1] + MB:
-                marks.append(member[1])
-            yield member
+    def _loaded(self, members: Iterator[Member]) -> Iterator[Member]:
+        """A local file's members stay where they are until a task wants them."""
+        if self._file:
+            return members
+        fetch = self._bytes.fetch
+        return ((name, at, to, size, fetch(it) if isinstance(it, tuple) else it) for name, at, to, size, it in members)
 
-    def _is_walked(self, position: int) -> bool:
-        return self._profile.style is None or (self._file is not None and position <= _ALWAYS_WALKED_LOCAL_BYTES)
+    def _expect(self, start: int, end: int) -> None:
+        """All of these bytes will be wanted."""
+        if isinstance(self._bytes, HeldBytes):
+            self._bytes.expected = range(start, end)
+        else:
+            self._bytes.prefetch_end = end
+
+    def _walked(self) -> Iterator[Member]:
+        """The members from a little before the range."""
+        offsets, gap = self._profile.marks.offsets, max(_TRUST_BYTES, self._profile.size // _MOST_MARKS)
+        if self._start > offsets[-1] + gap:
+            self._bytes = self._held(MB)
+            self._expect(0, 0)
+            with self._profile.marks.lock:
+                for _, offset, _, _, _ in self._members(offsets[-1]):
+                    if offset >= offsets[-1] + gap:
+                        offsets.append(offset)
+                    if offset >= self._start:
+                        break
+        offset = offsets[bisect(offsets, self._start) - 1]
+        self._expect(self._start if self._file else offset, self._end)
+        return self._members(offset)
 
     def _entered(self) -> Iterator[Member] | None:
         """The range's members, or None if the header that a search finds is in doubt."""
-        if self._is_walked(self._start):
-            return None
-        found = self._first_header(self._start, self._end)
-        if found is None:  # Both ends have the same anchor.
-            return iter(())
+        layout, start, end = self._layout, self._start, self._end
+        # If the anchor's sample is large and still to come, a short range spends a request or two to jump over it.
+        jumps = not self._file and layout.ends_with_largest and end - start < 10 * layout.sample_bytes
+        beyond = min(layout.sample_bytes * 3 // 4, (end - start) // 5) if layout.ends_with_largest else 0
+        self._expect(0, 0 if jumps else end + beyond)
         with suppress(ShardError):
-            if self._is_trusted(found):
-                return iter(list(self._owned(self._members(found, joined=False))))
+            if (found := self._search(start, end, (end - start) // 16 - layout.ahead if jumps else 0)) is None:
+                return iter(())  # Both ends have the same anchor.
+            self._bytes.read(found, layout.ahead - 2 * BLOCK if jumps and layout.members > 1 else BLOCK)
+            self._expect(0, end + beyond)
+            if self._is_trusted(found, start):
+                return iter(list(self._loaded(self._owned(self._members(found, joined=False)))))
         return None
 
-    def _first_header(self, position: int, end: int) -> int | None:
-        step = _SEARCH_BYTES if self._file else self._profile.ahead // BLOCK * BLOCK
-        end = min(end + -end % BLOCK, self._profile.size)
-        for base in range(_look_back(position), end, step):
-            if (found := _search(self._bytes.read(base, min(step, end - base)), base)) is not None:
-                return found
+    def _search(self, position: int, end: int, step: int = 0) -> int | None:
+        """The first header from a little before `position`."""
+        size = self._profile.size
+        # The end of a tar that is the last member looks like the shard's own end, so there it looks further back.
+        base = max(0, min(position - _LOOK_BACK_BYTES, size - _TRUST_BYTES * 3 // 2)) // BLOCK * BLOCK
+        step = max(step // BLOCK * BLOCK, _SEARCH_BYTES if self._file else PROBE_BYTES)
+        while base < end:
+            if isinstance(self._bytes, HeldBytes) and self._bytes.expected.stop < base + step:
+                self._expect(0, base + step)
+            # A remote search takes what is at hand before it asks for more.
+            data = self._bytes.read(base, step if self._file else BLOCK)
+            if (place := find_header(data)) is not None:
+                return base + place
+            base += max(BLOCK, len(data) // BLOCK * BLOCK)
         return None
 
-    def _is_trusted(self, found: int) -> bool:
+    def _is_trusted(self, found: int, position: int) -> bool:
         """It does not depend on where the range ends, so the range before can foresee the answer."""
-        is_familiar = False
+        is_familiar, enough = False, _TRUST_LOCAL_MEMBERS if self._file else _TRUST_MEMBERS
         with suppress(ShardError):
-            for count, (name, _, start, size, _) in enumerate(self._members(found, joined=False), 1):
-                header = self._bytes.read(start - BLOCK, BLOCK)
-                may_be_cut = start - BLOCK == found and (header[99] or b"?" in header[:100])
-                is_familiar = is_familiar or name.rpartition(".")[2] in self._profile.extensions
-                if header[_STYLE] != self._profile.style or may_be_cut or (count > _PROBED_MEMBERS and not is_familiar):
-                    return False
-                if is_familiar and start + size > found + _TRUST_BYTES:
+            for count, (name, offset, start, _, _) in enumerate(self._members(found, joined=False), 1):
+                if not is_familiar:
+                    header = self._bytes.fetch((start - BLOCK, BLOCK))
+                    may_be_cut = start - BLOCK == found >= position and (header[99] or b"?" in header[:100])
+                    if may_be_cut or count > PROBED_MEMBERS:
+                        return False
+                    is_familiar = header[STYLE] == self._layout.style and extension_of(name) in self._layout.extensions
+                if is_familiar and count >= enough and offset > found + _TRUST_BYTES:
                     break
             return is_familiar
         return False
 
     def _owned(self, members: Iterator[Member]) -> Iterator[Member]:
-        start, end, look_back = self._start, self._end, _look_back(self._end)
-        first_key = anchor = last_key = None
-        self._owns, near_end = not start, []
-        for member in members:
-            name, offset, data, size, content = member
-            if data + size > look_back:
-                near_end.append(range(data, data + size))
-            if not self._owns or data - BLOCK >= end:
-                if data - BLOCK < start or not (parts := split_name(name)):
-                    continue
-                key = parts[0]
-                first_key = first_key or key
-                self._owns = self._owns or key != first_key
-                if anchor is None and data - BLOCK >= end:
-                    anchor, last_key = member, key
-                if (not self._owns and anchor) or (anchor and key != last_key):
+        """Those between the two cuts."""
+        start, end = self._start + BLOCK, self._end + BLOCK  # For the offsets of data, which follows its header.
+        first = last = None  # The anchors, each with its key.
+        for member in () if self._owns else members:
+            if member[2] >= start and (parts := split_name(member[0])):
+                first = first or (member, parts[0])
+                if parts[0] != first[1]:
+                    self._owns, members = True, chain([member], members)
                     break
-                if not self._owns:
-                    continue
-            if not self._file and isinstance(content, tuple):
-                member = name, offset, data, size, self._bytes.read(data, size)
+                if member[2] >= end:  # Both ends cut at the same place.
+                    last = member, parts[0]
+                    break
+        for member in members if self._owns else ():
+            if member[2] >= end and (parts := split_name(member[0])):
+                last = last or (member, parts[0])
+                if parts[0] != last[1]:
+                    break
             yield member
-        if end < self._profile.size and not self._is_walked(end):
-            self._check_next_entry(anchor, near_end)
+        if self._profile.walked_bytes < self._end < self._profile.size:
+            self._check_next_entry(last[0] if last else None)
 
-    def _check_next_entry(self, anchor: Member | None, member_data: list[range]) -> None:
-        found = self._first_header(self._end, self._profile.size)
-        if found is not None and not any(found in data for data in member_data) and (not anchor or found <= anchor[1]):
-            return
-        theirs = None
-        if found is not None:
-            if not self._is_trusted(found):
-                return
-            try:
+    def _check_next_entry(self, anchor: Member | None) -> None:
+        end, theirs = self._end, None
+        if (found := self._search(end, self._profile.size)) is not None:
+            with suppress(ShardError):
                 members = self._members(found, joined=False)
-                theirs = next((each for each in members if each[2] - BLOCK >= self._end and split_name(each[0])), None)
-            except ShardError:
-                pass
-        if (theirs and (theirs[0], theirs[2])) != (anchor and (anchor[0], anchor[2])):
+                theirs = next((each for each in members if each[2] - BLOCK >= end and split_name(each[0])), None)
+        agrees = (theirs and (theirs[0], theirs[2])) == (anchor and (anchor[0], anchor[2]))
+        if not agrees and (found is None or self._is_trusted(found, end)):
             raise ConfigError(
-                f"a member near byte {self._end:,} holds a tar that looks like the shard itself, "
+                f"a member near byte {end:,} holds a tar that looks like the shard itself, "
                 "so the shard cannot be read in blocks. Set shuffle: shards, or compress such members."
             )
-
-
-def _look_back(position: int) -> int:
-    return max(0, position - position % BLOCK - _LOOK_BACK_BYTES)

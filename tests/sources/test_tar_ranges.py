@@ -6,17 +6,11 @@ import tarfile
 import pytest
 
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.sources import tar_ranges
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.sources.test_tar import DIALECTS, by_tarfile, flat
 from tests.support import servers
 from tests.support.shards import tar_bytes, write_tar
-
-
-@pytest.fixture(autouse=True)
-def search_in_small_files(monkeypatch):
-    monkeypatch.setattr(tar_ranges, "_ALWAYS_WALKED_LOCAL_BYTES", 0)
 
 
 @pytest.fixture
