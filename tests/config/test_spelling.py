@@ -2,9 +2,11 @@
 
 import pytest
 
+from flamingo_data import Loader
 from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.errors import ConfigError
+from tests.config.test_recipes import CONFIGS, folder  # noqa: F401
 
 
 @pytest.fixture
@@ -58,3 +60,16 @@ def test_a_list_is_named_as_one(tmp_path):
     (tmp_path / "shards.json").write_text('["a.tar"]')
     with pytest.raises(ConfigError, match="If it lists shards"):
         read_config(tmp_path / "shards.json")
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_a_shipped_config_with_every_number_in_quotes_is_the_same_run(config, folder, tokenizer, monkeypatch):  # noqa: F811
+    def quoted(value):
+        if isinstance(value, dict):
+            return {quoted(key): quoted(item) for key, item in value.items()}
+        return list(map(quoted, value)) if isinstance(value, list) else value and str(value)
+
+    monkeypatch.chdir(folder)
+    keys = {**read_config(config), **({"sources": "data/laion"} if config.stem == "openflamingo-laion" else {})}
+    plain, respelled = (Loader.from_config(each, tokenizer, workers=0).state_dict() for each in (keys, quoted(keys)))
+    assert respelled == plain
