@@ -23,8 +23,10 @@ class Limits(Model):
     clip_frames: Count = option(1_000_000, "Frames in a clip.")
 
     stall_seconds: Positive = option(60, "Seconds that a store may stay silent.")
-    retries: NonNegative = option(8, "Retries of a store in a row, without progress.")
-    pipe_retries: NonNegative = option(3, "The same, for a pipe.")
+    least_bytes_per_second: NonNegative = option(1024, "The rate under which a transfer counts as stalled.")
+    outage_seconds: Positive = option(900, "Seconds that a store which has answered is waited for.")
+    retries: NonNegative = option(8, "If changed, retries in a row end that wait, and not time.")
+    pipe_retries: NonNegative = option(3, "Retries of a pipe in a row, without progress.")
 
     skips_at_start: Count = option(2_000, "Skipped samples before the first usable one.")
     skips_in_a_row: Count = option(50_000, "Skipped samples in a row after that.")

@@ -117,8 +117,7 @@ _disks = PerProcess[_Disk]()
 def cached(stream: RetryingStream, cache: Cache) -> ByteSource:
     """It asks the store for the object's version, unless the stream's facts already hold it."""
     disk = _disks.get(cache, lambda: _Disk(cache))
-    stream.size()
-    if any(stream.facts.version[1:]):
+    if stream.size() == 0 or any(stream.facts.version[1:]):
         return _CachedBytes(stream, disk)
     disk.note_unversioned(stream.location)
     return stream

@@ -1,21 +1,27 @@
-"""Makes fsspec file systems that leave retrying to us.
-
-Left alone, s3fs and gcsfs retry for up to half a minute inside each of our attempts, unseen by the statistics.
-"""
+"""Any store that fsspec knows, with its driver's many exceptions sorted into ours."""
 
 from __future__ import annotations
 
-import inspect
-import os
-from collections.abc import Mapping
-from contextlib import closing
-from functools import cache
-from typing import Any
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from flamingo_data import checks
-from flamingo_data.errors import ConfigError
-from flamingo_data.stores.locations import label_of, scheme_of
+from flamingo_data.errors import ConfigError, FlamingoDataError
+from flamingo_data.limits import Limits
+from flamingo_data.stores.blocks import BlockStream
+from flamingo_data.stores.deadlines import within
+from flamingo_data.stores.faults import NotFound, Refused, TransientError, causes, check_open_files, fault_of
+from flamingo_data.stores.locations import label_of, redact, root_of, scheme_of
+from flamingo_data.stores.per_process import PerProcess
+from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
+from flamingo_data.stores.waiting import answered_stores
 
+T = TypeVar("T")
+
+CHECK_CREDENTIALS = "Check the credentials and storage_options"
 _DRIVERS = {
     "s3": ("s3fs", "s3"),
     "s3a": ("s3fs", "s3"),
@@ -23,58 +29,162 @@ _DRIVERS = {
     "gcs": ("gcsfs", "gcs"),
     "hf": ("huggingface_hub", "hf"),
 }
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "mtime", "last_modified")
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
+
+_clients = PerProcess[Any]()
 
 
 def import_driver(location: str) -> Any:
-    """Return fsspec, having checked that it can read this kind of location."""
+    """Return fsspec's class for this kind of location."""
     scheme = scheme_of(location)
     module, extra = _DRIVERS.get(scheme, ("fsspec", "all"))
     checks.import_extra(module, extra, f"Reading {scheme}:// shards")
     fsspec = checks.import_extra("fsspec", extra, f"Reading {scheme}:// shards")
     try:
-        fsspec.get_filesystem_class(scheme)
+        return fsspec.get_filesystem_class(scheme)
     except (ImportError, ValueError) as error:
         raise ConfigError(f"Cannot open {label_of(location)}: {error}. Check the scheme.") from None
-    return fsspec
 
 
-def open_file_system(location: str, options: Mapping[str, Any]) -> Any:
-    import fsspec
+class Page(NamedTuple):
+    """Part of a listing, as the driver's paths. `token` asks for the next part."""
 
-    # fsspec takes `::` for a chain of file systems, which a name from a listing must not choose.
-    url, scheme = location.partition("::")[0], scheme_of(location)
-    module = _DRIVERS[scheme][0] if scheme in _DRIVERS else None
-    if module not in ("s3fs", "gcsfs"):
-        return fsspec.core.url_to_fs(url, **options)[0]
-    driver = _trying_once(fsspec.get_filesystem_class(scheme))
-    options = {**driver._get_kwargs_from_urls(url), **fsspec.config.apply_config(driver, dict(options))}
-    if module == "s3fs" and "AWS_MAX_ATTEMPTS" not in os.environ:  # botocore has a loop of its own, under s3fs's.
-        options["config_kwargs"] = {"retries": {"total_max_attempts": 1}, **(options.get("config_kwargs") or {})}
-    return driver(**options)
+    files: list[str]
+    folders: list[str]
+    token: str | None = None
 
 
-def fetch_range(files: Any, path: str, start: int, end: int) -> tuple[bytes, dict[str, Any]]:
-    """The bytes, and what the same answer says of their version, under the names that `files.info` uses."""
-    from fsspec.asyn import sync
+class Store:
+    """One location. Each request is tried once, and raises the errors in `faults`."""
 
-    span = f"bytes={start}-{end - 1}"
-    if "s3" in files.protocol:
-        bucket, key, version = files.split_path(path)
-        answer = files.call_s3(
-            "get_object", Bucket=bucket, Key=key, Range=span, **({"VersionId": version} if version else {})
+    def __init__(self, location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> None:
+        self.location, self.label, self.limits = location, label_of(location), limits
+        self.driver = import_driver(location)
+        self.options = {"use_listings_cache": False, **(storage_options or {})}
+        #: Tells this store from others.
+        self.key = root_of(location), repr(self.options)
+        # fsspec takes `::` for a chain of file systems, which a name from a listing must not choose.
+        self._url = location.partition("::")[0]
+
+    @cached_property
+    def path(self) -> str:
+        return str(self.files._strip_protocol(self.location))
+
+    @property
+    def files(self) -> Any:
+        try:
+            return self._files()
+        except Exception as error:
+            check_open_files(error, self.label)
+            if self.key in answered_stores:  # Then the options are right, and it is credentials that cannot be had.
+                raise TransientError(self.describe(error)) from None
+            raise ConfigError(f"Cannot open {self.label}: {self.describe(error)}. Check storage_options.") from None
+
+    def _files(self) -> Any:
+        import fsspec
+
+        return fsspec.core.url_to_fs(self._url, **self.options)[0]
+
+    def open(self, reading: ReadContext, facts: ObjectFacts | None) -> RetryingStream:
+        return BlockStream(self, reading, facts)
+
+    def look(self) -> tuple[Any, ...]:
+        """The object's size, and then what else changes with its bytes."""
+        info = self.ask(self.files.info)
+        return int(info["size"]), *map(info.get, _VERSION_FIELDS)
+
+    def is_file(self) -> bool:
+        try:  # The driver's own `isfile` takes any fault for a no.
+            return bool(self.ask(self.files.info)["type"] == "file")
+        except NotFound:
+            return False
+
+    def fetch(self, start: int, end: int) -> tuple[bytes, str | None]:
+        """The bytes, and what the same answer says of their version, if anything."""
+        files = self.files
+        return self.ask(lambda path: files.cat_file(path, start=start, end=end)), None
+
+    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
+        """At least those entries whose names start with `stem`. If `deep`, it may include all that lies below."""
+        return self._listing(folder)
+
+    def _listing(self, folder: str, **options: Any) -> Page:
+        files = self.files
+        # A large folder rightly takes minutes.
+        entries = self.ask(lambda _: files.ls(folder, detail=True, **options), self.limits.outage_seconds)
+        names = [(entry["name"].rstrip("/"), entry["type"] == "directory") for entry in entries]
+        return Page(
+            [name for name, is_folder in names if not is_folder],
+            [name for name, is_folder in names if is_folder and name != folder],
         )
-        with closing(answer["Body"]) as body:
-            return sync(files.loop, body.read), {"ETag": answer.get("ETag")}
-    if "gcs" in files.protocol:
-        headers, data = files.call("GET", files.url(path), headers={"Range": span})
-        return data, {"generation": headers.get("x-goog-generation")}
-    return files.cat_file(path, start=start, end=end), {}
+
+    def ask(self, request: Callable[[str], T], seconds: float | None = None) -> T:
+        path = self.path
+        with self.sorting_faults():
+            return within(seconds or self.limits.stall_seconds, lambda: request(path))
+
+    @contextmanager
+    def sorting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (TransientError, FlamingoDataError):
+            raise
+        except Exception as error:
+            check_open_files(error, self.label)
+            raise self._fault(error) from None
+
+    def _fault(self, error: Exception) -> Exception:
+        if isinstance(error, FileNotFoundError):
+            return NotFound("there is no such object")
+        for cause in causes(error):
+            answer = getattr(cause, "response", None)
+            answer = cause if answer is None else answer
+            status = getattr(answer, "status_code", None) or getattr(answer, "status", None)
+            if isinstance(status, int) and status >= 400:
+                return fault_of(status, self.describe(error), getattr(answer, "headers", None) or {}, CHECK_CREDENTIALS)
+        if isinstance(error, (PermissionError, TypeError)) or str(error).startswith("Forbidden"):
+            return Refused(f"{self.describe(error)}. {CHECK_CREDENTIALS}")
+        return TransientError(self.describe(error))
+
+    def describe(self, error: Exception | str) -> str:
+        text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
+        for secret in _secrets(self.options):
+            text = text.replace(secret, "...")
+        return " ".join(redact(text).split()).rstrip(".")
 
 
-@cache
-def _trying_once(driver: type) -> Any:
-    """A subclass, because fsspec shares a class's instances with the rest of the program, which needs its retries."""
-    changes: dict[str, Any] = {"retries": 1}
-    if request := getattr(driver, "_request", None):  # gcsfs fixes the number in a decorator.
-        changes["_request"] = inspect.unwrap(request)
-    return type(driver.__name__, (driver,), changes)
+class SharedStore(Store):
+    """A store whose client is ours alone, and serves all threads and buckets that have the same options."""
+
+    def _connect(self, options: dict[str, Any]) -> Any:
+        return self.driver(**options)
+
+    def _files(self) -> Any:
+        return _clients.get(self._client_key, self._new_client)
+
+    def _new_client(self) -> Any:
+        import fsspec
+
+        options = {**self._url_options, **fsspec.config.apply_config(self.driver, self.options)}
+        return self._connect({**options, "skip_instance_cache": True})
+
+    def renew_client(self) -> None:
+        """The next request looks for credentials anew."""
+        _clients.discard(self._client_key)
+
+    @cached_property
+    def _url_options(self) -> dict[str, Any]:
+        return dict(self.driver._get_kwargs_from_urls(self._url))
+
+    @cached_property
+    def _client_key(self) -> tuple[object, ...]:
+        return type(self), self.key[1], repr(self._url_options)
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and len(value) > len("anon") and _SECRET_OPTION.search(str(name)):
+            yield value

@@ -1,165 +1,129 @@
-"""Shards behind `http://` and `https://`."""
+"""Shards behind `http://` and `https://`, and the base for stores that send their bytes that way."""
 
 from __future__ import annotations
 
 import base64
-import functools
 import re
-import ssl
-import urllib.error
-import urllib.request
-from http.client import HTTPException, HTTPResponse, InvalidURL
-from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from collections.abc import Hashable
+from urllib.parse import unquote, urlsplit
 
-from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
+from flamingo_data.errors import StoreError
 from flamingo_data.limits import MB
-from flamingo_data.stores.locations import label_of
-from flamingo_data.stores.streams import AccessDenied, RetryingStream, TransientError, changed_error
+from flamingo_data.stores import connections
+from flamingo_data.stores.connections import Response, origin_of
+from flamingo_data.stores.faults import Busy, TransientError, fault_of
+from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream, changed_error
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 _WORTH_RECONNECTING_BYTES = 2 * MB
-_URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
-
-
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """Credentials follow a redirect within a server, and no other."""
-
-    http_error_308 = urllib.request.HTTPRedirectHandler.http_error_302  # Python knows 308 from 3.11 on.
-
-    def redirect_request(self, request: Any, body: Any, code: int, message: str, headers: Any, url: str) -> Any:
-        if not url.startswith(("http://", "https://")):
-            return None
-        following = urllib.request.Request(url, headers=request.headers)
-        if urlsplit(url)[:2] == urlsplit(request.full_url)[:2]:
-            following.unredirected_hdrs.update(request.unredirected_hdrs)
-        return following
-
-
-@functools.cache
-def _opener() -> urllib.request.OpenerDirector:
-    return urllib.request.build_opener(_Redirects)
+_VERSION_HEADERS = ("x-goog-generation", "ETag", "Last-Modified")
 
 
 class HttpStream(RetryingStream):
-    _response: HTTPResponse | None = None
-    _response_position = _wanted_end = 0
-    _size: int | None = None
-    _honours_ranges = True
+    def __init__(
+        self, location: str, reading: ReadContext, facts: ObjectFacts | None = None, store: Hashable = None
+    ) -> None:
+        super().__init__(location, reading, facts, store=store)
+        self._response: Response | None = None
+        self._response_position, self._honours_ranges = 0, True
+        #: None asks for all the rest.
+        self._wanted_end: int | None = None
+        self._size = self.facts.size
 
     def size(self) -> int | None:
-        if not self.facts.version and not self.read(0, 1) and self.failure:
+        # A signed URL allows no HEAD, and only a range shows whether ranges are honoured.
+        if not self.facts.version and not self._read(0, 1, end=1) and self.failure:
             raise self.failure
         return self.facts.size
 
     def read(self, offset: int, size: int) -> bytes:
-        self._wanted_end = offset + size
-        if offset < self.position or (self._honours_ranges and not self._reads_ahead):
+        return self._read(offset, size, end=None if self._reads_ahead else offset + size)
+
+    def _read(self, offset: int, size: int, end: int | None) -> bytes:
+        self._wanted_end = end
+        is_far = not self._response or offset - self.position > _WORTH_RECONNECTING_BYTES
+        if offset < self.position or (self._honours_ranges and (end is not None or (is_far and self._size))):
             self.close()
             self.position = offset
-        elif offset - self.position > _WORTH_RECONNECTING_BYTES and self._honours_ranges and self._size:
-            self.close()
-            self.position = min(offset, self._size)
         return super().read(offset, size)
 
     def _try_piece(self, most: int) -> bytes:
-        if (size := self._size or self.facts.size) is not None and self.position >= size:
+        if self._size is not None and self.position >= self._size:
             return b""
-        try:
+        with connections.sorting_faults(self.label):
             response = self._response or self._connect()
             while response and self._response_position < self.position:  # The server ignored Range.
                 if not self._receive(response, min(MB, self.position - self._response_position)):
                     raise TransientError("the response ended early")
             return self._receive(response, min(most, MB)) if response else b""
-        except StoreError:
-            raise
-        except (OSError, HTTPException) as error:
-            raise TransientError(str(getattr(error, "reason", error)) or type(error).__name__) from None
 
-    def _receive(self, response: HTTPResponse, most: int) -> bytes:
+    def _receive(self, response: Response, most: int) -> bytes:
         piece = response.read1(most)
         self._response_position += len(piece)
         self.reading.bytes_fetched += len(piece)
         if not piece and self._size is not None and self._response_position < self._size:
             raise TransientError("the connection closed early")
+        if response.length_remaining == 0:
+            self.close()
         return piece
 
-    def _connect(self) -> HTTPResponse | None:
+    def _connect(self) -> Response | None:
         """Return the response from `position` or before, or None if the object ends there."""
-        redirect = self.facts.redirect
+        redirect, last = self.facts.redirect, "" if self._wanted_end is None else self._wanted_end - 1
+        url, credentials = (redirect, {}) if redirect else self._address()
         self.reading.requests += 1
-        try:
-            request = self._request(redirect, None) if redirect else self._request(*self._address())
-            response = _opener().open(request, timeout=self.reading.limits.stall_seconds)
-        except urllib.error.HTTPError as error:
-            error.close()
-            self._note_contact()
-            if redirect and error.code < 500:  # Its signature may have expired.
-                self.facts.redirect = None
-                return self._connect()
-            if error.code == 416 and self._size is None and self.facts.size is None:
-                if not self.position:
-                    self.facts.size = 0
-                return None
-            raise self._error_for(error.code) from None
-        except urllib.error.URLError as error:
-            if isinstance(error.reason, ssl.SSLCertVerificationError):
-                raise self._refusal(f"{error.reason.verify_message}. Point SSL_CERT_FILE at its authority") from None
-            raise
-        except FlamingoDataError:
-            raise
-        except (InvalidURL, ValueError):
-            raise self._refusal(
-                "it is not a valid URL. Check the host and the port, and percent-encode a password"
-            ) from None
-        self._note_contact()
+        wanted = {"Range": f"bytes={self.position}-{last}"}
+        response, final_url = connections.get(url, wanted, credentials, self.reading.limits)
+        if response.status < 300:
+            self._accept(response)
+            if origin_of(final_url) != origin_of(url):
+                self.facts.redirect = final_url  # Spares the hub's rate limit.
+            return response
+        body = connections.finish(response)
+        if response.status == 416:
+            if self._size is not None:
+                raise changed_error(self.location)
+            if not self.position:
+                self._check_version(0, None)
+                self._size = self.facts.size = 0
+            return None
+        if response.status < 400:
+            raise StoreError(
+                f"Cannot read {self.label}: its redirects (HTTP {response.status}) lead to no file. Check the address."
+            )
+        fault = self._fault(response, body)
+        if redirect and not isinstance(fault, Busy):  # Its signature may have expired.
+            self.facts.redirect = None
+            return self._connect()
+        raise fault
+
+    def _accept(self, response: Response) -> None:
         self._response, headers = response, response.headers
         span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-        size = span[2] if span else headers.get("Content-Length", "")
-        self._response_position = int(span[1]) if span else 0
+        text = span[2] if span else headers.get("Content-Length", "")
+        self._response_position, self._honours_ranges = int(span[1]) if span else 0, bool(span)
         if self._response_position > self.position:
             raise TransientError("the server sent another range than the one asked for")
-        self._honours_ranges = bool(span)
-        self._size = int(size) if size.isdecimal() else None
+        size = int(text) if text.isdecimal() else None
         if span and not self.facts.version:
-            self.facts.size = self._size
-        self._check_version(headers.get("ETag") or headers.get("Last-Modified"), self._size)
-        if not self._reads_ahead and urlsplit(response.url)[:2] != urlsplit(request.full_url)[:2]:
-            self.facts.redirect = response.url  # Spares the hub's rate limit.
-        return response
+            self.facts.size = size
+        self._check_version(size, next(filter(None, map(headers.get, _VERSION_HEADERS)), None))
+        self._size = self._size if size is None else size
 
-    def _address(self) -> tuple[str, str | None]:
-        """The URL to ask, and the value of its Authorization header."""
+    def _address(self) -> tuple[str, dict[str, str]]:
+        """The URL to ask, and the headers that hold credentials."""
         parts = urlsplit(self.location)
         url = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
         if parts.username is None:
-            return url, None
-        return url, "Basic " + base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+            return url, {}
+        login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode())
+        return url, {"Authorization": f"Basic {login.decode()}"}
 
-    def _request(self, url: str, authorization: str | None) -> urllib.request.Request:
-        last = "" if self._reads_ahead else self._wanted_end - 1
-        headers = {"Range": f"bytes={self.position}-{last}", "User-Agent": "flamingo_data"}
-        request = urllib.request.Request(quote(url, safe=_URL_PUNCTUATION), headers=headers)
-        if authorization:
-            request.add_unredirected_header("Authorization", authorization)
-        return request
-
-    def _error_for(self, status: int) -> Exception:
-        if status >= 500 or status in (408, 425, 429):
-            return TransientError(f"HTTP {status}")
-        if status in (404, 410, 416):
-            return changed_error(self.location) if self.facts.version else ShardError("missing", f"HTTP {status}")
-        if status < 400:
-            return self._refusal(f"its redirects (HTTP {status}) lead to no file. Check the address")
-        return AccessDenied(
-            f"Cannot read {label_of(self.location)}: HTTP {status}. "
-            "Check the credentials, and that a signed URL has not expired."
-        )
-
-    def _refusal(self, why: str) -> StoreError:
-        return StoreError(f"Cannot read {label_of(self.location)}: {why}.")
+    def _fault(self, response: Response, body: bytes) -> Exception:
+        fix = "Check the credentials, and that a signed URL has not expired"
+        return fault_of(response.status, f"HTTP {response.status}", response.headers, fix)
 
     def close(self) -> None:
         if self._response:
-            self._response.close()
+            connections.release(self._response)
         self._response = None

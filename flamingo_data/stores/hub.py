@@ -7,27 +7,31 @@ shard, which spares the hub's rate limits, and notices a change.
 from __future__ import annotations
 
 from flamingo_data.errors import StoreError
+from flamingo_data.stores.drivers import Page, SharedStore
+from flamingo_data.stores.faults import NotFound
 from flamingo_data.stores.http import HttpStream
-from flamingo_data.stores.locations import label_of
-from flamingo_data.stores.object_stores import Store
-from flamingo_data.stores.streams import ObjectFacts, ReadContext
+from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
 
 
-class HubStream(HttpStream):
-    def __init__(self, location: str, reading: ReadContext, facts: ObjectFacts | None, hub: Store) -> None:
-        super().__init__(location, reading, facts)
-        self._hub = hub
+class HubStore(SharedStore):
+    def open(self, reading: ReadContext, facts: ObjectFacts | None) -> RetryingStream:
+        return _HubStream(self, reading, facts)
 
-    def _address(self) -> tuple[str, str | None]:
+    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
+        page = self._listing(folder, recursive=deep, refresh=True)
+        return page._replace(folders=[]) if deep else page
+
+    def address(self) -> tuple[str, dict[str, str]]:
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
-        files = self._hub.files
+        files = self.files
         try:
-            file = self._hub.ask(files.resolve_path, self.reading.limits.stall_seconds)
-        except FileNotFoundError:
+            file = self.ask(files.resolve_path)  # It asks the hub once for each repository.
+        except NotFound:
+            self.renew_client()  # The driver would remember this answer.
             raise StoreError(
-                f"Cannot read {label_of(self.location)}: there is no such repository or revision. "
+                f"Cannot read {self.label}: there is no such repository or revision. "
                 "Check that it starts with hf://datasets/, and set HF_TOKEN if it is private."
             ) from None
         if hasattr(file, "repo_id"):
@@ -39,5 +43,17 @@ class HubStream(HttpStream):
                 endpoint=files.endpoint,
             )
         else:  # A bucket.
-            url = self._hub.ask(files.url, self.reading.limits.stall_seconds)
-        return url, build_hf_headers(token=files.token).get("authorization")
+            url = self.ask(files.url)
+        login = build_hf_headers(token=files.token).get("authorization")
+        return url, {"Authorization": login} if login else {}
+
+
+class _HubStream(HttpStream):
+    _renews_credentials = True
+
+    def __init__(self, store: HubStore, reading: ReadContext, facts: ObjectFacts | None) -> None:
+        super().__init__(store.location, reading, facts, store.key)
+        self._store = store
+
+    def _address(self) -> tuple[str, dict[str, str]]:
+        return self._store.address()

@@ -11,7 +11,8 @@ from typing import Any
 
 from flamingo_data.errors import ShardError, StoreError
 from flamingo_data.limits import MB
-from flamingo_data.stores.streams import ByteSource, ReadContext, RetryingStream, TransientError, changed_error
+from flamingo_data.stores.faults import TransientError, check_open_files
+from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream, changed_error
 
 _PREFETCH_BYTES = 8 * MB
 _MOST_OPEN_FILES = 64
@@ -29,6 +30,13 @@ class LocalFile(ByteSource):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalFile, (self.path, self._reading, self.version)
+
+    def pin(self, facts: ObjectFacts) -> LocalFile:
+        """Hold it to the version that was first opened with these facts."""
+        facts.size, facts.version = facts.size or self.size(), facts.version or self.version[:2]
+        if facts.version != self.version[:2]:
+            raise changed_error(self.path)
+        return self
 
     def size(self) -> int:
         return self.version[0]
@@ -52,7 +60,8 @@ class LocalFile(ByteSource):
         self._reading.bytes_fetched += size
         try:
             file = _shared_file(self.path, self.version)
-            if len(data := os.pread(file.number, size, offset)) == size:
+            data = os.pread(file.number, size, offset)
+            if len(data) == size and _is_unchanged(file.number, self.version):
                 return data
         except OSError:
             close_files()  # A stale handle stays stale.
@@ -65,7 +74,14 @@ class _Descriptor:
     number = -1
 
     def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A FIFO must not block the open.
+        flags = os.O_RDONLY | os.O_NONBLOCK  # A FIFO must not block the open.
+        try:
+            self.number = os.open(path, flags)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            close_files()  # They are kept only for speed.
+            self.number = os.open(path, flags)
 
     def __del__(self, close: Any = os.close) -> None:
         if self.number >= 0:
@@ -75,10 +91,15 @@ class _Descriptor:
 @lru_cache(_MOST_OPEN_FILES)
 def _shared_file(path: str, version: tuple[int, int, int]) -> _Descriptor:
     file = _Descriptor(path)
-    status = os.fstat(file.number)
-    if (status.st_size, status.st_mtime_ns) != version[:2]:  # Some mounts number their inodes anew.
+    if not _is_unchanged(file.number, version):
         raise changed_error(path)
     return file
+
+
+def _is_unchanged(descriptor: int, version: tuple[object, ...]) -> bool:
+    """A write sets the time before the bytes, so this vouches for all that was read before it."""
+    status = os.fstat(descriptor)
+    return (status.st_size, status.st_mtime_ns) == version[:2]  # Some mounts number their inodes anew.
 
 
 close_files = _shared_file.cache_clear
@@ -99,11 +120,16 @@ def _look_at(path: str, reading: ReadContext) -> tuple[int, int, int]:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         raise ShardError("missing", "there is no such file") from None
     except OSError as error:
-        raise StoreError(f"Cannot open {path}: {error.strerror}. Check its permissions and its mount.") from None
+        check_open_files(error, path)
+        raise _cannot_open(path, error) from None
     status = os.fstat(file.number)
     if not stat.S_ISREG(status.st_mode):
         raise ShardError("damaged", "it is not a regular file; read a stream with 'pipe:cat NAME'")
     return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _cannot_open(path: str, error: OSError) -> StoreError:
+    return StoreError(f"Cannot open {path}: {error.strerror}. Check its permissions and its mount.")
 
 
 class _ReopeningFile(RetryingStream):
@@ -111,8 +137,7 @@ class _ReopeningFile(RetryingStream):
 
     def __init__(self, path: str, reading: ReadContext, version: tuple[int, ...]) -> None:
         super().__init__(path, reading)
-        self._note_contact()
-        self._check_version(*version)
+        self._check_version(*version[:2])
 
     def _skip_to(self, offset: int) -> None:
         self.position = offset
@@ -120,12 +145,14 @@ class _ReopeningFile(RetryingStream):
     def _try_piece(self, most: int) -> bytes:
         try:
             with open(self.location, "rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
+                piece, status = os.pread(file.fileno(), most, self.position), os.fstat(file.fileno())
                 self._check_version(status.st_size, status.st_mtime_ns)
-                return os.pread(file.fileno(), most, self.position)
+                return piece
         except StoreError:
             raise
         except FileNotFoundError:
             raise changed_error(self.location) from None
         except OSError as error:
-            raise TransientError(error.strerror) from None
+            check_open_files(error, self.label)
+            verdict = None if error.errno in _PASSING_ERRORS else _cannot_open(self.location, error)
+            raise TransientError(str(error.strerror), verdict=verdict) from None

@@ -67,6 +67,11 @@ def beside(location: str, name: str) -> str:
     return f"{location.rpartition('/')[0]}/{name}"
 
 
+def root_of(location: str) -> str:
+    """The server, bucket or mount, without credentials."""
+    return PIPE if location.startswith(PIPE) else "/".join(label_of(location).split("/")[:3])
+
+
 def redact(text: str) -> str:
     """Remove passwords and signed queries from the URLs in `text`."""
     return _QUERY.sub("", _USER_INFO.sub("", text))

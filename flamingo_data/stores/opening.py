@@ -7,13 +7,13 @@ from contextlib import closing
 from typing import Any
 
 from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.stores.cache import cache_of, cached
 from flamingo_data.stores.http import HttpStream
-from flamingo_data.stores.hub import HubStream
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import label_of, scheme_of
-from flamingo_data.stores.object_stores import ObjectStream, Store
+from flamingo_data.stores.object_stores import open_store
 from flamingo_data.stores.pipes import PipeStream
-from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
+from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream
 
 
 def open_bytes(
@@ -25,12 +25,15 @@ def open_bytes(
     """With `facts`, which the caller keeps for the object, a read is one request for just its bytes."""
     scheme = scheme_of(location)
     if scheme == "file":
-        return LocalFile(location, reading)
+        return LocalFile(location, reading).pin(facts or ObjectFacts())
     if scheme == "pipe":
         return PipeStream(location, reading)
+    stream: RetryingStream
     if scheme in ("http", "https"):
-        return HttpStream(location, reading, facts)
-    return (HubStream if scheme == "hf" else ObjectStream)(location, reading, facts, Store(location, storage_options))
+        stream = HttpStream(location, reading, facts)
+    else:
+        stream = open_store(location, reading.limits, storage_options).open(reading, facts)
+    return cached(stream, cache) if (cache := cache_of(storage_options)) else stream
 
 
 def read_small_file(

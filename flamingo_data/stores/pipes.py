@@ -16,8 +16,10 @@ from typing import Callable
 
 from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
 from flamingo_data.limits import MB
+from flamingo_data.stores.faults import TransientError, check_open_files
 from flamingo_data.stores.locations import PIPE, label_of, name_of, redact
-from flamingo_data.stores.streams import ReadContext, RetryingStream, TransientError, changed_error
+from flamingo_data.stores.streams import ReadContext, RetryingStream, changed_error
+from flamingo_data.stores.waiting import Pace
 
 # Its input closes when this process ends, however it ends; then it ends the command.
 _GUARD = 'read -r _; kill -s KILL -- "-$0"'
@@ -35,7 +37,7 @@ class _Command:
     def __init__(self, command: str, reading: ReadContext) -> None:
         bash = shutil.which("bash")
         shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
-        self._reading = reading
+        self._reading, self._pace = reading, Pace(reading.limits)
         with contextlib.ExitStack() as stack:
             self._errors = stack.enter_context(tempfile.TemporaryFile())
             self._process = self._start(stack, [*shell, "-c", command], subprocess.DEVNULL, subprocess.PIPE)
@@ -58,8 +60,11 @@ class _Command:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def read(self, most: int) -> bytes:
+        started = time.monotonic()
         self._wait(self._selector.select, "wrote nothing")
-        return os.read(self._output, min(most, MB // 16))
+        if piece := os.read(self._output, min(most, MB // 16)):
+            self._pace.note(len(piece), time.monotonic() - started)
+        return piece
 
     def exit_status(self) -> int:
         self._wait(self._exits_within, "closed its output but did not exit")
@@ -98,7 +103,7 @@ class PipeStream(RetryingStream):
     """A retry runs the command again and passes over the bytes already used."""
 
     def __init__(self, location: str, reading: ReadContext) -> None:
-        super().__init__(location, reading)
+        super().__init__(location, reading, most_retries=reading.limits.pipe_retries)
         self._command: _Command | None = None
         self._checksum = 0
 
@@ -108,6 +113,7 @@ class PipeStream(RetryingStream):
             try:
                 self._command = _Command(self.location[len(PIPE) :], self.reading)
             except (OSError, ValueError) as error:
+                check_open_files(error, self.label)
                 raise StoreError(f"Cannot start {label_of(self.location)}: {error}.") from None
             self._catch_up(self._command)
         piece = self._read(self._command, most)
@@ -134,9 +140,6 @@ class PipeStream(RetryingStream):
         if status in _CANNOT_RUN_STATUSES:
             raise StoreError(f"Cannot read {label_of(self.location)}: {complaint}. Install it or fix the PATH.")
         raise TransientError(complaint)
-
-    def _most_retries(self) -> int:
-        return self.reading.limits.pipe_retries
 
     def _give_up(self, fault: str, attempts: int) -> FlamingoDataError:
         reason = "damaged" if self.position else "missing"

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import random
 import threading
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
 from flamingo_data.limits import MB, Limits
-from flamingo_data.stores.locations import label_of, redact
+from flamingo_data.stores.faults import NotFound, Refused, TransientError
+from flamingo_data.stores.locations import label_of, redact, root_of
+from flamingo_data.stores.waiting import Patience
 
-_FIRST_BACK_OFF_SECONDS = 0.25
-_LONGEST_BACK_OFF_SECONDS = 20.0
-_RETRIES_BEFORE_FIRST_CONTACT = 4
-_contacted_stores: set[str] = set()
+_LEAVE_UNCHANGED = "Leave shards unchanged while a job reads them."
 
 
 @dataclass
@@ -43,16 +43,13 @@ def process_context(limits: Limits) -> ReadContext:
 
 @dataclass
 class ObjectFacts:
-    """What is learnt of a remote object once. Every later read with the same facts is checked against them."""
+    """What is learnt of an object once. Every later read with the same facts is checked against them."""
 
     #: None also if the server ignores ranges.
     size: int | None = None
+    #: Its length, and then whatever else changes with its bytes.
     version: tuple[object, ...] = ()
     redirect: str | None = None
-
-
-class TransientError(Exception):
-    """A reset, a 503, a stall: worth another try from the byte reached."""
 
 
 class AccessDenied(StoreError):
@@ -107,65 +104,77 @@ class Stream(ByteSource):
 
 
 class RetryingStream(Stream):
-    """Reconnects at the byte reached, with back-off. Progress resets the count of attempts.
+    """Reconnects at the byte reached, with back-off.
 
     Given `facts`, it fetches only what each read asks for. Otherwise it reads ahead.
     """
 
-    def __init__(self, location: str, reading: ReadContext, facts: ObjectFacts | None = None) -> None:
+    #: Whether a store that stops granting access may be waiting for new credentials.
+    _renews_credentials = False
+
+    def __init__(
+        self,
+        location: str,
+        reading: ReadContext,
+        facts: ObjectFacts | None = None,
+        *,
+        store: Hashable = None,
+        most_retries: int | None = None,
+    ) -> None:
         super().__init__()
-        self.location, self.reading = location, reading
-        self._store = "/".join(label_of(location).split("/")[:3])
+        self.location, self.reading, self.label = location, reading, label_of(location)
         self.facts, self._reads_ahead = facts or ObjectFacts(), facts is None
+        self._patience = Patience(store or root_of(location), self.label, reading.limits, most_retries)
+        if self.facts.version:
+            self._patience.note_answer()
 
     @abstractmethod
     def _try_piece(self, most: int) -> bytes:
-        """One attempt at `_next_piece`, connecting first if need be. May raise `TransientError`."""
+        """One attempt at `_next_piece`, connecting first if need be. May raise the errors in `faults`."""
 
     def _next_piece(self, most: int) -> bytes:
-        attempt = 0
         while True:
+            started = time.monotonic()
             try:
-                return self._try_piece(most)
-            except TransientError as fault:
+                piece = self._try_piece(most)
+            except (TransientError, NotFound, Refused) as error:
                 self.close()
-                if attempt >= self._most_retries() or self.reading.cancelled.wait(back_off(attempt)):
-                    raise self._give_up(redact(str(fault)), attempt + 1) from None
-                attempt += 1
+                fault = self._passing(error)
+                if not self._patience.wait(fault, time.monotonic() - started, self.reading.cancelled):
+                    raise fault.verdict or self._give_up(redact(str(fault)), self._patience.attempts) from None
                 self.reading.retries += 1
+            else:
+                self._patience.note_progress(len(piece), time.monotonic() - started)
+                return piece
 
-    def _note_contact(self) -> None:
-        _contacted_stores.add(self._store)
-
-    def _most_retries(self) -> int:
-        limits = self.reading.limits
-        return limits.retries if self._store in _contacted_stores else retries_before_contact(limits)
+    def _passing(self, error: Exception) -> TransientError:
+        """An object that has been seen is not at once believed to be gone or forbidden."""
+        if isinstance(error, TransientError):
+            return error
+        verdict: StoreError
+        if isinstance(error, NotFound):
+            self._patience.note_answer()
+            if not self.facts.version:
+                raise ShardError("missing", str(error)) from None
+            verdict = StoreError(f"{self.label} vanished while it was being read ({error}). {_LEAVE_UNCHANGED}")
+            return TransientError(str(error), verdict=verdict)
+        verdict = AccessDenied(f"Cannot read {self.label}: {error}.")
+        if not self.facts.version:
+            raise verdict from None
+        return TransientError(str(error), verdict=None if self._renews_credentials else verdict)
 
     def _give_up(self, fault: str, attempts: int) -> FlamingoDataError:
-        return StoreError(
-            f"Cannot read {label_of(self.location)} at byte {self.position:,} after {attempts} attempts: {fault}. "
-            "Check the address and the store, or raise limits.retries or limits.stall_seconds."
-        )
+        where = f"{self.label} at byte {self.position:,}"
+        return StoreError(f"Cannot read {where} after {attempts} attempts: {fault}. {self._patience.advice()}")
 
     def _check_version(self, *version: object) -> None:
         """None stands for a part that the store left out this time."""
-        if any(old != new and None not in (old, new) for old, new in zip(self.facts.version, version)):
+        self._patience.note_answer()
+        known = self.facts.version or version
+        if any(old != new and None not in (old, new) for old, new in zip(known, version)):
             raise changed_error(self.location)
-        self.facts.version = version
-
-
-def back_off(attempt: int) -> float:
-    """Seconds to wait. Jitter keeps thousands of ranks from returning at the same instant."""
-    pause = min(_FIRST_BACK_OFF_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACK_OFF_SECONDS)
-    return pause * random.SystemRandom().uniform(0.75, 1.25)
-
-
-def retries_before_contact(limits: Limits) -> int:
-    """A store that never answered is more likely mistyped than down, so by default it is given up on sooner."""
-    return _RETRIES_BEFORE_FIRST_CONTACT if limits.retries == Limits().retries else limits.retries
+        self.facts.version = tuple(new if old is None else old for old, new in zip(known, version))
 
 
 def changed_error(location: str) -> StoreError:
-    return StoreError(
-        f"{label_of(location)} changed while it was being read. Leave shards unchanged while a job reads them."
-    )
+    return StoreError(f"{label_of(location)} changed while it was being read. {_LEAVE_UNCHANGED}")

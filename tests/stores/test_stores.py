@@ -6,139 +6,34 @@ import gzip
 import json
 import logging
 import os
-import shutil
-import socket
-import ssl
-import subprocess
 import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, closing
-from typing import NamedTuple
+from contextlib import closing
 
 import fsspec
-import huggingface_hub.constants
 import pytest
 
 from flamingo_data import get_data, get_dataset_size
 from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataError, ShardError, StoreError
-from flamingo_data.stores import http
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ObjectFacts, ReadContext
+from tests.stores.kinds import (
+    HASTY,
+    PATIENT,
+    S3,
+    SHARDS,
+    STORES,
+    asks_for_bytes,
+    read_range,
+    with_stores,
+)
 from tests.support import servers
-from tests.support.checksums import checksum_loader, noise_shards, read_epoch, read_keys, shorten_back_off, state_after
+from tests.support.checksums import checksum_loader, noise_shards, read_epoch, read_keys, state_after
 from tests.support.flamingo import clip_processor, make_args
 from tests.support.shards import caption_shards
 from tests.support.streams import frozen
-
-SHARDS = "{000..003}.tar"
-PATIENT = {"retries": 200, "stall_seconds": 0.5}
-HASTY = {"retries": 1}
-S3 = pytest.param("s3", marks=pytest.mark.servers)
-STORES = ["http", S3, "gs", "hf"]
-HF_TOKEN = "hf_madeuptoken"
-
-
-@pytest.fixture(autouse=True)
-def loopback_only(monkeypatch):
-    """Left to themselves, the clients look for credentials and send telemetry."""
-    # These are never undone, because a client's retry can outlive its test.
-    switches = ["AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "GCSFS_NO_TELEMETRY", "DO_NOT_TRACK"]
-    os.environ.update(dict.fromkeys(switches, "true"), GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")  # That is gRPC.
-    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
-    for name in set(os.environ) - set(switches):
-        if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_")) or name.upper().endswith("_PROXY"):
-            monkeypatch.delenv(name)
-    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
-        monkeypatch.setenv(name, os.devnull)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    shorten_back_off(monkeypatch)
-
-    strangers = []
-
-    def guarded(function, host_of):
-        def call(*arguments, **options):
-            if (host := host_of(*arguments)) != servers.LOOPBACK:
-                strangers.append(host)
-                raise OSError(f"{host} is not loopback")
-            return function(*arguments, **options)
-
-        return call
-
-    def address_of(client, address):
-        return address[0] if isinstance(address, tuple) else servers.LOOPBACK
-
-    monkeypatch.setattr(socket, "getaddrinfo", guarded(socket.getaddrinfo, lambda host, *_: host))
-    monkeypatch.setattr(socket.socket, "connect", guarded(socket.socket.connect, address_of))
-    yield
-    assert not strangers
-
-
-class Store(NamedTuple):
-    root: str
-    options: dict
-    #: The server that sends the shards' bytes.
-    server: servers.Server
-    #: What to stop and start for a restart.
-    processes: list
-
-    def read(self, shards=SHARDS, read=read_epoch, **options):
-        return read(f"{self.root}/{shards}", storage_options=self.options, **options)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    noise_shards(tmp_path / "bucket")
-    return tmp_path / "bucket"
-
-
-@pytest.fixture
-def expected(folder):
-    return read_epoch(f"{folder}/{SHARDS}")[0]
-
-
-@pytest.fixture
-def serve():
-    with ExitStack() as stack:
-
-        def start(respond, kind=servers.Server):
-            server = kind(respond)
-            stack.callback(server.stop)
-            return server
-
-        yield start
-
-
-@pytest.fixture
-def web(serve, folder):
-    return serve(servers.files(folder))
-
-
-@pytest.fixture
-def store(request, serve, folder):
-    """`folder` in the kind of store that the test's parameter names."""
-    if request.param == "s3":
-        s3 = serve(folder.parent, servers.S3)
-        proxy = serve(s3.forward)
-        options = {"endpoint_url": proxy.url, "key": servers.S3_KEY, "secret": servers.S3_SECRET}
-        return Store("s3://bucket", options, proxy, [s3, proxy])
-    if request.param == "gs":
-        server = serve(servers.google_storage(folder))
-        return Store("gs://bucket", {"endpoint_url": server.url, "token": "anon", "project": "none"}, server, [server])
-    server = serve(servers.files(folder))
-    if request.param == "hf":
-        hub = serve(servers.hub(folder, HF_TOKEN, cdn=server.url))
-        return Store("hf://datasets/owner/name", {"endpoint": hub.url, "token": HF_TOKEN}, server, [hub, server])
-    return Store(server.url, {}, server, [server])
-
-
-def with_stores(*kinds):
-    return pytest.mark.parametrize("store", kinds, indirect=True)
-
-
-def asks_for_bytes(request):
-    return "Range" in request.headers
 
 
 @with_stores(*STORES)
@@ -254,13 +149,8 @@ def test_an_object_that_changes_while_it_is_read_is_an_error(store, folder, chan
         return "cut" if request.headers.get("Range") == "bytes=0-" else None
 
     store.server.fault = fault
-    with pytest.raises(StoreError, match=r"000\.tar changed while it was being read"):
+    with pytest.raises(StoreError, match=rf"000\.tar {'vanished' if change == 'deleted' else 'changed'} while"):
         store.read("000.tar", read_keys)
-
-
-def read_range(store, facts, offset, size, reading=None):
-    with closing(open_bytes(f"{store.root}/000.tar", reading or ReadContext(), store.options, facts)) as source:
-        return source.size(), source.read(offset, size)
 
 
 @with_stores(*STORES)
@@ -288,7 +178,7 @@ def test_every_range_is_checked_against_the_version_first_seen(store, folder, ke
     shard.unlink()
     if kept:
         shard.write_bytes(data[kept])
-    with pytest.raises(StoreError, match="changed while it was being read"):
+    with pytest.raises(StoreError, match=f"{'changed' if kept else 'vanished'} while it was being read"):
         read_range(store, facts, 5000, 10)
 
 
@@ -438,21 +328,13 @@ def test_redirects_keep_the_range_and_leave_the_password_behind(serve, web, expe
     assert not any("Authorization" in request.headers for request in web.requests)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-def test_https_checks_the_certificate(web, expected, tmp_path, monkeypatch):
-    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    request = f"openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=test -addext subjectAltName=IP:{servers.LOOPBACK}"
-    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
-    web.stop()
-    web.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    web.tls.load_cert_chain(certificate, key)
-    web.start()
-    shards = f"https://{servers.LOOPBACK}:{web.port}/{SHARDS}"
+def test_https_checks_the_certificate(web, expected, certificate, monkeypatch):
+    web.secure(certificate)
+    shards = f"{web.url}/{SHARDS}"
     with pytest.raises(StoreError, match=r"self.signed certificate\. Point SSL_CERT_FILE"):
         read_epoch(shards)
 
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    http._opener.cache_clear()  # A user sets the variable before Python starts.
     web.fail_in_turn(["cut", "abort", "reset"])
     assert read_epoch(shards)[0] == expected
 

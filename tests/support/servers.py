@@ -6,6 +6,7 @@ import http.client
 import json
 import re
 import socket
+import ssl
 import struct
 import subprocess
 import threading
@@ -17,6 +18,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 LOOPBACK = "127.0.0.1"
 S3_KEY, S3_SECRET = "madeupkey", "made/up+secret"
+_PAGE = 3
 
 
 class Request(NamedTuple):
@@ -37,8 +39,8 @@ class Request(NamedTuple):
 class Server:
     """Answers with `respond(request)`, which gives a status, headers and a body.
 
-    `fault(request)` may return a status to answer with instead, "reset" or "silence" for no answer,
-    or "cut", "abort" or "stall" for one that stops in the middle of its body.
+    `fault(request)` may return a status or a whole answer to give instead, "reset" or "silence" for no answer,
+    "cut", "abort" or "stall" for one that stops in the middle of its body, or "trickle" or "trickle headers".
     """
 
     def __init__(self, respond):
@@ -62,6 +64,17 @@ class Server:
         for connection in list(self._server.connections):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
+
+    def secure(self, certificate):
+        self.stop()
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.tls.load_cert_chain(certificate)
+        self.start()
+        self.url = f"https://{LOOPBACK}:{self.port}"
+
+    @property
+    def connections(self):
+        return len(self._server.connections)
 
     def fail_in_turn(self, faults, when=lambda request: True):
         """Give these faults to the next requests that match. Returns the list of those that are still to come."""
@@ -90,17 +103,24 @@ class _Handler(BaseHTTPRequestHandler):
         owner, request = self.server.owner, Request(self.command, self.path, self.headers)
         self.server.connections.add(self.connection)
         owner.requests.append(request)
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = owner.fault(request)
-        if fault not in ("reset", "silence"):
-            status, headers, body = (fault, {}, b"") if isinstance(fault, int) else owner.respond(request)
+        if fault == "trickle headers":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Slow: ")
+            self._trickle(b"z" * 1000)
+        elif fault not in ("reset", "silence"):
+            answer = (fault, {}, b"") if isinstance(fault, int) else fault
+            status, headers, body = answer if isinstance(answer, tuple) else owner.respond(request)
             self.send_response_only(status)
             chunked = "Transfer-Encoding" in headers
             for name, value in (headers if chunked else {"Content-Length": len(body), **headers}).items():
                 self.send_header(name, value)
             self.end_headers()
             body = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body) if chunked else body
-            if self.command != "HEAD":
-                self.wfile.write(body[: len(body) // 2 + 7] if fault else body)
+            if fault == "trickle":
+                self._trickle(body)
+            elif self.command != "HEAD":
+                self.wfile.write(body[: len(body) // 2 + 7] if isinstance(fault, str) else body)
         if fault in ("silence", "stall"):
             self.server.stopped.wait(30)
         if fault in ("reset", "abort"):
@@ -108,7 +128,13 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.close()
         self.close_connection |= isinstance(fault, str)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
+
+    def _trickle(self, data):
+        for index in range(len(data)):
+            if self.server.stopped.wait(0.02):
+                return
+            self.wfile.write(data[index : index + 1])
 
     def log_message(self, *arguments):
         pass
@@ -145,7 +171,12 @@ def google_storage(folder):
 
     def describe(path):
         version = {"etag": _version(path), "generation": str(int(_version(path)[:12], 16))}
-        return {"name": path.name, "size": str(path.stat().st_size), "kind": "storage#object", **version}
+        return {
+            "name": str(path.relative_to(folder)),
+            "size": str(path.stat().st_size),
+            "kind": "storage#object",
+            **version,
+        }
 
     def respond(request):
         name = request.path.partition("/b/bucket/o")[2].lstrip("/")
@@ -157,9 +188,17 @@ def google_storage(folder):
             return status, {**headers, **generation}, body
         if name:
             return _json(describe(Path(folder, name))) if Path(folder, name).is_file() else _json({}, 404)
-        prefix = parse_qs(urlsplit(request.target).query).get("prefix", [""])[0]
-        items = [describe(path) for path in sorted(Path(folder).iterdir()) if path.name.startswith(prefix)]
-        return _json({"kind": "storage#objects", "items": items})
+        query = {name: value for name, (value,) in parse_qs(urlsplit(request.target).query).items()}
+        prefix, start = query.get("prefix", ""), int(query.get("pageToken", 0))
+        names = [str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()]
+        rests = [name[len(prefix) :] for name in names if name.startswith(prefix)]
+        entries = sorted(
+            {prefix + ("".join(rest.partition("/")[:2]) if "delimiter" in query else rest) for rest in rests}
+        )
+        page, more = entries[start : start + _PAGE], start + _PAGE < len(entries)
+        items = [describe(Path(folder, name)) for name in page if not name.endswith("/")]
+        listing = {"kind": "storage#objects", "items": items, "prefixes": [name for name in page if name.endswith("/")]}
+        return _json({**listing, **({"nextPageToken": str(start + _PAGE)} if more else {})})
 
     return respond
 

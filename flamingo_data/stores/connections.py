@@ -1,0 +1,163 @@
+"""HTTP requests over pooled connections, with proxies, redirects and a least rate."""
+
+from __future__ import annotations
+
+import http.client
+import io
+import os
+import ssl
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
+
+from flamingo_data.errors import FlamingoDataError, StoreError
+from flamingo_data.limits import Limits
+from flamingo_data.stores.faults import TransientError, causes, check_open_files
+from flamingo_data.stores.per_process import PerProcess
+from flamingo_data.stores.waiting import Pace
+
+Response = urllib3.BaseHTTPResponse
+
+_MOST_REDIRECTS = 10
+_MOST_HOSTS, _MOST_CONNECTIONS_TO_A_HOST = 6, 32
+_LONGEST_ERROR_BYTES = 16 * 1024
+_URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
+
+_pace: ContextVar[Pace] = ContextVar("pace")
+_managers = PerProcess[urllib3.PoolManager]()
+
+
+def get(url: str, headers: Mapping[str, str], credentials: Mapping[str, str], limits: Limits) -> tuple[Response, str]:
+    """The response, whose body is not read yet, and the URL that gave it.
+
+    `credentials` are headers that follow a redirect within a server, and no other.
+    """
+    url, redirects = quote(url, safe=_URL_PUNCTUATION), 0
+    while True:
+        _pace.set(Pace(limits))
+        response = _manager(*origin_of(url)).urlopen(
+            "GET",
+            url,
+            headers={"User-Agent": "flamingo_data", **headers, **credentials},
+            redirect=False,
+            retries=False,
+            preload_content=False,
+            decode_content=False,
+            timeout=limits.stall_seconds,
+        )
+        target = response.get_redirect_location()
+        following = urljoin(url, quote(target, safe=_URL_PUNCTUATION, encoding="latin-1")) if target else ""
+        if redirects == _MOST_REDIRECTS or not following.startswith(("http://", "https://")):
+            return response, url
+        finish(response)
+        credentials = credentials if origin_of(following) == origin_of(url) else {}
+        url, redirects = following, redirects + 1
+
+
+def origin_of(url: str) -> tuple[str, str]:
+    return urlsplit(url)[:2]
+
+
+def finish(response: Response) -> bytes:
+    """The start of a body that is not the object. Reading a short one to its end saves the connection."""
+    try:
+        return response.read(_LONGEST_ERROR_BYTES)
+    finally:
+        release(response)
+
+
+def release(response: Response) -> None:
+    response.close()
+    response.release_conn()
+
+
+@contextmanager
+def sorting_faults(label: str) -> Iterator[None]:
+    try:
+        yield
+    except FlamingoDataError:
+        raise
+    except (urllib3.exceptions.HTTPError, http.client.HTTPException, OSError, ValueError) as error:
+        check_open_files(error, label)
+        *_, root = causes(error)
+        if isinstance(root, ssl.SSLCertVerificationError):
+            why = f"{root.verify_message}. Point SSL_CERT_FILE at its authority"
+        elif isinstance(error, (ValueError, http.client.InvalidURL)):
+            why = "it is not a valid URL. Check the host, the port and any proxy, and percent-encode a password"
+        else:
+            raise TransientError(str(root) or type(root).__name__) from None
+        raise StoreError(f"Cannot read {label}: {why}.") from None
+
+
+def _manager(scheme: str, host: str) -> urllib3.PoolManager:
+    proxy = _proxy_for(scheme, host)
+    is_secure = scheme == "https" or proxy.startswith("https")
+    key = proxy, is_secure, os.environ.get("SSL_CERT_FILE")
+    return _managers.get(key, lambda: _new_manager(proxy, is_secure))
+
+
+@lru_cache(1024)
+def _proxy_for(scheme: str, host: str) -> str:
+    proxy = "" if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme, "")
+    return proxy if not proxy or "://" in proxy else f"http://{proxy}"
+
+
+def _new_manager(proxy: str, is_secure: bool) -> urllib3.PoolManager:
+    options: dict[str, Any] = {"num_pools": _MOST_HOSTS, "maxsize": _MOST_CONNECTIONS_TO_A_HOST}
+    if is_secure:  # Otherwise each connection would load all certificates again.
+        options["ssl_context"] = ssl.create_default_context()
+    if login := urllib3.util.parse_url(proxy).auth:
+        options["proxy_headers"] = urllib3.make_headers(proxy_basic_auth=unquote(login))
+    manager = urllib3.ProxyManager(proxy, **options) if proxy else urllib3.PoolManager(**options)
+    manager.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
+    return manager
+
+
+class _PacedSocket(io.RawIOBase):
+    """A socket's own timeout starts anew with each byte, so headers or a body could trickle for ever."""
+
+    def __init__(self, socket: Any, pace: Pace) -> None:
+        self._socket, self._pace = socket, pace
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        started = time.monotonic()
+        received: int = self._socket.readinto(buffer)
+        self._pace.note(received, time.monotonic() - started)
+        return received
+
+    def close(self) -> None:
+        self._socket.close()
+        super().close()
+
+
+class _PacedResponse(http.client.HTTPResponse):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.fp = io.BufferedReader(_PacedSocket(self.fp.detach(), _pace.get()))
+
+
+class _Connection(HTTPConnection):
+    response_class = _PacedResponse
+
+
+class _SecureConnection(HTTPSConnection):
+    response_class = _PacedResponse
+
+
+class _Pool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _SecurePool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _SecureConnection

@@ -1,0 +1,112 @@
+"""How long a store is waited for, and the log lines that say so."""
+
+from __future__ import annotations
+
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Hashable
+
+from flamingo_data.limits import Limits
+from flamingo_data.stores.faults import Busy, TransientError
+from flamingo_data.stores.locations import redact
+
+logger = logging.getLogger("flamingo_data")
+
+_FIRST_BACK_OFF_SECONDS = 0.25
+_LONGEST_BACK_OFF_SECONDS = 20.0
+_RETRIES_BEFORE_FIRST_ANSWER = 4
+_SECONDS_BETWEEN_WARNINGS = 30
+_DEFAULT_RETRIES = Limits.model_fields["retries"].default
+
+#: A store that never answered is more likely mistyped than down. Workers start with their trainer's set.
+answered_stores: set[Hashable] = set()
+_last_warnings: dict[Hashable, float] = {}
+
+
+class Pace:
+    """Holds a transfer to the least rate. Only the time spent waiting for bytes counts."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._bytes, self._seconds = limits, 0, 0.0
+
+    def note(self, received: int, seconds: float) -> None:
+        self._bytes += received
+        self._seconds += seconds
+        if self._seconds < self._limits.stall_seconds:
+            return
+        received, seconds, self._bytes, self._seconds = self._bytes, self._seconds, 0, 0.0
+        if not received:
+            raise TransientError(f"no answer for {self._limits.stall_seconds:g} s")
+        if received < self._limits.least_bytes_per_second * seconds:
+            raise TransientError(f"only {received:,} bytes came in {seconds:.3g} s (limits.least_bytes_per_second)")
+
+
+class Patience:
+    """Follows one reader through its faults. Progress at the least rate ends an outage."""
+
+    def __init__(self, store: Hashable, label: str, limits: Limits, most_retries: int | None = None) -> None:
+        self._store, self._label, self._limits, self._most_retries = store, label, limits, most_retries
+        #: That failed in this outage, and the seconds that it has lasted.
+        self.attempts, self._lost_seconds = 0, 0.0
+        self._bytes, self._seconds, self._doubts = 0, 0.0, 0
+
+    def note_answer(self) -> None:
+        answered_stores.add(self._store)
+
+    def note_progress(self, received: int, seconds: float) -> None:
+        self._bytes += received
+        self._seconds += seconds
+
+    def wait(self, fault: TransientError, seconds: float, cancelled: threading.Event) -> bool:
+        """Pause after an attempt that took `seconds` to fail. False if it is time to give up."""
+        if isinstance(fault, Busy):
+            self.note_answer()
+        spent = self._seconds + seconds
+        if self._bytes and self._bytes >= self._limits.least_bytes_per_second * max(spent, 1):
+            self.attempts, self._lost_seconds, self._doubts, spent = 0, 0.0, 0, seconds
+        self._bytes, self._seconds = 0, 0.0
+        self.attempts += 1
+        self._doubts += fault.verdict is not None
+        self._lost_seconds += spent
+        retries, seconds_left = self._retries(), self._limits.outage_seconds - self._lost_seconds
+        is_over = seconds_left <= 0 if retries is None else self.attempts > retries
+        if is_over or self._doubts > self._limits.retries or cancelled.is_set():
+            return False
+        pause = max(_back_off(self.attempts - 1), _jittered(fault.retry_after, 1, 1.1))
+        pause = min(pause, seconds_left if retries is None else self._limits.outage_seconds)
+        self._warn(fault, pause, f"{seconds_left:,.0f} s" if retries is None else f"attempt {retries + 1}")
+        self._lost_seconds += pause
+        return not cancelled.wait(pause)
+
+    def advice(self) -> str:
+        if self._store not in answered_stores:
+            return "Check the address, the credentials and the store, or raise limits.retries or limits.stall_seconds."
+        limit = "outage_seconds" if self._retries() is None else "retries"
+        return f"It was waited for {self._lost_seconds:,.0f} s. Check the store, or raise limits.{limit}."
+
+    def _retries(self) -> int | None:
+        """None if time ends the wait, and not a count."""
+        if self._most_retries is not None:
+            return self._most_retries
+        if self._limits.retries != _DEFAULT_RETRIES:
+            return self._limits.retries
+        return None if self._store in answered_stores else _RETRIES_BEFORE_FIRST_ANSWER
+
+    def _warn(self, fault: TransientError, pause: float, end: str) -> None:
+        now, kind = time.monotonic(), (self._store, pause > _SECONDS_BETWEEN_WARNINGS)
+        if now - _last_warnings.get(kind, -math.inf) >= _SECONDS_BETWEEN_WARNINGS:
+            _last_warnings[kind] = now
+            text = "Waiting for %s: %s. Attempt %d follows in %.1f s; giving up after %s."
+            logger.warning(text, self._label, redact(str(fault)), self.attempts + 1, pause, end)
+
+
+def _back_off(attempt: int) -> float:
+    return _jittered(min(_FIRST_BACK_OFF_SECONDS * 2 ** min(attempt, 16), _LONGEST_BACK_OFF_SECONDS), 0.75, 1.25)
+
+
+def _jittered(seconds: float, least: float, most: float) -> float:
+    """Keeps thousands of ranks from returning at the same instant."""
+    return seconds * random.SystemRandom().uniform(least, most)
