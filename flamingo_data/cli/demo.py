@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from flamingo_data.media.pixels import pixel_path
     from flamingo_data.tools.demo import write_demo_data
 
     place = nullcontext(args.output) if args.output else tempfile.TemporaryDirectory(prefix="flamingo-demo-")
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         paths = write_demo_data(folder)
         advance(1)
         streams = _stream_both(paths.laion, paths.mmc4, paths.tokenizer, args.start_method, advance)
-    result = {"paths": paths._asdict() if args.output else None, **streams}
+    result = {"paths": paths._asdict() if args.output else None, "pixel_path": pixel_path(), **streams}
     show_result(args, result, "\n".join(_lines(result)))
     return 0
 
@@ -103,6 +104,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
         for label, fact in facts.items():
             yield textwrap.fill(fact, _LINE_WIDTH, initial_indent=f"  {label:9}", subsequent_indent=" " * 11)
         yield ""
+    yield f"Images were decoded and resized by {result['pixel_path']}."
     yield "Some samples are spoilt on purpose. Each was skipped and counted whenever its shard came round."
     if paths := result["paths"]:
         yield f"The data is in {paths['laion']}, {paths['mmc4']} and {paths['tokenizer']}."

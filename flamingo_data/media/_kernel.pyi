@@ -1,15 +1,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-def resize(
-    pixels: Any,
-    size: Sequence[int],
-    resized: Sequence[int],
-    crop: Sequence[int],
-    filter: int,
-    flip: bool,
-    out: Any,
-    /,
-) -> None: ...
+#: The box, the size, the crop, the filter's number and the flip.
+_View = tuple[Sequence[int], Sequence[int], Sequence[int], int, bool]
+
+def resize_array(pixels: Any, view: _View, out: Any, /) -> None: ...
+def resize_jpegs(*data_size_view_out: tuple[Any, Sequence[int], _View, Any]) -> list[bool]: ...
 def normalize(images: list[Any], scale: Sequence[float], offset: Sequence[float], out: Any, /) -> None: ...
 def use_simd(wanted: bool, /) -> bool: ...
+def instructions() -> str | None: ...

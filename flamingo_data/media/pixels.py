@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple, get_args
 
 import numpy as np
@@ -28,6 +28,10 @@ class Crop(NamedTuple):
     height: int
     width: int
 
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.top + self.height), slice(self.left, self.left + self.width)
+
 
 class View(NamedTuple):
     """What is made of an image: `box` of it is resized to `size`, and `crop` of that is kept and flipped."""
@@ -39,10 +43,28 @@ class View(NamedTuple):
     flip: bool = False
     upside_down: bool = False
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return 3, self.crop.height, self.crop.width
+
+    def for_kernel(self) -> tuple[Crop, tuple[int, int], Crop, int, bool]:
+        return self.box, self.size, self.crop, FILTERS.index(self.filter), self.flip
+
     def of(self, pixels: Pixels) -> Pixels:
-        """From (H, W, 3) to (3, h, w)."""
-        out = resize(pixels, self.size, self.crop, box=self.box, filter=self.filter, flip=self.flip)
+        """From (H, W, 3), in any order in memory, to (3, h, w)."""
+        if kernel is None:
+            out = _in_torch(pixels, self)
+        else:
+            kernel.resize_array(pixels, self.for_kernel(), out := np.empty(self.shape, np.uint8))
         return out[:, ::-1].copy() if self.upside_down else out
+
+
+def pixel_path() -> str:
+    """What decodes and resizes on this machine, in words."""
+    if kernel is None:
+        return "libjpeg-turbo and torch, which is slower: install a C compiler, and then this package again"
+    instructions = kernel.instructions()
+    return f"the C kernel, with {instructions}" if instructions else "the C kernel, without AVX2 or NEON"
 
 
 def resize(
@@ -56,22 +78,20 @@ def resize(
     cubic: bool = True,
 ) -> Pixels:
     """Resize `box` of (H, W, 3) pixels to `size` with antialiasing, crop the result, and return it as (3, h, w)."""
-    filter = filter if cubic else "bilinear"
-    if box:
-        pixels = pixels[box.top : box.top + box.height, box.left : box.left + box.width]
-    top, left, height, width = crop = crop or Crop(0, 0, *size)
-    if kernel is not None:
-        out = np.empty((3, height, width), np.uint8)
-        kernel.resize(np.ascontiguousarray(pixels), pixels.shape[:2], size, crop, FILTERS.index(filter), flip, out)
-        return out
-    if filter == "lanczos":
-        image = torch.from_numpy(_lanczos(_lanczos(pixels.swapaxes(0, 1), size[1]).swapaxes(0, 1), size[0]))
+    box, crop = box or Crop(0, 0, *pixels.shape[:2]), crop or Crop(0, 0, *size)
+    return View(box, size, crop, filter if cubic else "bilinear", flip).of(pixels)
+
+
+def _in_torch(pixels: Pixels, view: View) -> Pixels:
+    pixels, (height, width) = pixels[view.box.slices], view.size
+    if view.filter == "lanczos":
+        image = torch.from_numpy(_lanczos(_lanczos(pixels.swapaxes(0, 1), width).swapaxes(0, 1), height))
         image = image.permute(2, 0, 1)
     else:
         image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
-        image = torch.nn.functional.interpolate(image, size, mode=filter, antialias=True)[0]
-    image = image[:, top : top + height, left : left + width]
-    return (image.flip(-1) if flip else image).contiguous().numpy()
+        image = torch.nn.functional.interpolate(image, view.size, mode=view.filter, antialias=True)[0]
+    image = image[(slice(None), *view.crop.slices)]
+    return (image.flip(-1) if view.flip else image).contiguous().numpy()
 
 
 def _lanczos(pixels: Pixels, count: int) -> Pixels:
@@ -104,7 +124,7 @@ class Normalization:
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         """Normalise uint8 (..., 3, H, W) on whatever device it is on."""
-        scale, offset = torch.tensor(self._scale_and_offset, dtype=torch.float32, device=images.device)[..., None, None]
+        scale, offset = _on_device(self, images.device)
         return images.to(torch.float32, copy=True).mul_(scale).add_(offset)
 
     def fill(self, out: torch.Tensor, images: Sequence[Pixels | None]) -> None:
@@ -118,3 +138,9 @@ class Normalization:
                 slot.fill(0)
             else:
                 np.add(np.multiply(image, scale, out=slot), offset, out=slot)
+
+
+@lru_cache(maxsize=64)
+def _on_device(normalization: Normalization, device: torch.device) -> torch.Tensor:
+    """Kept, because a copy from the host waits for all that the device has yet to do."""
+    return torch.tensor(normalization._scale_and_offset, dtype=torch.float32, device=device)[..., None, None]

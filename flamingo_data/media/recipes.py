@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -53,6 +54,13 @@ class Recipe:
     @property
     def is_random(self) -> bool:
         return bool(self.region or self.random_crop or any(self.flips))
+
+    @property
+    def needed_side(self) -> int:
+        """The most pixels that the whole image's short side is resized to, or 0 if none of them may be lost."""
+        if isinstance(self.region, RandomPlace):
+            return 0
+        return math.ceil(np.max(self.size) / math.sqrt(max(self.region.scale[0], 1e-6) if self.region else 1))
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         """As an image processor of its own: (3, H, W)."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, Callable, Optional
 
@@ -18,8 +17,11 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.crops import RandomPlace
-from flamingo_data.media.decoding import Bytes, Pixels, decode_sized, plain_jpeg_size
-from flamingo_data.media.pixels import Crop, Normalization, View
+from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_reduced, decode_sized, plain_jpeg_size
+from flamingo_data.media.jpeg import PlannedJpeg, view_of
+from flamingo_data.media.jpeg import checking_only as checking_only
+from flamingo_data.media.jpeg import is_checking as is_checking
+from flamingo_data.media.pixels import Normalization, pixel_path
 from flamingo_data.media.recipes import Recipe, is_from_transformers, pinned, recognise
 from flamingo_data.media.seeding import DrawingFrom, is_random, seeded_generators
 from flamingo_data.randomness import permutation
@@ -33,19 +35,6 @@ Slots = Sequence[Optional[Processed]]
 _MOST_GREY_LEVELS_APART = 2.01
 # Larger and smaller than the usual sizes, with odd margins on either side.
 _PROBE_SIZES = ((251, 340), (398, 263), (97, 120), (240, 243))
-
-_checking = ContextVar("checking", default=False)
-is_checking = _checking.get
-
-
-@contextmanager
-def checking_only() -> Iterator[None]:
-    """For batches that nobody will see: on this thread, fused images are judged as ever, but come out black."""
-    token = _checking.set(True)
-    try:
-        yield
-    finally:
-        _checking.reset(token)
 
 
 class ImageTransform:
@@ -62,6 +51,8 @@ class ImageTransform:
                 f"{'uint8_images' if uint8 else 'fast_decode'} needs an image processor that only resizes, "
                 "crops, flips and normalises, such as open_clip's. Use one of that kind, or turn the option off."
             )
+        if self.recipe:
+            logger.info("Images are decoded and resized by %s.", pixel_path())
         # Twice the target leaves the antialiasing filter something to work on.
         self.least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
         #: Whether the processor draws from the process's generators, so that only one thread at a time can call it.
@@ -80,33 +71,26 @@ class ImageTransform:
         return self.plan(data, limits, flip)()
 
     def plan(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
-        """`load` in two steps: reading the header, and then the work on pixels."""
-        size = plain_jpeg_size(data, limits)
-        if self.recipe and size:
-            return partial(self._load_plain, data, size, limits, self.recipe.view(*size, flip))
-        return lambda: self.apply(decode_sized(data, size, limits, 0).pixels, flip)
-
-    def _load_plain(self, data: Bytes, size: tuple[int, int], limits: Limits, view: View) -> Processed:
-        # A small box of the image needs more of its resolution.
-        least_side = -(-self.least_side * min(size) // min(view.box[2:]))
-        pixels = decode_sized(data, size, limits, 1 if is_checking() else least_side).pixels
-        return self._finished(pixels, view._replace(box=_scaled(view.box, size, pixels.shape)))
+        """`load` in two steps: reading the header, and then the work on pixels, which `decode_together` speeds up."""
+        size, recipe = plain_jpeg_size(data, limits), self.recipe
+        if not recipe:
+            return lambda: self.apply(decode_sized(data, size, limits, 0).pixels, flip)
+        if size:
+            return PlannedJpeg(data, size, limits, recipe.view(*size, flip), self.least_side)
+        return lambda: _fused(recipe, decode_reduced(data, limits, recipe.needed_side), flip)
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""
-        return self._finished(pixels, self.recipe and self.recipe.view(len(pixels), pixels.shape[1], flip), flip)
+        if self.recipe:
+            return _fused(self.recipe, Decoded(pixels, *pixels.shape[:2]), flip)
+        # The image is flipped and not the result, which may be tiles.
+        with seeded_generators() if self.takes_turns else nullcontext():
+            return np.ascontiguousarray(_call(self._processor, pixels[:, ::-1] if flip else pixels))
 
     def probe(self, pixels: Pixels) -> Processed:
         """`apply`, for an image that belongs to no sample."""
         with DrawingFrom():
             return self.apply(pixels)
-
-    def _finished(self, pixels: Pixels, view: View | None, flip: bool = False) -> Processed:
-        if view:
-            return np.zeros((3, *view.crop[2:]), np.uint8) if is_checking() else view.of(pixels)
-        # The image is flipped and not the result, which may be tiles.
-        with seeded_generators() if self.takes_turns else nullcontext():
-            return np.ascontiguousarray(_call(self._processor, pixels[:, ::-1] if flip else pixels))
 
     def batch(self, slots: Slots, leading_shape: Sequence[int] = ()) -> Deferred:
         """Images as one (N, 3, H, W) or (*leading_shape, 3, H, W) tensor. Zeros fill each None, and pad the smaller."""
@@ -119,10 +103,8 @@ class ImageTransform:
         return deferred.function(BufferPool(), *deferred.arguments)
 
 
-def _scaled(box: Crop, size: tuple[int, int], reduced: tuple[int, ...]) -> Crop:
-    """Where `box` lies in the image when that is decoded at a reduced size."""
-    top, left, height, width = (value * reduced[axis % 2] // size[axis % 2] for axis, value in enumerate(box))
-    return Crop(top, left, height, width)
+def _fused(recipe: Recipe, image: Decoded, flip: bool) -> Processed:
+    return view_of(image, recipe.view(image.height, image.width, flip))
 
 
 def _stack(

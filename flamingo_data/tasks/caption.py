@@ -13,6 +13,7 @@ from flamingo_data.media.transform import Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.images import finish_together
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask, at_least
 from flamingo_data.text.labels import IGNORED
 from flamingo_data.text.parsing import parse_text
@@ -32,7 +33,8 @@ class CaptionTask(TokenTask):
 
     def prepare(self, sample: Sample) -> Example:
         ids = self.encoder.encode(self._text(sample), self.max_tokens)
-        return _with_image(self._settled(sample, ids))
+        example, load = self._settled(sample, ids)
+        return _with_image(example, load())
 
     def prepare_all(self, samples: list[Sample]) -> list[Any]:
         """Step by step for the whole job. Python that runs between two decodes finds cold caches, and holds the GIL."""
@@ -42,10 +44,7 @@ class CaptionTask(TokenTask):
         usable = [index for index, text in enumerate(results) if isinstance(text, str)]
         for index, ids in zip(usable, self.encoder.encode_all([results[index] for index in usable], self.max_tokens)):
             results[index] = attempt(partial(self._settled, samples[index]), ids, samples[index])
-        return [
-            result if isinstance(result, Exception) else attempt(_with_image, result, sample)
-            for result, sample in zip(results, samples)
-        ]
+        return finish_together(results, samples, _with_image)
 
     def _text(self, sample: Sample) -> str:
         return self.format.caption(read_caption(sample, self.encoder.clean))
@@ -83,7 +82,6 @@ def advice_on_pairs(skipped: Mapping[str, int]) -> str:
     return ""
 
 
-def _with_image(settled: _Settled) -> Example:
-    example, load = settled
-    example.images.append(load())
+def _with_image(example: Example, image: Processed) -> Example:
+    example.images.append(image)
     return example

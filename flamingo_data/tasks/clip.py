@@ -6,7 +6,7 @@ import copy
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Optional
+from typing import Annotated, Any, Callable, Optional
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,10 @@ from flamingo_data.media.crops import RandomArea
 from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.seeding import Seeded, is_random
 from flamingo_data.media.transform import ImageTransform, Processed
-from flamingo_data.task import Sample
+from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.caption import advice_on_pairs, read_caption
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.images import ImageTask
+from flamingo_data.tasks.images import ImageTask, finish_together
 from flamingo_data.tasks.tokens import at_least, pad
 from flamingo_data.text.encoder import TextEncoder
 
@@ -31,6 +31,8 @@ _LONGEST_STATED_LENGTH = 8192  # transformers says 1e30 when it does not know.
 _MOST_CHARACTERS_PER_TOKEN = 50
 
 _Range = Annotated[list[Probability], Field(min_length=2, max_length=2)]
+_Text = tuple[str, Any]  # A key and ids.
+_Example = tuple[_Text, Processed]
 
 
 class ClipTask(ImageTask):
@@ -54,13 +56,24 @@ class ClipTask(ImageTask):
         self.transform = context.transform
         self._training_transform = _with_random_crop(context, *crop_scale) if crop_scale else self.transform
 
-    def prepare(self, sample: Sample) -> tuple[str, Any, Processed]:
+    def prepare(self, sample: Sample) -> _Example:
+        text, load = self._settled(sample)
+        return text, load()
+
+    def prepare_all(self, samples: list[Sample]) -> list[Any]:
+        if type(self).prepare is not ClipTask.prepare:
+            return super().prepare_all(samples)
+        results = [attempt(self._settled, sample, sample) for sample in samples]
+        return finish_together(results, samples, lambda text, image: (text, image))
+
+    def _settled(self, sample: Sample) -> tuple[_Text, Callable[[], Processed]]:
         ids, image = self.text.encode(read_caption(sample, self.text.clean)), sample.member(IMAGE_SUFFIXES, "no_image")
         transform = self._training_transform if sample.training else self.transform
-        return sample.key, ids, transform.load(image, sample.limits, sample.chance(self.flip_probability, "flip"))
+        return (sample.key, ids), transform.plan(image, sample.limits, sample.chance(self.flip_probability, "flip"))
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
-        keys, ids, images = zip(*examples)
+        texts, images = zip(*examples)
+        keys, ids = zip(*texts)
         return {"images": self.transform.batch(images), **self.text.batch(ids), "keys": list(keys)}
 
     def options(self) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from torch.utils.data import default_collate
 
 from flamingo_data.errors import BadSample
 from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.media.jpeg import decode_together
 from flamingo_data.media.transform import ImageTransform, Processed
-from flamingo_data.task import Sample, Task
+from flamingo_data.task import Sample, Task, attempt
 
 T = TypeVar("T")
 
@@ -36,6 +37,15 @@ class ImageTask(Task):
             raise TypeError("an ImageTask needs its own collate, unless its examples are dicts with the key 'image'")
         rest = [{name: value for name, value in example.items() if name != "image"} for example in examples]
         return {"image": self.transform.batch([example["image"] for example in examples]), **default_collate(rest)}
+
+
+def finish_together(results: list[Any], samples: list[Sample], finish: Callable[[Any, Processed], Any]) -> list[Any]:
+    """Load a job's images in one go. Each result is an exception, or `finish`'s first argument and an image's plan."""
+    decode_together(result[1] for result in results if not isinstance(result, Exception))
+    return [
+        result if isinstance(result, Exception) else attempt(lambda pair: finish(pair[0], pair[1]()), result, sample)
+        for result, sample in zip(results, samples)
+    ]
 
 
 def image_suffixes(sample: Sample) -> list[str]:

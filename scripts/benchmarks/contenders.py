@@ -1,6 +1,6 @@
 """The loaders that are compared. Each gives an endless stream of batches whose first item holds the images.
 
-All but the last read, shuffle, decode, resize with bicubic antialiasing, crop, flip, normalise and tokenise.
+All but TurboLoader and the last read, shuffle, decode, resize with bicubic antialiasing, crop, flip, normalise and tokenise.
 """
 
 from __future__ import annotations
@@ -31,6 +31,8 @@ CONTENDERS = {
     "webdataset": Contender("peer_loaders:tuned_webdataset"),
     "energon": Contender("peer_loaders:energon", paths=("energon",)),
     "dali": Contender("peer_loaders:dali", paths=("dali",)),
+    "spdl": Contender("native_peers:spdl", paths=("spdl",)),
+    "turboloader": Contender("native_peers:turboloader", paths=("turboloader",)),
     "flamingo_data": Contender("own_loaders:default", _BOTH),
     "fast_decode": Contender("own_loaders:fast_decode", _BOTH),
     "decode-only": Contender("own_loaders:decode_only", _BOTH),

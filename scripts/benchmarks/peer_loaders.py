@@ -20,8 +20,8 @@ from benchmarks.setting import SIDE, DataSet, Setting, load_tokenizer, processor
 from flamingo_data.media.recipes import CLIP_MEAN, CLIP_STD, Recipe
 
 _SHUFFLE = 500  # A smaller buffer than ours, which can only help them.
-_SCALE = 1 / (255 * torch.tensor(CLIP_STD))[:, None, None]
-_OFFSET = -(torch.tensor(CLIP_MEAN) / torch.tensor(CLIP_STD))[:, None, None]
+SCALE = 1 / (255 * torch.tensor(CLIP_STD))[:, None, None]
+OFFSET = -(torch.tensor(CLIP_MEAN) / torch.tensor(CLIP_STD))[:, None, None]
 
 
 def open_flamingo(setting: Setting, data: DataSet) -> Iterator[Any]:
@@ -39,7 +39,7 @@ def open_flamingo(setting: Setting, data: DataSet) -> Iterator[Any]:
     yield from get_data().dataloader
 
 
-def _transform(jpeg: bytes) -> torch.Tensor:
+def transform(jpeg: bytes) -> torch.Tensor:
     """libjpeg-turbo, then torch's vectorised uint8 resize. The result is (H, W, 3) bytes."""
     image = torch.from_numpy(simplejpeg.decode_jpeg(jpeg))
     size, (top, left, _, _) = Recipe().geometry(*image.shape[:2])
@@ -64,7 +64,7 @@ def _normalised(batches: Any) -> Iterator[Any]:
     """Workers send bytes, because floats are slow to share. One float buffer is reused, because fresh ones are too."""
     out = torch.empty(0)
     for images, text in batches:
-        yield out.resize_(images.shape).copy_(images).mul_(_SCALE).add_(_OFFSET), text
+        yield out.resize_(images.shape).copy_(images).mul_(SCALE).add_(OFFSET), text
 
 
 def tuned_webdataset(setting: Setting, data: DataSet) -> Iterator[Any]:
@@ -75,7 +75,7 @@ def tuned_webdataset(setting: Setting, data: DataSet) -> Iterator[Any]:
         wds.ResampledShards(data.shards),
         wds.tarfile_to_samples(),
         wds.shuffle(_SHUFFLE, initial=_SHUFFLE),
-        wds.map(lambda sample: (_transform(sample["jpg"]), sample["txt"].decode()), wds.ignore_and_continue),
+        wds.map(lambda sample: (transform(sample["jpg"]), sample["txt"].decode()), wds.ignore_and_continue),
         wds.batched(data.batch_size, collation_fn=functools.partial(_collate, setting)),
     )
     yield from _normalised(wds.WebLoader(pipeline, batch_size=None, num_workers=setting.workers))
@@ -99,7 +99,7 @@ def energon(setting: Setting, data: DataSet) -> Iterator[Any]:
     @energon.stateless  # type: ignore[untyped-decorator]
     def cook(sample: dict[str, Any]) -> Any:
         try:
-            image, caption = _transform(sample["jpg"]), sample["txt"].decode()
+            image, caption = transform(sample["jpg"]), sample["txt"].decode()
         except (KeyError, ValueError):
             raise energon.SkipSample from None
         return energon.CaptioningSample(**energon.basic_sample_keys(sample), image=image, caption=caption)

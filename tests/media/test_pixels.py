@@ -87,7 +87,7 @@ def test_any_other_processor_is_called_as_it_is(processor, workers, tokenizer, t
     ("processor", "options", "message"),
     [
         (transforms.Resize(8), {}, "ToTensor"),
-        (3, {}, "image_processor must be"),
+        (object(), {}, "image_processor must be"),
         (np.array, {}, "channels, height, width"),
         (transforms.Normalize(MEAN, STD), {}, "fails on an RGB PIL image"),
         (transforms.PILToTensor(), {"uint8_images": True}, "uint8_images needs"),

@@ -1,0 +1,41 @@
+/* The kernel without Python. Functions that return an int return 0 if they gave up. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+#define CHANNELS 3
+
+enum Filter { BILINEAR, BICUBIC, LANCZOS };
+typedef struct { int top, left, height, width; } Box;
+
+/* `box` of an image is resized to `height` by `width`, and `crop` of that is kept. */
+typedef struct {
+    Box box;
+    int height, width;
+    Box crop;
+    int filter, flip;
+} View;
+
+/* Write `count` pixels of a row to three planes that are `stride` apart. Each has a vector's room on either side. */
+typedef void ReadRow(const void *image, int y, int x, int count, uint8_t *planes, ptrdiff_t stride);
+
+/* Pixels in memory, with the bytes from one row, pixel and channel to the next. */
+typedef struct {
+    const uint8_t *data;
+    ptrdiff_t row, pixel, channel;
+} Array;
+
+/* Whether to use AVX2 or NEON. Only set it where HAS_SIMD() holds. */
+extern int uses_simd;
+
+/* resize.c. `out` is (CHANNELS, crop.height, crop.width). */
+ReadRow read_array;
+int view_fits(const View *view, int height, int width);
+Box pixels_needed(const View *view);
+int resize(ReadRow *read, const void *image, const View *view, uint8_t *out);
+
+/* jpeg.c. It gives up on all but a flawless baseline JPEG of this size. */
+int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, uint8_t *out);
+
+/* normalize.c. Without `in`, it writes zeros. */
+void normalize(const uint8_t *in, float *out, ptrdiff_t count, float scale, float offset);

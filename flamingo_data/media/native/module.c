@@ -1,0 +1,133 @@
+/* The kernel's Python functions, which _kernel.pyi describes. None of them holds the GIL while it works. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernel.h"
+#include "simd.h"
+
+#define BOX_FIELDS(box) &(box).top, &(box).left, &(box).height, &(box).width
+#define VIEW_FORMAT "((iiii)(ii)(iiii)ip)"
+#define VIEW_FIELDS(view) BOX_FIELDS((view).box), &(view).height, &(view).width, BOX_FIELDS((view).crop), &(view).filter, &(view).flip
+
+static int check_sizes(const View *view, int height, int width, const Py_buffer *out) {
+    if (view_fits(view, height, width) && (uint64_t)out->len == (uint64_t)view->crop.height * view->crop.width * CHANNELS) return 1;
+    return PyErr_SetString(PyExc_ValueError, "the sizes do not fit the buffers"), 0;
+}
+
+static PyObject *py_resize(PyObject *module, PyObject *args) {
+    PyObject *pixels;
+    Py_buffer in = {0}, out;
+    View view;
+    if (!PyArg_ParseTuple(args, "O" VIEW_FORMAT "w*", &pixels, VIEW_FIELDS(view), &out)) return NULL;
+    if (PyObject_GetBuffer(pixels, &in, PyBUF_STRIDES) == 0) {
+        if (in.ndim != 3 || in.itemsize != 1 || in.shape[2] != CHANNELS || MAX(in.shape[0], in.shape[1]) > INT_MAX) {
+            PyErr_SetString(PyExc_ValueError, "pixels must be bytes of the shape (height, width, 3)");
+        } else if (check_sizes(&view, in.shape[0], in.shape[1], &out)) {
+            int done;
+            Py_BEGIN_ALLOW_THREADS
+            done = resize(read_array, &(Array){in.buf, in.strides[0], in.strides[1], in.strides[2]}, &view, out.buf);
+            Py_END_ALLOW_THREADS
+            if (!done) PyErr_NoMemory();
+        }
+    }
+    PyBuffer_Release(&in), PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : (Py_INCREF(Py_None), Py_None);
+}
+
+typedef struct {
+    Py_buffer data, out;
+    View view;
+    int height, width, done;
+} Job;
+
+static PyObject *py_resize_jpegs(PyObject *module, PyObject *args) {
+    const Py_ssize_t count = PyTuple_GET_SIZE(args);
+    Job *jobs = calloc(count + 1, sizeof(Job));
+    if (!jobs) return PyErr_NoMemory();
+    for (Job *job = jobs; job < jobs + count && !PyErr_Occurred(); job++) {
+        PyObject *fields = PyTuple_GET_ITEM(args, job - jobs);
+        if (PyArg_ParseTuple(fields, "y*(ii)" VIEW_FORMAT "w*", &job->data, &job->height, &job->width, VIEW_FIELDS(job->view), &job->out))
+            check_sizes(&job->view, job->height, job->width, &job->out);
+    }
+    PyObject *results = PyErr_Occurred() ? NULL : PyList_New(count);
+    if (results) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Job *job = jobs; job < jobs + count; job++)
+            job->done = resize_jpeg(job->data.buf, job->data.len, job->height, job->width, &job->view, job->out.buf);
+        Py_END_ALLOW_THREADS
+    }
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (results) PyList_SET_ITEM(results, i, PyBool_FromLong(jobs[i].done));
+        PyBuffer_Release(&jobs[i].data), PyBuffer_Release(&jobs[i].out);
+    }
+    return free(jobs), results;
+}
+
+static PyObject *py_normalize(PyObject *module, PyObject *args) {
+    PyObject *images;
+    Py_buffer out;
+    float scale[CHANNELS], offset[CHANNELS];
+    if (!PyArg_ParseTuple(args, "O!(fff)(fff)w*", &PyList_Type, &images, scale, scale + 1, scale + 2, offset, offset + 1,
+                          offset + 2, &out))
+        return NULL;
+    const Py_ssize_t count = PyList_GET_SIZE(images), plane = out.len / sizeof(float) / CHANNELS / Py_MAX(count, 1);
+    Py_buffer *inputs = calloc(count + 1, sizeof(Py_buffer));
+    if (!inputs) return PyBuffer_Release(&out), PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        PyObject *image = PyList_GET_ITEM(images, i);
+        if (image != Py_None && PyObject_GetBuffer(image, inputs + i, PyBUF_SIMPLE) == 0 && inputs[i].len != CHANNELS * plane)
+            PyErr_SetString(PyExc_ValueError, "an image does not fit its slot");
+    }
+    if (!PyErr_Occurred()) {
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t i = 0; i < count; i++) {
+            const uint8_t *image = inputs[i].buf;
+            for (int c = 0; c < CHANNELS; c++)
+                normalize(image ? image + c * plane : NULL, (float *)out.buf + (i * CHANNELS + c) * plane, plane, scale[c], offset[c]);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    for (Py_ssize_t i = 0; i < count; i++) PyBuffer_Release(inputs + i);
+    free(inputs), PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : (Py_INCREF(Py_None), Py_None);
+}
+
+static PyObject *py_use_simd(PyObject *module, PyObject *wanted) {
+    return PyBool_FromLong(uses_simd = wanted == Py_True && HAS_SIMD());
+}
+
+static PyObject *py_instructions(PyObject *module, PyObject *unused) {
+#ifdef SIMD_NAME
+    if (uses_simd) return PyUnicode_FromString(SIMD_NAME);
+#endif
+    Py_RETURN_NONE;
+}
+
+/*OLD*/
+static PyObject *old_resize(PyObject *module, PyObject *args) {
+    Py_buffer in, out; View v = {{0}};
+    if (!PyArg_ParseTuple(args, "y*(ii)(ii)(iiii)ipw*", &in, &v.box.height, &v.box.width, &v.height, &v.width, BOX_FIELDS(v.crop), &v.filter, &v.flip, &out)) return NULL;
+    if (check_sizes(&v, v.box.height, v.box.width, &out)) {
+        Py_BEGIN_ALLOW_THREADS
+        resize(read_array, &(Array){in.buf, v.box.width * 3, 3, 1}, &v, out.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&in), PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : (Py_INCREF(Py_None), Py_None);
+}
+/*END*/
+static PyMethodDef methods[] = {
+    {"resize", old_resize, METH_VARARGS}, /*OLD*/
+    {"resize_array", py_resize, METH_VARARGS},
+    {"resize_jpegs", py_resize_jpegs, METH_VARARGS},
+    {"normalize", py_normalize, METH_VARARGS},
+    {"use_simd", py_use_simd, METH_O},
+    {"instructions", py_instructions, METH_NOARGS},
+    {NULL},
+};
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};
+
+__attribute__((visibility("default"))) PyMODINIT_FUNC PyInit__kernel(void) {
+    uses_simd = HAS_SIMD();
+    return PyModule_Create(&definition);
+}

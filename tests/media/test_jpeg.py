@@ -1,0 +1,63 @@
+"""The kernel's JPEG reader against libjpeg-turbo."""
+
+import numpy as np
+import pytest
+import simplejpeg
+
+from flamingo_data.errors import BadSample
+from flamingo_data.limits import Limits
+from flamingo_data.media import pixels
+from flamingo_data.media.jpeg import decode_together
+from flamingo_data.media.recipes import Recipe
+from flamingo_data.media.transform import ImageTransform
+from tests.support.jpegs import cases, damaged_case, sound_case
+from tests.support.shards import encode, picture
+
+pytestmark = pytest.mark.skipif(not (pixels.kernel and pixels.kernel.instructions()), reason="needs AVX2 or NEON")
+
+
+def in_kernel(case):
+    out = np.empty(case.view.shape, np.uint8)
+    [is_done] = pixels.kernel.resize_jpegs((case.data, case.size, case.view.for_kernel(), out))
+    return out if is_done else None
+
+
+def test_every_baseline_jpeg_is_taken_and_gives_libjpeg_turbos_pixels():
+    for case in cases(sound_case, 400):
+        assert np.array_equal(in_kernel(case), case.view.of(simplejpeg.decode_jpeg(case.data))), case[1:]
+
+
+@pytest.mark.parametrize("count", [400, pytest.param(4000, marks=pytest.mark.native)])
+def test_a_damaged_jpeg_is_only_taken_if_libjpeg_turbo_takes_it_too(count):
+    taken = [(case, ours) for case in cases(damaged_case, count) if (ours := in_kernel(case)) is not None]
+    assert 0.1 * count < len(taken) < 0.9 * count
+    for case, ours in taken:
+        assert np.array_equal(ours, case.view.of(simplejpeg.decode_jpeg(case.data))), case[1:]
+
+
+def test_a_job_comes_out_the_same_without_the_kernel(monkeypatch):
+    rare = [encode(picture(), progressive=True), encode(picture(), keep_rgb=True), encode(picture(size=(3, 9)))]
+    files = [*rare, encode(picture(), "PNG"), *(case.data for case in cases(damaged_case, 60))]
+    transform = ImageTransform(Recipe(16, (16, 16)))
+
+    def attempt(step, *arguments):
+        try:
+            return step(*arguments)
+        except BadSample as bad:
+            return str(bad)
+
+    def outcomes():
+        plans = [attempt(transform.plan, data, Limits()) for data in files]
+        decode_together(plans)
+        return [np.array(attempt(plan) if callable(plan) else plan).tolist() for plan in plans]
+
+    with_kernel = outcomes()
+    monkeypatch.setattr(pixels, "kernel", None)
+    assert outcomes() == with_kernel
+    assert {type(outcome) for outcome in with_kernel} == {str, list}
+
+
+def test_a_view_outside_the_image_is_refused():
+    [case] = cases(sound_case, 1)
+    with pytest.raises(ValueError, match="do not fit"):
+        in_kernel(case._replace(view=case.view._replace(box=pixels.Crop(1, 0, *case.size))))
