@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import huggingface_hub.constants
 import pytest
 
-from flamingo_data.stores import waiting
+from flamingo_data.stores import connections, waiting
 from tests.stores.kinds import HF_TOKEN, SHARDS, Store
 from tests.support import servers
 from tests.support.checksums import noise_shards, read_epoch, shorten_back_off
@@ -29,6 +29,7 @@ def loopback_only(monkeypatch):
     shorten_back_off(monkeypatch)
     waiting.answered_stores.clear()  # Ports come round again.
     waiting._last_warnings.clear()
+    connections._proxy_for.cache_clear()
 
     strangers = []
 
