@@ -31,7 +31,7 @@ class S3Store(SharedStore):
 
     def look(self) -> tuple[Any, ...]:
         answer = self._call("head_object", **self._object())
-        return answer["ContentLength"], answer.get("ETag") or answer.get("LastModified")
+        return answer["ContentLength"], _tag(answer)
 
     def is_file(self) -> bool:
         try:
@@ -41,7 +41,7 @@ class S3Store(SharedStore):
 
     def fetch(self, start: int, end: int) -> tuple[bytes, str | None]:
         answer = self._call("get_object", Range=f"bytes={start}-{end - 1}", **self._object())
-        return answer["Body"], answer.get("ETag")
+        return answer["Body"], _tag(answer)
 
     def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
         bucket, _, prefix = f"{folder}/{stem}".partition("/")
@@ -100,3 +100,7 @@ class S3Store(SharedStore):
         if code in _EXPIRED_CODES + _PASSING_CODES:
             return TransientError(text)
         return fault_of(status, text, answer.get("HTTPHeaders", {}), CHECK_CREDENTIALS)
+
+
+def _tag(answer: dict[str, Any]) -> str | None:
+    return str(answer.get("ETag") or answer.get("LastModified") or "") or None

@@ -1,0 +1,79 @@
+"""The same shards from a disk, from rclone's HTTP and S3 servers on loopback, and from a warm cache."""
+
+from __future__ import annotations
+
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.setting import DataSet, Rows, Setting, load_tokenizer, processor
+from flamingo_data import Loader
+
+_LOOPBACK, _KEY, _SECRET = "127.0.0.1", "madeupkey", "madeupsecret"
+
+
+def measure(setting: Setting) -> Rows:
+    return [row for data in setting.sets if data.kind != "mmc4" for row in _compare(setting, data)]
+
+
+def _compare(setting: Setting, data: DataSet) -> Rows:
+    root = setting.scratch / "stores" / data.name
+    shards = data.repeated(1, root / "bucket").shards
+    names = [f"bucket/{Path(shard).name}" for shard in shards]
+    with _server("http", root) as web, _server("s3", root, "--auth-key", f"{_KEY},{_SECRET}") as endpoint:
+        keys = {"endpoint_url": endpoint, "key": _KEY, "secret": _SECRET}
+        s3 = {"shards": [f"s3://{name}" for name in names], "storage_options": keys}
+        cache = {"dir": setting.scratch / "cache", "max_bytes": 2 * sum(Path(each).stat().st_size for each in shards)}
+        sources: dict[str, dict[str, Any]] = {
+            "disk": {"shards": shards},
+            "HTTP": {"shards": [f"{web}/{name}" for name in names]},
+            "S3": s3,
+            "S3, warm cache": {**s3, "cache": cache},
+        }
+        with _loader(setting, data, sources["S3, warm cache"], evaluate=True) as loader:
+            list(map(len, loader))
+        rounds = [[_rate(setting, data, source) for source in sources.values()] for _ in range(setting.rounds)]
+    rates = list(map(statistics.median, zip(*rounds)))
+    return [
+        {"data": data.name, "store": name, "samples/s": rate, "of disk": rate / rates[0]}
+        for name, rate in zip(sources, rates)
+    ]
+
+
+def _loader(setting: Setting, data: DataSet, source: dict[str, Any], **options: Any) -> Loader:
+    parts = {"tokenizer": load_tokenizer(setting.tokenizer), "image_processor": processor()}
+    return Loader(
+        sources=[source], task="caption", batch_size=data.batch_size, workers=setting.workers, **parts, **options
+    )
+
+
+def _rate(setting: Setting, data: DataSet, source: dict[str, Any]) -> float:
+    with _loader(setting, data, source, batches_per_epoch=10**6) as loader:
+        batches, count = iter(loader), 0
+        next(batches)
+        start = time.perf_counter()
+        while (seconds := time.perf_counter() - start) < setting.seconds:
+            next(batches)
+            count += data.batch_size
+    return count / seconds
+
+
+@contextmanager
+def _server(kind: str, root: Path, *options: str) -> Iterator[str]:
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["rclone", "serve", kind, str(root), "--addr", f"{_LOOPBACK}:{port}", "--copy-links", "--config", ""]
+    with subprocess.Popen([*command, *options], stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None:
+                with suppress(ConnectionRefusedError), socket.create_connection((_LOOPBACK, port)):
+                    break
+                time.sleep(0.02)
+            yield f"http://{_LOOPBACK}:{port}"
+        finally:
+            process.kill()
