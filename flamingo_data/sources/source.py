@@ -14,12 +14,12 @@ from flamingo_data.sources.patterns import JSON_SUFFIXES
 from flamingo_data.sources.records import Record, group_members
 from flamingo_data.sources.sizes import total_samples
 from flamingo_data.sources.tar import BLOCK, read_members
-from flamingo_data.sources.tar_ranges import TarProfile, TarRange, learn_profile
+from flamingo_data.sources.tar_ranges import TarRanges
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
-from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, changed_error
+from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
 from flamingo_data.stores.zstd import ZSTD_MAGICS, ZstdStream
 
 _KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, ".parquet")
@@ -123,7 +123,7 @@ class FileSource(Source):
 class TarSource(FileSource):
     def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(locations, storage_options)
-        self._profiles: dict[int, TarProfile | None] = {}
+        self._ranges = TarRanges(locations, self._open_bytes)
 
     def is_local(self, shard: int) -> bool:
         return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith(("gz", "zst"))
@@ -136,24 +136,10 @@ class TarSource(FileSource):
             yield from group_members(members, origin)
 
     def size(self, shard: int, reading: ReadContext) -> int | None:
-        if shard not in self._profiles:
-            with self._open_ranges(shard, reading) as source:
-                if (size := source.size()) == 0:
-                    raise ShardError("empty", "it has zero bytes; write or copy it again")
-                profile = learn_profile(source, size, reading.limits) if size else None
-                can_enter = profile and source.size() and not profile.head.startswith((GZIP_MAGIC, *ZSTD_MAGICS))
-                self._profiles[shard] = profile if can_enter else None
-        known = self._profiles[shard]
-        return known.size if known else None
+        return self._ranges.size(shard, reading)
 
     def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
-        self.size(shard, reading)
-        with self._open_ranges(shard, reading) as source:
-            if not (profile := self._profiles[shard]):
-                raise ConfigError("it can only be read from its start. Set shuffle: shards.")
-            if source.size() != profile.size:
-                raise changed_error(self.locations[shard])
-            yield from TarRange(source, profile, reading.limits, start, end).records()
+        return self._ranges.scan(shard, start, end, reading)
 
 
 def unpacked(source: ByteSource, head: bytes, head_bytes: int = BLOCK) -> tuple[ByteSource, bytes]:

@@ -28,7 +28,7 @@ BUILT_IN = {
     "conversation": "flamingo_data.tasks.conversation:make_conversation_task",
     "interleaved": "flamingo_data.tasks.interleaved:InterleavedTask",
     "video": "flamingo_data.tasks.video:make_video_task",
-    "features": "flamingo_data.tasks.features:FeaturesTask",
+    "features": "flamingo_data.tasks.features:make_features_task",
 }
 
 
