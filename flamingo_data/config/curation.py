@@ -20,7 +20,7 @@ from flamingo_data.curation.side_files import Wanted
 from flamingo_data.curation.steps import Lookup
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.sources.patterns import expand_shards
+from flamingo_data.sources.patterns import expand_braces, expand_shards
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.locations import has_wildcard, scheme_of
 
@@ -182,7 +182,7 @@ class CurationConfig(Model):
         ]
 
     def _named_fields(self) -> list[Field]:
-        """A filter's fields come by the names that they had before `members`."""
+        """Without those of a filter that `members` makes."""
         aliases = self._aliases()
         fields = [Field.parse(each.field) for each in (*self.exclude, *self.include, *self.join)]
         fields += [field for choices in aliases.values() for field in choices]
@@ -192,9 +192,14 @@ class CurationConfig(Model):
 def _locations(name: str, limits: Limits, storage_options: Any) -> list[str]:
     if scheme_of(name) == "pipe":
         raise ConfigError("A list or a table must be a file, here or in a store, and not a pipe.")
-    if has_wildcard(name) or "{" in name or name.endswith("/") or os.path.isdir(os.path.expanduser(name)):
+    if scheme_of(name) == "file":
+        name = os.path.abspath(os.path.expanduser(name.removeprefix("file://")))
+    if "{" in name and not os.path.exists(name):
+        return [each for part in expand_braces(name, limits) for each in _locations(part, limits, storage_options)]
+    is_glob = has_wildcard(name) and not scheme_of(name).startswith("http") and not os.path.exists(name)
+    if is_glob or name.endswith("/") or os.path.isdir(name):
         return expand_shards(name, limits, storage_options)
-    return [os.path.abspath(os.path.expanduser(name.removeprefix("file://"))) if scheme_of(name) == "file" else name]
+    return [name]
 
 
 def _function(where: str, setting: Any) -> Callable[[Any], Any] | None:

@@ -71,6 +71,9 @@ class SampleFields:
                 return None
         return value
 
+    def has(self, field: Field) -> bool:
+        return (not field.path and field.member in self.members) or self.get(field) is not None
+
     def missing(self, field: Field) -> Skip:
         return Skip(f"missing:{field}", f"its members are {', '.join(list(self.members)[:8])}")
 

@@ -36,7 +36,7 @@ class Index:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         summary = orjson.loads((folder / "summary").read_bytes())
-        #: It depends on the keys and rows alone, whatever their order and their file's name and format.
+        #: It depends on the keys and rows alone, whatever their order and their file's name.
         self.digest: str = summary["digest"]
         #: One of the keys.
         self.example: str = summary["example"]
@@ -48,7 +48,13 @@ class Index:
 
     def find(self, key: bytes) -> bytes | None:
         """The key's row, which is empty in a list, or None."""
-        high, low = _HALVES(xxh3_128_digest(key.lstrip(b"0") or b"0" if self._are_numbers and key.isdigit() else key))
+        row = self._find(key)
+        if row is None and self._are_numbers and key.startswith(b"0") and key.isdigit():
+            return self._find(key.lstrip(b"0") or b"0")
+        return row
+
+    def _find(self, key: bytes) -> bytes | None:
+        high, low = _HALVES(xxh3_128_digest(key))
         words, highs = self._entries
         # Hashes are spread evenly, so the place is known to within a few standard deviations: a few pages to touch.
         count, guess, reach = len(highs), high * len(highs) >> 64, 2 * isqrt(len(highs))

@@ -38,7 +38,7 @@ def check_fields(curation: Curation, shards: Source, limits: Limits, where: str)
                 for step, fields in steps:
                     with suppress(Skip):  # A sample that is removed still shows which fields exist.
                         for field in fields:
-                            if field in unseen and sample.get(field) is not None:
+                            if field in unseen and sample.has(field):
                                 del unseen[field]
                         step(sample)
                 if not unseen:
@@ -69,9 +69,10 @@ def _first_records(shards: Source, limits: Limits) -> Generator[Record, None, No
 
 def _check_keys(curation: Curation, sample: SampleFields) -> None:
     """A list of file names would exclude nothing, and nobody would notice."""
+    own_name = sample.key.rpartition("/")[2]
     for each in (*curation.exclude, *curation.include, *curation.joins):
         name, dot, suffix = each.index.example.rpartition("/")[2].partition(".")
-        if each.field.member == KEY and dot and suffix.lower() in sample.members and "." not in sample.key[2:]:
+        if each.field.member == KEY and dot and suffix.lower() in sample.members and "." not in own_name:
             raise ConfigError(
                 f"A list or table has the key {each.index.example!r}, but a sample's key has no suffix. "
                 f"Write {name!r}, or name another field."

@@ -26,9 +26,9 @@ _DATACOMP = np.dtype("u8,u8")
 class Wanted(NamedTuple):
     """What to take from a file."""
 
-    #: The column of keys is the first of these that exists.
+    #: The column of keys is the first of these that exists. A single one was named by the user.
     key_columns: tuple[str, ...]
-    #: A table's other columns. None for a list, whose only column also does for the keys.
+    #: A table's other columns. None for a list.
     columns: tuple[str, ...] | None = None
     all_columns: bool = False
 
@@ -98,7 +98,9 @@ def _parquet_pieces(path: str, label: str, wanted: Wanted) -> Iterator[Piece]:
     parquet = checks.import_extra("pyarrow.parquet", "parquet", f"Reading {label}")
     try:
         with parquet.ParquetFile(path, buffer_size=MB, pre_buffer=False) as file:
-            key, columns = _chosen(label, wanted, file.schema_arrow.names)
+            names = file.schema_arrow.names
+            is_plain_list = wanted.columns is None and len(names) == 1 and len(wanted.key_columns) > 1
+            key, columns = (names[0], {}) if is_plain_list else _chosen(label, wanted, names)
             if wanted.all_columns:
                 columns = {
                     each.name: each.name for each in file.schema_arrow if "binary" not in str(each.type)
@@ -136,8 +138,7 @@ def _chosen(label: str, wanted: Wanted, names: list[str]) -> tuple[str, dict[str
                 return found
         raise ConfigError(f"{label} has no column {choices[0]!r}. {checks.suggestion(choices[0], names)}")
 
-    is_plain_list = wanted.columns is None and len(names) == 1 and len(wanted.key_columns) > 1
-    return names[0] if is_plain_list else find(*wanted.key_columns), {name: find(name) for name in wanted.columns or ()}
+    return find(*wanted.key_columns), {name: find(name) for name in wanted.columns or ()}
 
 
 def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piece:

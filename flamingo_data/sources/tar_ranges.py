@@ -103,12 +103,6 @@ class TarRanges:
         return TarProfile(size, head[:BLOCK], facts, layout, walked)
 
 
-def learn_profile(source: ByteSource, size: int, limits: Limits) -> TarProfile:
-    head = source.read(0, PROBE_BYTES)
-    layout = learn_layout(source, size, head, limits, None)
-    return TarProfile(size, head[:BLOCK], ObjectFacts(), layout, 0 if layout.style else size)
-
-
 class TarRange:
     def __init__(self, source: ByteSource, profile: TarProfile, limits: Limits, start: int, end: int) -> None:
         self._source, self._profile, self._layout, self._limits = source, profile, profile.layout, limits
