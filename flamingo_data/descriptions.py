@@ -35,11 +35,13 @@ class Document(NamedTuple):
     ids: list[int]
     #: For each token, whether it is trained on.
     losses: list[bool]
-    images: list[torch.Tensor]
+    #: None for one that cannot be shown.
+    images: Sequence[torch.Tensor | None]
     #: The tokens that stand for each image.
     places: list[range]
     tokenizer: Any
-    transform: ImageTransform
+    #: None if the images are bytes.
+    transform: ImageTransform | None
 
 
 class Row(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from flamingo_data.checks import Count, Model
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
-from flamingo_data.media.decoding import Bytes, Pixels, decode_image, image_size
+from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.pixels import resize
 from flamingo_data.media.recipes import CLIP_MEAN
 from flamingo_data.media.transform import ImageTransform, Processed
@@ -37,7 +37,7 @@ class Aspect:
         self.short_side, self.long_side = given.short_side, given.long_side
         if self.long_side < self.short_side:
             raise ConfigError(f"aspect.long_side must be at least {self.short_side}, not {self.long_side}.")
-        if self.mode == "keep" and not transform.recipe:
+        if self.mode == "keep" and (not transform.recipe or transform.recipe.is_random):
             raise ConfigError(
                 "aspect 'keep' needs an image processor that only resizes, centre-crops and normalises, "
                 "such as CLIP's. Use one of that kind, or aspect 'pad'."
@@ -48,29 +48,27 @@ class Aspect:
     def options(self) -> Any:
         return [self.mode, self.short_side, self.long_side] if self.mode == "keep" else self.mode
 
-    def load(self, data: Bytes, limits: Limits, flip: bool = False) -> Processed:
+    def load(self, data: Bytes, limits: Limits, flip: bool = False, page: int = 0) -> Processed:
         """Decode and transform an image, or raise `BadSample`."""
-        if self.mode == "square":
+        if self.mode == "square" and not page:
             return self.transform.load(data, limits, flip)
-        image = decode_image(data, limits, self._least_side())
-        if self.mode == "pad":
-            return self.transform.apply(self._padded(image.pixels), flip)
-        cubic = bool(self.transform.recipe and self.transform.recipe.cubic)
-        return resize(image.pixels, self._kept_size(image.height, image.width), cubic=cubic, flip=flip)
+        image = decode_image(data, limits, self._least_side(), page=page)
+        if self.mode != "keep":
+            return self.transform.apply(self._padded(image.pixels) if self.mode == "pad" else image.pixels, flip)
+        assert self.transform.recipe
+        size = self.kept_size(image.height, image.width)
+        return resize(image.pixels, size, filter=self.transform.recipe.filter, flip=flip)
 
     def fixed_size(self) -> tuple[int, ...] | None:
         """The height and width of every result, or None if they depend on the image."""
         if self.mode == "keep":
             return None
         probes = [np.zeros((*size, 3), np.uint8) for size in ((240, 320), (500, 250))]
-        sizes = {self.transform.apply(self._padded(x) if self.mode == "pad" else x).shape[-2:] for x in probes}
+        sizes = {self.transform.probe(self._padded(x) if self.mode == "pad" else x).shape[-2:] for x in probes}
         return sizes.pop() if len(sizes) == 1 else None
 
-    def measure(self, data: Bytes, limits: Limits) -> tuple[int, int]:
-        """The size that `keep` gives this image, from its header."""
-        return self._kept_size(*image_size(data, limits))
-
-    def _kept_size(self, height: int, width: int) -> tuple[int, int]:
+    def kept_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size that `keep` gives an image."""
         short, long = sorted((height, width))
         new_short = max(1, min(self.short_side, self.long_side * short // long))
         new_long = min(self.long_side, new_short * long // short)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flamingo_data.errors import ConfigError, MissingTokenizerError
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.text.encoder import TextEncoder
+
+if TYPE_CHECKING:
+    from flamingo_data.tasks.processor.adapter import Adapter
 
 
 @dataclass
@@ -50,6 +53,12 @@ class TaskContext:
                 "This task needs a tokenizer. Pass one, or name it in the config: 'tokenizer: NAME'."
             )
         return TextEncoder(self.tokenizer)
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        from flamingo_data.tasks.processor.adapter import Adapter  # Only a loader with a processor needs all that.
+
+        return Adapter(self.processor, self.encoder)
 
     @cached_property
     def transform(self) -> ImageTransform:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Optional, Union
 from flamingo_data.checks import Count, Flag, Model, Text, as_list
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.media.aspect import Aspect, AspectSetting
-from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.members import StoredImage
 from flamingo_data.tasks.tokens import Shape, TokenTask
 from flamingo_data.text.encoder import IMAGE, TextEncoder
 from flamingo_data.text.labels import IGNORED
@@ -72,10 +72,10 @@ class Placeholders:
         if max_tokens <= (length := len(self.fixed_ids or self.token_ids)):
             raise ConfigError(f"max_tokens is {max_tokens}, and one image takes {length}. Raise it to fit some text.")
 
-    def ids_for(self, sample: Sample, suffix: str) -> list[int]:
+    def ids_for(self, image: StoredImage) -> list[int]:
         if self.fixed_ids:
             return self.fixed_ids
-        size = self._aspect.measure(sample[suffix], sample.limits)
+        size = self._aspect.kept_size(*image.size())
         if ids := self.ids_at(*size):
             return ids
         raise BadSample("extreme_aspect_ratio", f"at {size[1]}x{size[0]} pixels it has too few whole patches")

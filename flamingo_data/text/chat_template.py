@@ -1,13 +1,14 @@
-"""A tokenizer's own chat template, with the answers found whether or not it marks them.
+"""A model's own chat template, with the answers found whether or not it marks them.
 
-Written out with a stand-in for each message, a chat shows the text that the template puts between messages.
-The real chat is then read along that frame, so nothing inside a message is taken for a part of it.
+Written out with a stand-in for each answer, a chat shows all the text around its answers.
+The real chat is then read along that frame, so nothing inside an answer is taken for a part of it.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.text.encoder import TextEncoder
@@ -16,48 +17,49 @@ from flamingo_data.text.templates import Round, Template, added_tokens_in
 
 _STAND_IN = "\ue000message\ue001"
 
+Message = Mapping[str, Any]
 
-class ChatTemplateWriter:
-    """Gives the ids of `apply_chat_template`, and labels for each answer and the token that ends it."""
 
-    template = Template()
+class ChatTemplate:
+    """That of a tokenizer, whose messages hold text, or with `in_parts` that of a processor, whose hold parts."""
 
-    def __init__(self, encoder: TextEncoder, more_markers: Sequence[str]) -> None:
-        self._tokenizer = encoder.tokenizer
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise ConfigError(
-                "template is 'tokenizer', but the tokenizer has no chat template. "
-                "Use the instruction-tuned model's tokenizer, or name a template such as 'v1'."
-            )
-        try:
-            frame = self._frame(["user", "assistant"] * 2)
-        except BadSample as fault:
-            raise ConfigError(f"The tokenizer's chat template is unusable: {fault.detail}. Name a template.") from None
+    def __init__(self, owner: Any, encoder: TextEncoder, *, in_parts: bool = False) -> None:
+        self._owner, self._in_parts = owner, in_parts
+        frame = self._frame(["user", "assistant"] * 2)
         # Not what stands before the last answer, where some templates open a block of reasoning.
-        markers = added_tokens_in(" ".join([*frame[:3], frame[-1]]), encoder)
-        self._ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, markers)) or '(?!)'})")
-        self._spans = SpanEncoder(encoder, [*markers, *more_markers])
+        self.markers = added_tokens_in(" ".join([*frame[:3], frame[-1]]), encoder)
+        self._ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.markers)) or '(?!)'})")
+        #: What is trained on after a last answer.
+        self.terminator = self._terminator(frame[-1], frame[-1])
+        self.takes_system = self._writes(["system", "user", "assistant"])
+        self.takes_tool_turns = self._writes(["user", "assistant", "tool", "assistant"])
+
+    def write(self, messages: Sequence[Message], **options: Any) -> str:
         try:
-            self.takes_system = bool(self._frame(["system", "user", "assistant"]))
-        except BadSample:
-            self.takes_system = False
+            return str(self._owner.apply_chat_template(list(messages), tokenize=False, **options))
+        except ImportError:
+            raise
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise BadSample("template_mismatch", f"the chat template refuses the turns ({error})") from None
 
-    def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> tuple[list[int], list[int]]:
-        roles, contents = ["user", "assistant"] * len(rounds), [text for round_ in rounds for text in round_[:2]]
-        if system is not None:
-            roles, contents = ["system", *roles], [system, *contents]
-        return self._spans.encode(Transcript.of(self._parts(roles, contents)), enough, part_tokens=False)
-
-    def _parts(self, roles: list[str], contents: list[str]) -> Iterator[tuple[str, bool]]:
-        text, frame = self._write(roles, contents), self._frame(roles)
-        if not text.startswith(frame[0]):
+    def transcript(self, messages: Sequence[Message], trained: Sequence[bool], **options: Any) -> Transcript:
+        """`trained` has a flag for each of the assistant's messages, of which the last ends the chat."""
+        answers = [_text_of(message) for message in messages if message["role"] == "assistant"]
+        hollow = [self._stand_in("assistant") if message["role"] == "assistant" else message for message in messages]
+        text, frame = self.write(messages, **options), self.write(hollow, **options).split(_STAND_IN)
+        if len(frame) != len(answers) + 1 or not text.startswith(frame[0]):
             raise _unreadable()
+        return Transcript.of(self._parts(text, frame, answers, trained))
+
+    def _parts(
+        self, text: str, frame: list[str], answers: list[str], trained: Sequence[bool]
+    ) -> Iterator[tuple[str, bool]]:
         yield frame[0], False
         place = len(frame[0])
-        for number, (role, content, after) in enumerate(zip(roles, contents, frame[1:]), 1):
-            end = _message_end(text, place, content, after, last=number == len(roles))
-            terminator = self._terminator(after, frame[-1]) if role == "assistant" else ""
-            yield text[place:end] + terminator, role == "assistant"
+        for number, (answer, trains, after) in enumerate(zip(answers, trained, frame[1:]), 1):
+            end = _message_end(text, place, answer, after, last=number == len(answers))
+            terminator = self._terminator(after, frame[-1])
+            yield text[place:end] + terminator, trains
             yield after[len(terminator) :], False
             place = end + len(after)
 
@@ -65,22 +67,54 @@ class ChatTemplateWriter:
         """The token that follows an answer; without one, the text that follows every answer."""
         if match := self._ending.match(after):
             return match[0]
-        return after_last if after.startswith(after_last) else ""
+        # Spaces alone end nothing, and would join the first word of the next turn.
+        return after_last if after.startswith(after_last) and after_last.strip(" ") else ""
+
+    def _writes(self, roles: list[str]) -> bool:
+        try:
+            return bool(self._frame(roles))
+        except BadSample:
+            return False
 
     def _frame(self, roles: list[str]) -> list[str]:
-        frame = self._write(roles, [_STAND_IN] * len(roles)).split(_STAND_IN)
+        frame = self.write([self._stand_in(role) for role in roles]).split(_STAND_IN)
         if len(frame) != len(roles) + 1:
             raise BadSample("template_mismatch", "the chat template does not write each message once")
         return frame
 
-    def _write(self, roles: list[str], contents: list[str]) -> str:
-        messages = [{"role": role, "content": content} for role, content in zip(roles, contents)]
+    def _stand_in(self, role: str) -> Message:
+        return {"role": role, "content": [{"type": "text", "text": _STAND_IN}] if self._in_parts else _STAND_IN}
+
+
+class ChatTemplateWriter:
+    """Gives the ids of a tokenizer's `apply_chat_template`, and labels for each answer and the token that ends it."""
+
+    template = Template()
+
+    def __init__(self, encoder: TextEncoder, more_markers: Sequence[str]) -> None:
+        if not getattr(encoder.tokenizer, "chat_template", None):
+            raise ConfigError(
+                "template is 'tokenizer', but the tokenizer has no chat template. "
+                "Use the instruction-tuned model's tokenizer, or name a template such as 'v1'."
+            )
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False)
-        except ImportError:
-            raise
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise BadSample("template_mismatch", f"the chat template refuses the turns ({error})") from None
+            self._chat = ChatTemplate(encoder.tokenizer, encoder)
+        except BadSample as fault:
+            raise ConfigError(f"The tokenizer's chat template is unusable: {fault.detail}. Name a template.") from None
+        self._spans = SpanEncoder(encoder, [*self._chat.markers, *more_markers])
+        self.takes_system = self._chat.takes_system
+
+    def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> tuple[list[int], list[int]]:
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        for round_ in rounds:
+            messages += [{"role": "user", "content": round_.question}, {"role": "assistant", "content": round_.answer}]
+        transcript = self._chat.transcript(messages, [round_.trained for round_ in rounds])
+        return self._spans.encode(transcript, enough, part_tokens=False)
+
+
+def _text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _message_end(text: str, start: int, content: str, after: str, last: bool) -> int:

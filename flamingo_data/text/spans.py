@@ -57,7 +57,13 @@ class SpanEncoder:
     def encode(
         self, transcript: Transcript, enough: int | None = None, *, part_tokens: bool = True
     ) -> tuple[list[int], list[int]]:
-        """Ids and unshifted labels. Given `enough`, a long text may stop anywhere after more tokens than that.
+        """The ids and labels of `locate`."""
+        return self.locate(transcript, enough, part_tokens=part_tokens)[:2]
+
+    def locate(
+        self, transcript: Transcript, enough: int | None = None, *, part_tokens: bool = True
+    ) -> tuple[list[int], list[int], NDArray[np.int64]]:
+        """Ids, unshifted labels and offsets. Given `enough`, a long text may stop anywhere after that many tokens.
 
         A token that lies partly in a span is trained on, or with `part_tokens` is parted at the span's edge.
         """
@@ -71,7 +77,7 @@ class SpanEncoder:
         starts, ends = np.minimum(offsets[:, 0], offsets[:, 1] - 1), offsets[:, 1]
         trained = np.searchsorted(spans[:, 0], ends) > np.searchsorted(spans[:, 1], np.maximum(starts, 0), "right")
         settled = len(ids) if len(text) == len(transcript.text) else len(ids) - _UNSETTLED_TOKENS
-        return ids[:settled], np.where(trained, np.array(ids, np.int64), IGNORED)[:settled].tolist()
+        return ids[:settled], np.where(trained, np.array(ids, np.int64), IGNORED)[:settled].tolist(), offsets[:settled]
 
     def _head(self, text: str, enough: int | None) -> tuple[str, _Tokens]:
         wanted = (len(text) if enough is None else enough) + 2 * _UNSETTLED_TOKENS

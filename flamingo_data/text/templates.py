@@ -21,6 +21,7 @@ class Round(NamedTuple):
     answer: str
     #: SteerLM's attributes of the answer, if it has any.
     label: str
+    trained: bool = True
 
 
 class Template(Model):
@@ -131,13 +132,13 @@ class TemplateWriter:
 
     def _parts(self, system: str, rounds: Sequence[Round]) -> Iterator[tuple[str, bool]]:
         template = self.template
-        for number, (question, answer, label) in enumerate(rounds):
+        for number, (question, answer, label, trained) in enumerate(rounds):
             opening = self._fill((template.between if number else template.start) + template.before_user, system=system)
             label = label or template.default_label
             label_line = self._fill(template.label_line, label=label) if label else ""
             yield opening + (question.strip() if template.strips_questions else question), False
             yield self._fill(template.before_answer, label_line=label_line), False
-            yield answer + self._fill(template.after_answer), True
+            yield answer + self._fill(template.after_answer), trained
 
     def _fill(self, text: str, **values: str) -> str:
         return _VARIABLE.sub(lambda match: {**self._values, **values}.get(match[1], ""), text)

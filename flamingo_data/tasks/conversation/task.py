@@ -12,19 +12,15 @@ from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.aspect import AspectSetting
 from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.conversation.turns import ASSISTANT, SYSTEM, USER, Turn, read_turns
-from flamingo_data.tasks.images import image_suffixes
+from flamingo_data.tasks.conversation.messages import ASSISTANT, SYSTEM, USER, Slot, Turn
+from flamingo_data.tasks.conversation.turns import CAPTION_PROMPTS, read_chat
 from flamingo_data.tasks.interleaved import InterleavedTask
+from flamingo_data.tasks.members import StoredImage
 from flamingo_data.tasks.placeholders import LLAMA_3_TOKENS, NEVA_TOKENS, PlaceholderSetting, PlaceholderTask
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask
 from flamingo_data.text.chat_template import ChatTemplateWriter
 from flamingo_data.text.templates import TEMPLATES, Round, Template, TemplateWriter
 
-_PROMPTS = (
-    "Describe this image briefly.",
-    "Write a short caption for this picture.",
-    "In a few words, what does this image show?",
-)
 _ADVICE = {
     "nothing_to_train": "No answer begins within max_tokens. Raise it, or give each image fewer tokens.",
     "image_count_mismatch": "A conversation needs one <image> for each member KEY.0.jpg, KEY.1.jpg, ...",
@@ -45,7 +41,7 @@ class ConversationTask(PlaceholderTask):
         max_images: Count = 16,
         placeholder: PlaceholderSetting = None,
         aspect: AspectSetting = "square",
-        caption_prompts: Union[Text, list[Text], tuple[Text, ...]] = _PROMPTS,
+        caption_prompts: Union[Text, list[Text], tuple[Text, ...]] = CAPTION_PROMPTS,
     ) -> None:
         self.template = "custom"
         if isinstance(template, str):
@@ -66,17 +62,18 @@ class ConversationTask(PlaceholderTask):
             raise ConfigError("caption_prompts must be a list of one or more texts, not an empty one.")
 
     def prepare(self, sample: Sample) -> Example:
-        suffixes = image_suffixes(sample)
-        turns = read_turns(sample, self.caption_prompts, len(suffixes))
-        if (placeholders := sum(turn.images for turn in turns)) != len(suffixes):
-            raise BadSample("image_count_mismatch", f"it has {placeholders} <image> and {len(suffixes)} images")
+        turns, suffixes, _, tools = read_chat(sample, self.caption_prompts)
+        if tools or any(turn.extras for turn in turns):
+            raise Skip("unsupported_content", "tools and reasoning need a processor whose chat template writes them")
         system = self._system(turns.pop(0)) if turns[0].role == SYSTEM else self.system
         if turns and turns[0].role == ASSISTANT and self.writer.template.drops_leading_answer:
-            suffixes = suffixes[turns.pop(0).images :]
+            suffixes = suffixes[turns.pop(0).slots() :]
         rounds = self._rounds(turns)
 
         ids, labels = self.writer.encode(system, rounds, self.shape.max_tokens)
-        expansions = [self.placeholders.ids_for(sample, suffix) for suffix in suffixes[: self.shape.max_images]]
+        expansions = [
+            self.placeholders.ids_for(StoredImage(sample, suffix)) for suffix in suffixes[: self.shape.max_images]
+        ]
         cut = self.placeholders.cut(ids, labels, expansions, self.shape.max_tokens)
         if not cut.trains():
             raise Skip("nothing_to_train", "no answer begins within max_tokens and max_images")
@@ -88,8 +85,8 @@ class ConversationTask(PlaceholderTask):
         return Example(sample.key, cut.ids, cut.labels, pixels)
 
     def _system(self, turn: Turn) -> str:
-        if turn.images or not self.writer.takes_system:
-            fault = "with an image" if turn.images else f"and template {self.template!r} has no system prompt"
+        if turn.slots() or not self.writer.takes_system:
+            fault = "with an image" if turn.slots() else f"and template {self.template!r} has no system prompt"
             raise BadSample("wrong_roles", f"it has a system turn, {fault}")
         return self._text(turn)
 
@@ -99,16 +96,19 @@ class ConversationTask(PlaceholderTask):
             if turn.role != (expected := (USER, ASSISTANT)[number % 2]):
                 raise BadSample("wrong_roles", f"a turn is from the {turn.role} where the {expected} should speak")
         if self.writer.template.images_only:
-            if len(turns) != 2 or not turns[0].images:
+            if len(turns) != 2 or not turns[0].slots():
                 raise BadSample("wrong_roles", f"template {self.template!r} needs two turns, the first with an <image>")
-            turns = [Turn(USER, [""] * len(turns[0].texts)), turns[1]]
+            turns = [Turn(USER, [Slot(gap="")] * turns[0].slots()), turns[1]]
         rounds = [
-            Round(self._text(question), self._text(answer), " ".join(self.encoder.clean(answer.label or "").split()))
+            Round(self._text(question), self._text(answer), self._label(answer), answer.trained)
             for question, answer in zip(turns[::2], turns[1::2])
         ]
         if not any(round_.answer.strip() for round_ in rounds):
             raise Skip("no_answer", "it has no answer, or only empty ones")
         return rounds
+
+    def _label(self, answer: Turn) -> str:
+        return " ".join(self.encoder.clean(answer.label or "").split())
 
     def _text(self, turn: Turn) -> str:
         return self.placeholders.marker.join(map(self.encoder.clean, turn.texts))

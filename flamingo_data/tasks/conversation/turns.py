@@ -1,75 +1,130 @@
-"""Reads a chat, a VQA sample or a caption as turns. Their text is still as the user wrote it."""
+"""Reads a chat, a VQA sample or a caption as turns, and finds the members that its slots stand for."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 import math
+import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.randomness import hash64
+from flamingo_data.sources.manifest import VIDEO_SUFFIXES
 from flamingo_data.task import Sample
-from flamingo_data.text.encoder import IMAGE
+from flamingo_data.tasks.conversation.messages import (
+    ASSISTANT,
+    SYSTEM,
+    USER,
+    Slot,
+    Turn,
+    as_text,
+    first,
+    read_message,
+    split,
+    unpacked,
+)
+from flamingo_data.tasks.images import image_suffixes
 
-SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
-_ROLES = {"system": SYSTEM, "human": USER, "user": USER, "gpt": ASSISTANT, "assistant": ASSISTANT}
+CAPTION_PROMPTS = (
+    "Describe this image briefly.",
+    "Write a short caption for this picture.",
+    "In a few words, what does this image show?",
+)
+_MOST_TURNS = 20_000
+_VIDEO = re.compile(rf"(?:([0-9]{{1,9}})\.)?(?:{'|'.join(VIDEO_SUFFIXES)})")
+# Each changes what a record means, and no task here can train on it.
+_UNSUPPORTED = {
+    "audio": "audio_record",
+    "audios": "audio_record",
+    "chosen": "preference_record",
+    "rejected": "preference_record",
+}
 
 
-class Turn(NamedTuple):
-    role: str
-    #: The text before, between and after its images.
-    texts: list[str]
-    label: str | None = None
-
-    @property
-    def images(self) -> int:
-        return len(self.texts) - 1
+class Chat(NamedTuple):
+    turns: list[Turn]
+    #: The members that its slots stand for, in order.
+    images: list[str]
+    videos: list[str]
+    #: The descriptions of the tools that the assistant may call.
+    tools: Any = None
 
 
-def read_turns(sample: Sample, prompts: Sequence[str], images: int) -> list[Turn]:
+def read_chat(sample: Sample, prompts: Sequence[str], takes_videos: bool = False) -> Chat:
     record = sample.json() if "json" in sample else {}
     fields = record if isinstance(record, dict) else {"conversations": record}
-    if (turns := _first(fields, "conversations", "texts")) is not None:
-        if not (isinstance(turns, list) and turns):
+    for name, reason in _UNSUPPORTED.items():
+        if first(fields, name):
+            raise Skip(reason, f"it has the field {name!r}")
+    if first(fields, "kto_tag") in (False,):
+        raise Skip("preference_record", "its kto_tag marks the answer as a bad one")
+    numbered = sorted((int(match[1] or 0), suffix) for suffix in sample if (match := _VIDEO.fullmatch(suffix)))
+    images, videos = image_suffixes(sample), [suffix for _, suffix in numbered]
+    names_videos = bool(first(fields, "videos") or first(fields, "video"))
+    turns = _turns(sample, fields, prompts, bool(images or videos), bool(videos) or names_videos)
+    if not takes_videos and (videos or names_videos or any(turn.slots("video") for turn in turns)):
+        raise Skip("video_record", "a chat about a video needs a processor that takes videos")
+    if names_videos and not videos:
+        raise BadSample("missing_video", "it names a video, and has no member such as KEY.0.mp4")
+    turns = _with_slots(_with_slots(turns, "video", len(videos)), "image", len(images))
+    if not images and (first(fields, "images") or first(fields, "image")):
+        raise BadSample("image_count_mismatch", "it names an image, and has no member such as KEY.0.jpg")
+    return Chat(_with_system(turns, fields, sample), images, videos, unpacked(first(fields, "tools")) or None)
+
+
+def _turns(
+    sample: Sample, fields: dict[str, Any], prompts: Sequence[str], has_media: bool, has_videos: bool
+) -> list[Turn]:
+    if (messages := unpacked(first(fields, "conversations", "messages", "conversation", "texts"))) is not None:
+        if not (isinstance(messages, list) and messages):
             raise BadSample("malformed_conversation", "'conversations' must be a list of turns")
-        return [_turn(turn) for turn in turns]
-    if (question := _first(fields, "context", "question")) is not None:
-        turns = _vqa(question, fields, sample, images)
+        if len(messages) > _MOST_TURNS:
+            raise BadSample("too_many_turns", f"it has {len(messages):,} turns, and {_MOST_TURNS:,} are read at most")
+        return [turn for message in messages for turn in read_message(message, has_videos)]
+    if (question := first(fields, "context", "question")) is not None:
+        if not isinstance(question, str):
+            raise BadSample("malformed_conversation", "the question is not text")
+        turns = [Turn(USER, split(question, has_videos)), Turn(ASSISTANT, [_answer(fields, sample)])]
     elif "txt" in sample or isinstance(fields.get("caption"), str):
         prompt = prompts[hash64(sample.key, "prompt") % len(prompts)]
         caption = sample.text() if "txt" in sample else fields["caption"]
-        turns = [Turn(USER, ["", f"\n{prompt}\n"]), Turn(ASSISTANT, [caption.strip()])]
+        slot = Slot("video" if has_videos else "image")
+        turns = [Turn(USER, [slot, f"{prompt}\n"]), Turn(ASSISTANT, [caption.strip()])]
     else:
         found = ", ".join([*(f".{suffix}" for suffix in sample), *map(repr, fields)][:10])
         raise Skip("no_conversation", f"it has no conversations, question or caption; it has {found:.200}")
-    if not images:
+    if not has_media:
         raise Skip("no_image", "a caption or a question needs an image member, such as KEY.jpg")
     return turns
 
 
-def _first(fields: dict[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
+def _with_slots(turns: list[Turn], kind: str, members: int) -> list[Turn]:
+    """A chat that has no placeholder at all shows its images before the first question."""
+    slots = sum(turn.slots(kind) for turn in turns)
+    asking = next((number for number, turn in enumerate(turns) if turn.role == USER), None)
+    if not slots and asking is not None:
+        turns[asking] = turns[asking]._replace(parts=[*[Slot(kind)] * members, *turns[asking].parts])
+    elif slots != members:
+        raise BadSample(f"{kind}_count_mismatch", f"it has {slots} <{kind}> and {members} {kind}s")
+    return turns
 
 
-def _turn(turn: Any) -> Turn:
-    fields = turn if isinstance(turn, dict) else {}
-    role, text, label = _first(fields, "from", "role"), _first(fields, "value", "content"), fields.get("label")
-    if not (isinstance(role, str) and isinstance(text, str) and isinstance(label, (str, type(None)))):
-        raise BadSample("malformed_conversation", f"a turn needs the texts 'from' and 'value': {reprlib.repr(turn)}")
-    if role.lower() not in _ROLES:
-        raise BadSample("wrong_roles", f"a turn is from {role!r:.40}, and not from 'human' or 'gpt'")
-    return Turn(_ROLES[role.lower()], text.split(IMAGE), label)
+def _with_system(turns: list[Turn], fields: dict[str, Any], sample: Sample) -> list[Turn]:
+    system = first(fields, "system") or first(fields, "system_prompt") or ""
+    if not isinstance(system, str):
+        raise BadSample("malformed_conversation", f"'system' is not text: {reprlib.repr(system)}")
+    if system.strip() and turns[0].role != SYSTEM:
+        return [Turn(SYSTEM, [system]), *turns]
+    if system.strip() and turns[0].texts != [system]:
+        sample.note("second_system_prompt")
+    return turns
 
 
-def _vqa(question: Any, fields: dict[str, Any], sample: Sample, images: int) -> list[Turn]:
-    if not isinstance(question, str):
-        raise BadSample("malformed_conversation", "the question is not text")
-    if IMAGE not in question:
-        question = f"{IMAGE}\n" * images + question
-    given = _first(fields, "answers", "answer")
+def _answer(fields: dict[str, Any], sample: Sample) -> str:
+    given = first(fields, "answers", "answer")
     if given is None or given == []:
         raise Skip("no_answer", "the question has no answers")
     answers = given if isinstance(given, list) else [given]
@@ -77,9 +132,9 @@ def _vqa(question: Any, fields: dict[str, Any], sample: Sample, images: int) -> 
     answer = answers[bisect.bisect(totals, sample.random("answer") * totals[-1], hi=len(answers) - 1)]
     if isinstance(answer, dict):  # As in VQAv2's annotations.
         answer = answer.get("answer")
-    if type(answer) not in (str, int, float):
+    if (text := as_text(answer)) is None:
         raise BadSample("malformed_conversation", f"an answer is not text: {reprlib.repr(answer)}")
-    return [Turn(USER, question.split(IMAGE)), Turn(ASSISTANT, [str(answer)])]
+    return text
 
 
 def _weights(weights: Any, count: int) -> list[float]:

@@ -6,12 +6,12 @@ import re
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.task import Sample
 from flamingo_data.tasks.images import image_suffixes
-from flamingo_data.text.encoder import TextEncoder
+from flamingo_data.tasks.members import StoredImage
 
 # OBELICS puts this paragraph where one page holds several articles.
 _BOUNDARY = re.compile(r"(?:\A|\n\n)END_OF_DOCUMENT_TOKEN_TO_BE_REPLACED(?:\n\n|\Z)")
@@ -20,13 +20,12 @@ _BOUNDARY = re.compile(r"(?:\A|\n\n)END_OF_DOCUMENT_TOKEN_TO_BE_REPLACED(?:\n\n|
 class Arrangement(NamedTuple):
     #: The text before, between and after the images.
     texts: list[str]
-    #: Indexes into the document's `suffixes`, in the order of the text.
+    #: Indexes into the document's `images`, in the order of the text.
     images: list[int]
 
 
 class Document(ABC):
-    #: The members that hold its images.
-    suffixes: list[str]
+    images: list[StoredImage]
     #: Whether NeVA's format ends it with EOS.
     ends_with_eos: bool
 
@@ -39,19 +38,19 @@ class Matched(Document):
 
     ends_with_eos = True
 
-    def __init__(self, sentences: list[str], suffixes: list[str], indices: Any) -> None:
-        if suffixes and not (isinstance(indices, list) and len(indices) == len(suffixes)):
-            raise BadSample("missing_indices", f"matched_text_indices must list an index for {len(suffixes)} images")
-        if not suffixes and indices:
+    def __init__(self, sentences: list[str], images: list[StoredImage], indices: Any) -> None:
+        if images and not (isinstance(indices, list) and len(indices) == len(images)):
+            raise BadSample("missing_indices", f"matched_text_indices must list an index for {len(images)} images")
+        if not images and indices:
             raise BadSample("missing_image", "it has matched_text_indices, and no images")
         for index in indices or ():
             if not (type(index) in (int, float) and 0 <= index < len(sentences) and index == int(index)):
                 detail = f"matched_text_indices holds {reprlib.repr(index)}, and there are {len(sentences)} texts"
                 raise BadSample("index_out_of_range", detail)
-        self.suffixes, self._sentences, self._indices = suffixes, sentences, [int(index) for index in indices or ()]
+        self.images, self._sentences, self._indices = images, sentences, [int(index) for index in indices or ()]
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Arrangement:
-        kept = [image for image in range(len(self.suffixes)) if image not in without][:max_images]
+        kept = [image for image in range(len(self.images)) if image not in without][:max_images]
         kept.sort(key=self._indices.__getitem__)
         starts = [0, *(self._indices[image] for image in kept), len(self._sentences)]
         texts = [" ".join(self._sentences[start:end]) for start, end in zip(starts, starts[1:])]
@@ -64,10 +63,10 @@ class Sequenced(Document):
 
     ends_with_eos = False
 
-    def __init__(self, texts: list[str | None], suffixes: list[str]) -> None:
+    def __init__(self, texts: list[str | None], images: list[StoredImage]) -> None:
         """`texts` has None at each image."""
-        numbers = iter(range(len(suffixes)))
-        self.suffixes = suffixes
+        numbers = iter(range(len(images)))
+        self.images = images
         self._items: list[str | int] = [next(numbers) if text is None else text for text in texts]
 
     def layout(self, max_images: int | None, without: Collection[int]) -> Arrangement:
@@ -95,7 +94,7 @@ def _with_best_images(items: list[str | int], count: int) -> list[str | int]:
     return [item for place, item in enumerate(items) if isinstance(item, str) or place in best]
 
 
-def read_document(sample: Sample, encoder: TextEncoder) -> Document:
+def read_document(sample: Sample, clean: Callable[[str], str], eos: str) -> Document:
     record = sample.json()
     fields = record if isinstance(record, dict) else {}
     given, images, indices = fields.get("texts"), fields.get("images"), fields.get("matched_text_indices")
@@ -103,18 +102,28 @@ def read_document(sample: Sample, encoder: TextEncoder) -> Document:
         if not (isinstance(items, list) and all(item is None or isinstance(item, str) for item in items)):
             found = ", ".join(list(fields)[:8]) or "none"
             raise BadSample("malformed_document", f"{name!r} must be a list of texts; its keys are {found:.200}")
-    texts = [None if text is None else _cleaned(text, encoder) for text in given or ()]
+    texts = [None if text is None else _cleaned(text, clean, eos) for text in given or ()]
     sentences = [text for text in texts if text is not None]
     if not any(map(str.strip, sentences)):
         raise Skip("no_text")
 
-    suffixes = image_suffixes(sample) if images is None else [name.lower() for name in images if name is not None]
+    stored = _stored(
+        sample, image_suffixes(sample) if images is None else [name for name in images if name is not None]
+    )
     if len(sentences) == len(texts) and None not in (images or ()):
-        return Matched(sentences, suffixes, indices)
+        return Matched(sentences, stored, indices)
     if [text is None for text in texts] != [name is not None for name in images or ()]:
         raise BadSample("malformed_document", "each position must be null in exactly one of 'texts' and 'images'")
-    return Sequenced(texts, suffixes)
+    return Sequenced(texts, stored)
 
 
-def _cleaned(text: str, encoder: TextEncoder) -> str:
-    return (encoder.eos or "\n\n").join(map(encoder.clean, _BOUNDARY.split(text)))
+def _stored(sample: Sample, names: list[str]) -> list[StoredImage]:
+    """In MINT-1T's PDFs the names are of no member, and the images are the pages of one TIFF."""
+    tiff = next((suffix for suffix in ("tiff", "tif") if suffix in sample), None)
+    if tiff and not any(name.lower() in sample for name in names):
+        return [StoredImage(sample, tiff, page) for page in range(len(names))]
+    return [StoredImage(sample, name.lower()) for name in names]
+
+
+def _cleaned(text: str, clean: Callable[[str], str], eos: str) -> str:
+    return (eos or "\n\n").join(map(clean, _BOUNDARY.split(text)))

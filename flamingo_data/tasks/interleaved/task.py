@@ -46,13 +46,13 @@ class InterleavedTask(PlaceholderTask):
         self.format = NevaFormat(*arguments) if format == "neva" else OpenFlamingoFormat(*arguments)
 
     def prepare(self, sample: Sample) -> Example | Pieces:
-        document = read_document(sample, self.encoder)
+        document = read_document(sample, self.encoder.clean, self.encoder.eos)
         faults: dict[int, BadSample] = {}
-        expansions = self._expansions(document, sample, faults)
+        expansions = self._expansions(document, faults)
 
         def load(image: int) -> Processed:
             flip = sample.chance(self.flip_probability, "flip", image)
-            return self.aspect.load(sample[document.suffixes[image]], sample.limits, flip)
+            return self.aspect.load(document.images[image].read(), sample.limits, flip, document.images[image].page)
 
         (cuts, notes), images = lay_out_and_load(lambda: self._pieces(document, expansions, faults), load, faults)
         if not cuts or (faults and not any(cut.images for cut in cuts)):
@@ -61,13 +61,12 @@ class InterleavedTask(PlaceholderTask):
         examples = [Example(sample.key, cut.ids, cut.labels, list(islice(images, cut.images))) for cut in cuts]
         return Pieces(examples) if self.splits else examples[0]
 
-    def _expansions(self, document: Document, sample: Sample, faults: dict[int, BadSample]) -> dict[int, list[int]]:
+    def _expansions(self, document: Document, faults: dict[int, BadSample]) -> dict[int, list[int]]:
         expansions = {}
-        for image, suffix in enumerate(document.suffixes):
+        for image, stored in enumerate(document.images):
             try:
-                if suffix not in sample:
-                    raise BadSample("missing_image", f"it has no member {suffix!r:.100}")
-                expansions[image] = self.placeholders.ids_for(sample, suffix)
+                stored.check()
+                expansions[image] = self.placeholders.ids_for(stored)
             except BadSample as fault:
                 faults[image] = fault
         return expansions
@@ -77,7 +76,7 @@ class InterleavedTask(PlaceholderTask):
     ) -> tuple[tuple[list[Cut], list[str]], list[int]]:
         """The pieces that have something to train on with notes of what was lost, and their images."""
         texts, images = document.layout(None if self.splits else self.shape.max_images, faults)
-        notes = ["too_many_images"] if len(images) + len(faults) < len(document.suffixes) else []
+        notes = ["too_many_images"] if len(images) + len(faults) < len(document.images) else []
         cuts = self.format.pieces(texts, [expansions[image] for image in images], document.ends_with_eos, notes.append)
         notes += ["nothing_to_train" for cut in cuts if not cut.trains()]
         rest = iter(images)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from itertools import islice
 from typing import Any
 
+from flamingo_data.descriptions import Document, Row
 from flamingo_data.limits import MB
 from flamingo_data.loader import Loader
 from flamingo_data.tools.preview.account import panels
@@ -40,6 +41,7 @@ class Page:
         rows, fields = count_rows(batch), {name: describe(leaf) for name, leaf in flatten(batch).items()}
         self._batches.append({"rows": rows, "fields": fields})
         described = self._loader._spec.collator.describe(batch)
+        described = described and _with_keys(described, self._loader.trace())
         for row in described or ():
             self._tokens.update(count_positions(row))
         shown = f"the first {self._most_rows:,} of " * (rows > self._most_rows) + f"{rows:,} row" + "s" * (rows != 1)
@@ -81,3 +83,13 @@ class Page:
         notice = f"The page reached its limit of {MOST_BYTES // MB} MB, so it ends early. Ask for fewer --rows."
         main = tag("main", tag("p.notice", notice) if self.is_full else None, *self._sections)
         return tag("body", top, main, tag("aside", *panels(summary)))
+
+
+def _with_keys(rows: list[Row], trace: Sequence[Mapping[str, Any]]) -> list[Row]:
+    """A batch that goes into a model as it is has no keys of its own."""
+    for number, row in enumerate(rows):
+        keys = [sample["key"] for sample in trace if sample["row"] == number]
+        if keys and all(isinstance(part, Document) and not part.key for part in row.parts):
+            parts = [part._replace(key=key) for part, key in zip(row.parts, keys) if isinstance(part, Document)]
+            rows[number] = row._replace(key=None if row.key is None else keys[0], parts=parts)
+    return rows

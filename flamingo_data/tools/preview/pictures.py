@@ -32,7 +32,7 @@ class Levels(NamedTuple):
         """An unknown processor is shown a black and a white image. None if it does not return pictures."""
         if transform.recipe:
             return cls.of_normalization(transform.recipe.normalization)
-        probes = [torch.from_numpy(transform.apply(np.full((64, 64, 3), level, np.uint8))) for level in (0, 255)]
+        probes = [torch.from_numpy(transform.probe(np.full((64, 64, 3), level, np.uint8))) for level in (0, 255)]
         if not is_picture(probes[0]):
             return None
         return cls(*(probe.float().flatten(1).median(1).values[:, None, None] for probe in probes))

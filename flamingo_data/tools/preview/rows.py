@@ -66,9 +66,10 @@ class Cards:
 
         def figure(number: int, label: str) -> Html:
             image = images[number]
-            shown = (
-                picture(image, self._levels(transform)) if is_picture(image) else tag("code.shape", tuple(image.shape))
-            )
+            if image is not None and is_picture(image):
+                shown = picture(image, transform and self._levels(transform))
+            else:
+                shown = tag("code.shape", "as the processor made it" if image is None else tuple(image.shape))
             return tag("figure", shown, tag("figcaption", label))
 
         starts = [place.start for place in places] + [len(ids)]

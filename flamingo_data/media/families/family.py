@@ -1,0 +1,94 @@
+"""What a family has to say about an image, and the steps that the families share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Optional
+
+import numpy as np
+import torch
+
+from flamingo_data.media.buffers import BufferPool, Deferred
+from flamingo_data.media.decoding import Pixels
+from flamingo_data.media.pixels import Filter, Normalization, resize
+
+_FILTERS: dict[Any, Filter] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
+
+
+class Measure(NamedTuple):
+    #: What takes the place of the processor's image token.
+    text: str
+    #: What the vision tower gets: patches, or tiles.
+    patches: int
+
+
+class Rendered(NamedTuple):
+    #: Bytes, in the order of the batch.
+    values: Pixels
+    #: What the batch says of its height and width, if anything.
+    size: tuple[int, int] = (0, 0)
+
+
+#: For each row of a batch, for each example in it, its images.
+Rows = Sequence[Sequence[Sequence[Rendered]]]
+
+
+class Family(ABC):
+    """`alone` says whether an image is the only one of its example."""
+
+    def __init__(self, processor: Any) -> None:
+        images = processor.image_processor
+        self.token = str(processor.image_token)
+        self.filter = _FILTERS[int(images.resample)]
+        self.normalization = Normalization()
+        if images.do_normalize:
+            mean, std = (tuple(np.broadcast_to(each, 3).tolist()) for each in (images.image_mean, images.image_std))
+            self.normalization = Normalization(mean, std)
+
+    @abstractmethod
+    def measure(self, height: int, width: int, alone: bool) -> Measure:
+        """From the size in an image's header."""
+
+    @abstractmethod
+    def render(self, pixels: Pixels, alone: bool) -> Rendered:
+        """From (H, W, 3) pixels."""
+
+    @abstractmethod
+    def fields(self, rows: Rows) -> dict[str, Any]:
+        """The image fields of a batch that has at least one image."""
+
+    @abstractmethod
+    def read_back(self, batch: Mapping[str, Any]) -> Iterator[tuple[torch.Tensor, int]]:
+        """For each image of a batch, a normalised (3, H, W) overview, and its number of image tokens."""
+
+    def adopt(self, fields: Mapping[str, Any]) -> Rendered | None:
+        """A processed video, if its frames travel in the image fields."""
+        return None
+
+    def resized(self, pixels: Pixels, *sizes: tuple[int, int]) -> Pixels:
+        """(H, W, 3) to (3, h, w), through each size in turn, because processors round to bytes at each."""
+        planes = pixels.transpose(2, 0, 1)
+        for size in sizes:
+            if size != planes.shape[1:]:
+                planes = resize(planes.transpose(1, 2, 0), size, filter=self.filter)
+        return planes
+
+    def stacked(self, groups: Sequence[Sequence[Pixels]]) -> Deferred:
+        """(groups, tiles, 3, H, W), with zeros after the tiles of each smaller group."""
+        most = max(map(len, groups))
+        slots = [tile for group in groups for tile in (*group, *[None] * (most - len(group)))]
+        return Deferred(normalised, slots, (len(groups), most), self.normalization)
+
+
+def normalised(
+    pool: BufferPool, slots: Sequence[Optional[Pixels]], leading_shape: tuple[int, ...], normalization: Normalization
+) -> torch.Tensor:
+    shape = next(slot.shape for slot in slots if slot is not None)
+    out = pool.empty((len(slots), *shape), torch.float32)
+    normalization.fill(out, slots)
+    return out.view(*leading_shape, *shape)
+
+
+def images_of(rows: Rows) -> list[Rendered]:
+    return [image for row in rows for example in row for image in example]
