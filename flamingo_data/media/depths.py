@@ -37,8 +37,8 @@ def to_8_bits(image: Image.Image) -> Image.Image:
     if tags.get(_BITS) == (32,) and tags.get(_SAMPLE_FORMAT, (1,)) == (1,):
         values = values.view(np.uint32)  # Pillow has only signed integers.
     clear = ~np.isfinite(values)
-    with suppress(TypeError, ValueError), np.errstate(over="ignore"):
-        clear |= values == float(tags.get(_NO_DATA, image.info.get("transparency")))
+    with suppress(ValueError), np.errstate(over="ignore"):
+        clear |= values == float(tags.get(_NO_DATA, image.info.get("transparency", "nan")))
     if clear.all() and image.mode == "F":
         raise BadSample("corrupt_image", "none of its pixels is a number")
     grey = scaled(values, clear, white=4095 if tags.get(_BITS) == (12,) else None)

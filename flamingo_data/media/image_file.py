@@ -36,7 +36,10 @@ _GIANT_PIXELS = 64_000_000
 # With this many pixels left for each final one, shrinking first moves the result by about one grey level.
 _OVERSAMPLING = 8
 _WIDTH, _HEIGHT = 256, 257
+_BITS, _PLANES = 258, 284
 _DEEP_COLOUR = re.compile(r"RGB;16[BLN]")
+# libtiff hands over the machine's byte order, and Pillow would swap these again.
+_NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
 _one_giant = threading.Lock()
 
@@ -117,6 +120,8 @@ class ImageFile:
     def _loaded(self) -> Image.Image:
         """With 8 bits for each channel."""
         image, self._image = self._image, None  # Its pixels are freed as soon as the caller is done with them.
+        if self.format == "TIFF":
+            _mend_tiff(image)
         is_deep_colour = bool(image.tile and _DEEP_COLOUR.fullmatch(_raw_mode(image.tile[0])))
         image.load()
         if is_deep_colour and ("transparency" in image.info or _brightest(image) < 256 * TOO_DARK):
@@ -126,7 +131,7 @@ class ImageFile:
     def _with_low_bytes(self, high: Image.Image) -> Image.Image:
         """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
         low = self._open()
-        low.tile = [_in_other_byte_order(tile) for tile in low.tile]
+        low.tile = [_with_raw_mode(tile, "RGB;16L" if _raw_mode(tile)[-1] == "B" else "RGB;16B") for tile in low.tile]
         values = np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
         clear = (values == high.info.get("transparency", -1)).all(axis=2)
         pixels = scaled(values, clear)
@@ -175,7 +180,13 @@ def _raw_mode(tile: Any) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
-def _in_other_byte_order(tile: Any) -> Any:
-    mode = "RGB;16L" if _raw_mode(tile).endswith("B") else "RGB;16B"
+def _mend_tiff(image: Any) -> None:
+    if image.use_load_libtiff:
+        image.tile = [_with_raw_mode(tile, _NATIVE_MODES.get(_raw_mode(tile), _raw_mode(tile))) for tile in image.tile]
+    elif image.tag_v2.get(_PLANES) == 2 and len(image.getbands()) > 1 and max(image.tag_v2.get(_BITS, [1])) > 8:
+        raise BadSample("corrupt_image", "Pillow misreads deep colour in separate planes; save the TIFF compressed")
+
+
+def _with_raw_mode(tile: Any, mode: str) -> Any:
     arguments = (mode, *tile[3][1:]) if isinstance(tile[3], tuple) else mode
     return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)  # Before Pillow 11.

@@ -44,7 +44,7 @@ class Png:
         self.bits, self._is_interlaced = struct.unpack_from(">8xB3x?", header)
 
     def without_metadata(self) -> bytes:
-        kept = [MAGIC, *(chunk for kind, chunk in self._chunks if kind in _OF_THE_PIXELS)]
+        kept: list[bytes | memoryview] = [MAGIC, *(chunk for kind, chunk in self._chunks if kind in _OF_THE_PIXELS)]
         return self._data if sum(map(len, kept)) == len(self._data) else b"".join(kept)
 
     def orientation(self) -> int:

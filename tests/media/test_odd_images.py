@@ -156,6 +156,15 @@ def test_a_pngs_rotation_beside_large_and_faulty_metadata(before, turn):
     assert_upright(data[:place] + bad_checksum + turn + data[place:])
 
 
+@pytest.mark.parametrize(("dtype", "sample_format", "white"), [(">f4", 3, 1), (">i4", 2, 65535), (">i2", 2, 4095)])
+def test_a_compressed_big_endian_tiff(dtype, sample_format, white):
+    values = (RAMP * white).astype(dtype)
+    strip = zlib.compress(values.tobytes())
+    tags = {256: 64, 257: 8, 258: 8 * values.itemsize, 259: 8, 262: 1, 273: 110, 279: len(strip), 339: sample_format}
+    header = exif(*((tag, 3, 1, struct.pack(">H", value)) for tag, value in tags.items()), order=">")[6:]
+    assert np.abs(pixels_of(header + strip)[..., 0] - RAMP * 255).max() <= 1.5
+
+
 def test_the_pages_of_a_tiff():
     data = encode(Image.new("L", (4, 2), 10), "TIFF", save_all=True, append_images=[Image.new("L", (3, 5), 90)])
     assert count_pages(data) == 2

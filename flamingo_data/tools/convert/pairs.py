@@ -45,7 +45,7 @@ def _table_entries(tables: list[str], image_columns: Sequence[str], caption_colu
     for key, row in keyed_rows(tables, [image_columns, caption_columns]):
         image, caption = row.take(image_columns), row.take(caption_columns)
         files, listed = files_in(image), as_texts(caption)
-        captions = [caption] if listed is None else listed or [None]
+        captions = [caption] if listed is None else listed or [""]
         for number, each in enumerate(captions):
             record = {"caption": each, "others": dict(row)}
             yield Entry(f"{key}_{number}" if len(captions) > 1 else key, row.place, record, files)
