@@ -23,6 +23,10 @@ class StateError(FlamingoDataError, ValueError):
     """A saved state is missing, or does not fit this loader."""
 
 
+class MissingLanesError(StateError):
+    """The states of other ranks are needed too."""
+
+
 class NoUsableDataError(FlamingoDataError, RuntimeError):
     """Samples or shards keep being rejected, so no batch can be filled."""
 

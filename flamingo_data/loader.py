@@ -6,7 +6,9 @@ import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,11 +16,16 @@ from flamingo_data import checks
 from flamingo_data.config.assembly import assemble
 from flamingo_data.config.files import Config, read_config
 from flamingo_data.config.loader import WINDOW_BYTES, WINDOW_SAMPLES, LoaderConfig
-from flamingo_data.errors import ConfigError
+from flamingo_data.errors import ConfigError, MissingLanesError
+from flamingo_data.order.layout import Layout
+from flamingo_data.runtime.equal_steps import EqualSteps
+from flamingo_data.runtime.membership import NOT_A_DATASET, Membership
 from flamingo_data.runtime.supply import Supply
 from flamingo_data.state.epochs import Epochs
 from flamingo_data.state.folder import StateDir
-from flamingo_data.stream.pipeline import Assignment
+from flamingo_data.state.positions import Position
+from flamingo_data.stream.pipeline import Assignment, Delivery, Samples
+from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stats import Statistics, logger
 
 
@@ -55,20 +62,35 @@ class Loader:
         start_method: str | None = None,
         pin_memory: bool = True,
         processes: int | None = None,
+        processor: Any = None,
+        shuffle: str | None = None,
+        mix_by: str = "samples",
+        on_change: str = "raise",
+        equal_steps: bool = False,
+        group: Any = None,
+        cache: Mapping[str, Any] | None = None,
     ) -> None:
         keys = locals()
         self._start(LoaderConfig.of({name: keys[name] for name in LoaderConfig.model_fields}))
 
     def _start(self, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> None:
         self._config = config
-        self._spec, self._context, self._layout, self._codec = assemble(config)
+        self._spec, self._context, self._keeper = assemble(config)
+        self._membership = Membership(config.rank, config.world_size, config.group)
         self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
         self._supply = Supply(config.pin_memory and torch.cuda.is_available(), config.start_method)
-        self._epochs, self._statistics = Epochs(self._spec.epoch_length, self._spec.continues), Statistics()
+        self._epochs, self._statistics = (
+            Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training),
+            Statistics(),
+        )
         self._epochs.set(epoch)
-        self._has_warned = False
+        world_size = self._layout.world_size
+        self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
+        self._has_warned, self._samples, self._real_rows = False, Samples(), 0
         #: The tokenizer that was given, or the one that the config names.
         self.tokenizer = self._context.tokenizer
+        #: The processor that was given, or the one that the config names.
+        self.processor = self._context.processor
 
     @classmethod
     def _of(cls, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> Loader:
@@ -95,11 +117,15 @@ class Loader:
                 yield handed.pop()
 
     def __len__(self) -> int:
-        """Batches per epoch on each rank."""
-        length = self._spec.epoch_length
-        if length is None:
-            raise TypeError("An evaluation pass has no length: it ends with its data.")
-        return length
+        """Batches per epoch on each rank. A pass with equal steps is shorter if samples are skipped."""
+        if length := self._spec.epoch_length or (self._spec.fills and self._steps_in_a_pass()):
+            return length
+        if self._spec.fills:
+            raise TypeError("With packing or buckets a pass has no length: it ends with its data.")
+        raise TypeError("An evaluation pass has no length: it ends with its data. With equal_steps it has one.")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(NOT_A_DATASET)
 
     def __bool__(self) -> bool:
         return True
@@ -119,6 +145,16 @@ class Loader:
         """Batches of the current epoch that were received, also those before a resume."""
         return self._epochs.progress.done
 
+    @property
+    def step(self) -> int:
+        """Batches since the run began, also those before a resume or a change."""
+        return self._epochs.progress.position.step
+
+    @property
+    def filler(self) -> list[bool]:
+        """For each row of the last batch, whether it is only there for equal steps."""
+        return [row >= self._real_rows for row in range(self._samples[-1][3] + 1 if self._samples else 0)]
+
     def set_epoch(self, epoch: int) -> None:
         """The next epoch continues the stream; the current one starts again, unless its state was just loaded."""
         epoch, before = checks.validate(checks.NonNegative, epoch, "epoch"), self._epochs.progress
@@ -130,12 +166,31 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says where this rank stands after the last batch that it received."""
         self._recover()
-        return self._codec.encode(self._epochs.progress, self._layout)
+        return self._keeper.encode(self._epochs.progress)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from this rank's state, or from the list of all ranks' states, which may be of another world size."""
-        progress, self._layout = self._codec.decode(state, self._layout)
-        self._epochs.restore(progress)
+        self._load(state)
+
+    def skip(self, batches: int) -> None:
+        """Go where so many batches would have led, also into later epochs. They are in no statistics."""
+        dry = replace(self._spec, is_dry=True)
+        for _ in range(checks.validate(checks.NonNegative, batches, "batches")):
+            self._advance(dry)
+
+    def trace(self) -> list[dict[str, Any]]:
+        """The samples of the last batch, each with its `source`, `shard`, `key` and `row`."""
+        sources = self._spec.sources
+        return [
+            {"source": sources[source].name, "shard": sources[source].shards.label(shard), "key": key, "row": row}
+            | ({"filler": True} if row >= self._real_rows else {})
+            for source, shard, key, row in self._samples
+        ]
+
+    def progress(self) -> dict[str, float]:
+        """The passes that the run has made over each source, as far as this rank's lanes tell."""
+        position, names = self._epochs.progress.position, [source.name for source in self._spec.sources]
+        return dict(zip(names, self._keeper.passes_made(self._spec.seed, position)))
 
     def stats(self) -> dict[str, Any]:
         """The account of the batches that this object has delivered, and of what was skipped on the way to them."""
@@ -158,17 +213,42 @@ class Loader:
             result.masked_fill_(empty.view(*empty.shape, *[1] * (images.ndim - 2)), 0)
         return result
 
+    @property
+    def _layout(self) -> Layout:
+        return self._keeper.layout
+
+    def _load(self, states: Any, any_layout: bool = False) -> None:
+        """With `any_layout`, another world size or batch size needs no `on_change`."""
+        self._epochs.restore(self._keeper.load(states, any_layout))
+        self._samples = []
+
     def _recover(self) -> None:
         """After a jump to an epoch, take up the stream from the state folder if there is one."""
         if self._epochs.jumped and self._state_dir:
             epoch = self.epoch
-            self.load_state_dict(self._state_dir.load(epoch - 1, self._layout))
+            try:
+                self._load(self._state_dir.load(epoch - 1, self._layout))
+            except MissingLanesError:
+                self._load(self._state_dir.load(epoch - 1, self._layout, of_all_ranks=True))
             self._epochs.set(epoch)
             # The user loaded nothing, so the next `set_epoch` means what it says.
             self._epochs.move_to(self._epochs.progress)
 
     def _next(self) -> tuple[Any, bool]:
         began = time.perf_counter()
+        delivery = self._advance(self._spec)
+        self._samples, self._real_rows = delivery.samples, delivery.real_rows
+        if delivery.batch is None:
+            skipped = dict(delivery.tally.skipped)
+            logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
+        while self._keeper.planner.readings:
+            delivery.tally.traffic(self._keeper.planner.readings.pop())
+        delivery.tally.filler_rows += sum(self.filler) if self._spec.fills else 0
+        self._statistics.record(delivery.tally, int(delivery.batch is not None), time.perf_counter() - began)
+        return delivery.batch, self._epochs.progress.finished
+
+    def _advance(self, spec: LoaderSpec) -> Delivery:
+        self._membership.check(self._layout, self._keeper.fingerprint)
         self._recover()
         if self._epochs.jumped and not self._has_warned:
             self._has_warned = True
@@ -176,26 +256,28 @@ class Loader:
                 f"The loader starts at epoch {self.epoch} without a saved state. Its order is reproducible, "
                 "but it is not the interrupted run's, so samples may repeat. To resume exactly, checkpoint "
                 "state_dict() and call load_state_dict(), or set data_state_dir (state_dir in a config).",
-                stacklevel=3,
+                stacklevel=4,
             )
-        self._epochs.move_to(self._epochs.upcoming())
+        self._epochs.move_to(before := self._epochs.upcoming())
         try:
-            delivery = self._supply.next(self._assignment())
-            batches = int(delivery.batch is not None)
-            progress = self._epochs.advance(delivery.position, batches, delivery.ends_pass)
+            receive, equal = partial(self._supply.next, self._assignment(spec)), self._equal_steps
+            steps = partial(self._steps_in_a_pass, before.position)
+            delivery = equal.next(before, receive, steps) if equal else receive()
+            progress = self._epochs.advance(delivery.position, int(delivery.batch is not None), delivery.ends_pass)
             if progress.finished and self._state_dir:
-                self._state_dir.save(self._codec.encode(progress, self._layout), self._layout)
+                self._state_dir.save(self._keeper.encode(progress), self._layout)
             self._epochs.move_to(progress)
-            self._supply.stands_at(self._assignment())
+            is_waiting = equal and not progress.finished and equal.is_dry_at(progress.position)
+            self._supply.stands_at(None if is_waiting else self._assignment(spec))
         except BaseException:
             self.close()  # Iterating again starts anew after the last batch that was handed over.
             raise
-        if not batches:
-            skipped = dict(delivery.tally.skipped)
-            logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
-        self._statistics.record(delivery.tally, batches, time.perf_counter() - began)
-        return delivery.batch, progress.finished
+        return delivery
 
-    def _assignment(self) -> Assignment:
+    def _assignment(self, spec: LoaderSpec) -> Assignment:
         upcoming = self._epochs.upcoming()
-        return Assignment(self._spec, self._layout, upcoming.position, 0 if self._spec.continues else upcoming.done)
+        done = 0 if spec.continues else upcoming.done
+        return Assignment(spec, self._keeper.phase, self._layout, upcoming.position, done)
+
+    def _steps_in_a_pass(self, position: Position | None = None) -> int | None:
+        return None if self._spec.batching.stages else self._keeper.steps_in_a_pass(position)

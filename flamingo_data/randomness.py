@@ -10,6 +10,8 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
+_LOW_64_BITS = (1 << 64) - 1
+
 
 def hash64(*key: object) -> int:
     text = "/".join(map(str, key))
@@ -27,3 +29,17 @@ def permutation(size: int, *key: object) -> NDArray[np.intp]:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return np.argsort(bits ^ (bits >> np.uint64(31)))
+
+
+def permuted(index: int, size: int, *key: object) -> int:
+    """Where a permutation of `range(size)` sends `index`. It is computed and never stored, so `size` may be huge."""
+    half, seed = (max(size - 1, 3).bit_length() + 1) // 2, hash64(*key)
+    mask = (1 << half) - 1
+    while True:  # A Feistel network permutes a power of four. Applied again and again, it comes back into range.
+        left, right = index >> half, index & mask
+        for step in range(1, 9):
+            bits = (seed + step * 0x9E3779B97F4A7C15 ^ right) * 0xBF58476D1CE4E5B9 & _LOW_64_BITS
+            bits = (bits ^ bits >> 29) * 0x94D049BB133111EB & _LOW_64_BITS
+            left, right = right, left ^ (bits >> 32 & mask)
+        if (index := left << half | right) < size:
+            return index

@@ -19,7 +19,9 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.setting import DataSet, Setting
 
 # Each is a module with `measure(setting)`, which returns the rows of a table.
-PARTS = ("throughput", "trainer", "cores", "resume", "soak", "packing", "fidelity", "planning", "validate", "video")
+_WITH_THEIR_OWN_DATA = {"video", "planning", "order", "costly"}
+_MODULES = sorted(Path(__file__).with_name("benchmarks").glob("*.py"))
+PARTS = [module.stem for module in _MODULES if "\ndef measure(" in module.read_text(encoding="utf-8")]
 
 
 def parse_args() -> argparse.Namespace:
@@ -43,7 +45,7 @@ def parse_args() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
-    if not (args.laion or args.mmc4) and (not args.parts or set(args.parts) - {"video", "planning"}):
+    if not (args.laion or args.mmc4) and (not args.parts or set(args.parts) - _WITH_THEIR_OWN_DATA):
         parser.error("give --laion or --mmc4 shards; 'flamingo-data demo --output demo' writes some")
     if args.large and not args.laion:
         parser.error("--large needs --laion")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from flamingo_data.cli._console import counted
 from flamingo_data.order.layout import listed
-from flamingo_data.tools.validate.cluster import EpochPlan
+from flamingo_data.tools.validate.cluster import HEAVY_REPETITION, EpochPlan
 from flamingo_data.tools.validate.findings import Trial, Yield
 from flamingo_data.tools.validate.survey import PROBLEM_KINDS, Problem
 from flamingo_data.tools.validate.validation import Report
@@ -61,7 +61,8 @@ def _yield(found: Yield) -> Iterator[str]:
 def _plan(plan: EpochPlan) -> Iterator[str]:
     batch = f"batch size {plan.batch_size}" if plan.batch_size else "buckets"
     yield f"An epoch of {plan.loader} on {counted(plan.world_size, 'rank')}, with {batch}"
-    yield f"  batches per rank: {plan.batches_per_rank:,}"
+    if plan.batches_per_rank:
+        yield f"  batches per rank: {plan.batches_per_rank:,}"
     if plan.samples_per_epoch is None:
         yield "  samples and passes: they depend on the data; --deep measures them"
     else:
@@ -69,11 +70,17 @@ def _plan(plan: EpochPlan) -> Iterator[str]:
     for source, passes in plan.passes_per_epoch.items():
         caveat = "" if plan.counts_skips else ", more if the task skips samples"
         yield f"  passes over {source}: {passes:,.{2 if passes >= 0.1 else 4}f}{caveat}"
+    for source, passes in plan.passes_per_run.items():
+        yield f"  passes over {source} in {plan.steps:,} steps: {passes:,.2f}"
+    for source in plan.heavily_repeated:
+        yield f"  warning: {source} is repeated over {HEAVY_REPETITION} times. Lower its weight, or add data."
     yield f"  lanes: {plan.lanes:,}, so it can resume on world sizes {listed(plan.resume_world_sizes)}"
+    yield "  with on_change: continue, it can on any"
     if plan.batch_size:
         yield f"  steps stay the same there with a global batch of {plan.batch_size * plan.world_size:,}"
     for source, shards in plan.fewer_shards_than_lanes.items():
-        yield f"  note: {source} has {counted(shards, 'shard')}, fewer than lanes, so each is read by several"
+        few = f"{counted(shards, 'shard')}, fewer than lanes"
+        yield f"  note: {source} has {few}, so each is read by several, and whole if it is piped or gzipped"
 
 
 def _problems(problems: list[Problem]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 Example:
   flamingo-data preview config.yaml --output preview.html
+  flamingo-data preview config.yaml --state checkpoint.pt --step 20417
 
 The page needs no other file and no network. Nothing is written to the config's state_dir.
 """
@@ -31,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_number(parser, "--batches", "batches to take (default: 2)", 2)
     add_number(parser, "--rows", "rows shown of each (default: 12)", 12)
     parser.add_argument("--seed", type=int, metavar="N", help="in place of the config's, to see other samples")
+    parser.add_argument("--state", metavar="FILE", help="start from a saved state: JSON, or a torch checkpoint")
+    add_number(parser, "--step", "start with the batch after which loader.step was N")
+    parser.add_argument("--rank", type=int, metavar="N", help="whose batches (default: the state's or the config's)")
     add_tokenizer_option(parser)
     parser.add_argument("--image-processor", metavar="NAME", help="a folder or a hub name, in place of the config's")
 
@@ -40,10 +44,11 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--batches takes at most {_MOST_BATCHES:,}. To measure more data, use 'validate --deep'.")
     output = _checked_output(args.output, args.overwrite)
 
-    from flamingo_data.tools.loaders import preview_loader
+    from flamingo_data.tools.loaders import Start, preview_loader
     from flamingo_data.tools.preview.page import Page
 
-    loader = preview_loader(args.config, args.batches, args.seed, args.tokenizer, args.image_processor)
+    start = Start(args.state, args.step, args.rank)
+    loader = preview_loader(args.config, args.batches, args.seed, args.tokenizer, args.image_processor, start)
     with loader, progress_bar("Loading", args.batches, "batches") as step:
         page = Page(loader, os.path.basename(args.config), args.rows)
         for batch in islice(loader, args.batches):

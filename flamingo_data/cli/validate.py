@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     plan.add_argument("--workers", type=int, metavar="N", help="the loader's workers on each rank (default: 1)")
     add_number(plan, "--batch-size", "on each rank")
     add_number(plan, "--samples-per-epoch", "over all ranks (default: all samples)")
+    add_number(plan, "--steps", "of the whole run, to see its passes over each source")
     add_number(plan, "--lanes", "logical readers over all ranks (default: up to 4 for each rank)")
 
     pair = parser.add_argument_group("OpenFlamingo's two loaders, in place of SHARDS")
@@ -66,13 +67,13 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--{next(iter(given))} only has an effect with --deep. Add --deep.")
     subjects = _subjects(args)
     plans = any(
-        each.is_config or each.samples_per_epoch or any(getattr(each.config, key) for key in _PLAN_KEYS)
+        args.steps or each.is_config or each.samples_per_epoch or any(getattr(each.config, key) for key in _PLAN_KEYS)
         for each in subjects
     )
     # With no epoch to plan, --workers can only mean what it means to the other commands.
     jobs = args.jobs or (None if plans or args.workers is None else max(1, args.workers))
     validation = Validation(
-        progress_bar, jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample, args.tokenizer
+        progress_bar, jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample, args.tokenizer, args.steps
     )
     report = validation.run(subjects)
     show_result(args, report.as_json(), describe(report))
@@ -122,7 +123,9 @@ def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 def _parse_task(text: str) -> Any:
     import yaml
 
+    from flamingo_data.config.files import parse_value
+
     try:
-        return yaml.safe_load(text)
+        return parse_value(text)
     except (yaml.YAMLError, ValueError, RecursionError):
         raise ConfigError(f"--task {text!r} is not valid YAML. Write '{{type: mmc4, sim_threshold: 0.3}}'.") from None

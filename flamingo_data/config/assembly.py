@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
-from flamingo_data import checks
 from flamingo_data.config.loader import LoaderConfig
-from flamingo_data.config.processors import make_image_processor, make_tokenizer
+from flamingo_data.config.processors import make_image_processor, make_processor, make_tokenizer
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting, open_sources
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.order.layout import Layout
-from flamingo_data.order.shards import ResampledShards, ShardsInTurn, ShuffledShards
+from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.ranks import find_rank
-from flamingo_data.state.codec import StateCodec
 from flamingo_data.state.fingerprint import flat_fingerprint
+from flamingo_data.state.keeper import StateKeeper
+from flamingo_data.state.planner import NamedSource, Planner
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.bucket import Bucketer
 from flamingo_data.stream.gather import BatchesInTurn
+from flamingo_data.stream.mix import CreditMixer, FixedMixer, InTurn, PassMixer, its_tokens, one_sample
 from flamingo_data.stream.pack import Packer
 from flamingo_data.stream.spec import Batching, LoaderSpec, SourceSpec
+from flamingo_data.stream.stage import MixerFactory
 from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
@@ -34,12 +36,11 @@ _EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look
 class Assembly(NamedTuple):
     spec: LoaderSpec
     context: TaskContext
-    layout: Layout
-    codec: StateCodec
+    keeper: StateKeeper
 
 
 def assemble(config: LoaderConfig) -> Assembly:
-    rank, world_size = find_rank(config.rank, config.world_size)
+    rank, world_size = find_rank(config.rank, config.world_size, config.group)
     packing = config.packs
     context = TaskContext(
         make_tokenizer(config.tokenizer),
@@ -47,28 +48,49 @@ def assemble(config: LoaderConfig) -> Assembly:
         config.uint8_images,
         config.fast_decode,
         split_documents=bool(packing and packing.split_documents),
+        processor=make_processor(config.processor),
+        row_patches=packing.max_patches if packing else None,
+        row_tokens=packing.max_tokens if packing else None,
     )
-    sources = make_sources(config.sources, config.task, context, config.limits, config.storage_options)
+    sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
     collator, batching, batch_size = _batching(config, [source.task for source in sources])
+    is_finite, shares = config.evaluate or config.is_one_pass, peak_shares([source.weight for source in sources])
     spec = LoaderSpec(
         sources,
         collator,
         batching,
-        order=ShardsInTurn if config.evaluate else ResampledShards if config.resampled else ShuffledShards,
-        epoch_length=None if config.evaluate else _epoch_length(config, sources, batch_size, world_size),
-        continues=config.epoch_mode == "continue" and not config.evaluate,
+        _mixer(config, sources),
+        training=not config.evaluate,
+        epoch_length=None if is_finite else _epoch_length(config, sources, batch_size, world_size),
+        continues=config.epoch_mode == "continue" and not is_finite,
         seed=config.seed,
         workers=config.workers,
-        processes=config.processes or (config.workers if config.workers > _MOST_WORKERS_IN_ONE_PROCESS else 1),
-        window_samples=config.window_samples,
-        window_bytes=config.window_bytes,
+        processes=config.processes or _default_processes(config.workers, sources),
         limits=config.limits,
         on_shard_error=config.on_shard_error,
         on_task_error=config.on_task_error,
+        shares=[1] * len(sources) if config.evaluate else shares,
+        fills=config.is_one_pass or config.equal_steps,
     )
-    layout = Layout.chosen(world_size if config.evaluate else config.lanes, rank, world_size, batch_size)
-    codec = StateCodec(_fingerprint(config, spec), len(sources), spec.epoch_length, config.lanes)
-    return Assembly(spec, context, layout, codec)
+    planner = Planner(
+        [NamedSource(source.name, source.shards, share / sum(shares)) for source, share in zip(sources, shares)],
+        config.window_samples,
+        config.window_bytes,
+        config.resampled,
+        evaluates=config.evaluate,
+        counts=config.is_one_pass,
+        limits=config.limits,
+    )
+    keeper = StateKeeper(
+        _fingerprint(config, spec),
+        planner,
+        Layout.chosen(world_size if config.evaluate else config.lanes, rank, world_size, batch_size),
+        spec.epoch_length,
+        lanes_are_chosen=config.lanes is not None,
+        shuffle="shards" if config.evaluate else config.shuffle,
+        continues_changed_runs=config.on_change == "continue",
+    )
+    return Assembly(spec, context, keeper)
 
 
 def make_sources(
@@ -76,12 +98,13 @@ def make_sources(
 ) -> list[SourceSpec]:
     """`task` serves the sources that have none of their own."""
     shared_task, sources = _task(task, context, "task"), []
-    for where, config, shards in open_sources(configs, limits, storage_options):
+    for where, config, shards in open_sources(configs, limits, storage_options, task):
         own_task = shared_task if config.task is None else _task(config.task, context, f"{where}.task")
         if own_task is None:
             raise ConfigError(f"{where} has no task. Set one for all sources, such as 'task: caption', or give it one.")
-        members = {wanted: checks.as_list(names) for wanted, names in config.members.items()}
-        sources.append(SourceSpec(config.name or where, shards, own_task, config.weight, members))
+        options = storage_options if config.storage_options is None else config.storage_options
+        curation = config.curation(shards, limits, options, where)
+        sources.append(SourceSpec(config.name or where, shards, own_task, config.weight, curation))
     return sources
 
 
@@ -109,19 +132,45 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task]) -> tuple[Task, Batchi
     return task, batching, config.batch_size
 
 
+def _mixer(config: LoaderConfig, sources: Sequence[SourceSpec]) -> MixerFactory:
+    weights = [source.weight for source in sources]
+    if config.evaluate or len(sources) == 1:
+        return InTurn
+    if config.is_one_pass:
+        return PassMixer
+    if config.mix_by == "tokens":
+        if other := next((source for source in sources if not isinstance(source.task, PackableTask)), None):
+            raise ConfigError(
+                f"mix_by: tokens needs tasks that count their tokens, which that of {other.name} does not. "
+                "Mix by samples, or derive your task from flamingo_data.PackableTask."
+            )
+        return partial(CreditMixer, cost=its_tokens)
+    if any(isinstance(weight, Mapping) for weight in weights):
+        return partial(CreditMixer, cost=one_sample)
+    return partial(FixedMixer, weights=cast(list[float], weights))
+
+
+def _default_processes(workers: int, sources: Sequence[SourceSpec]) -> int:
+    # A random image processor that is called as it is runs on one thread of a process at a time.
+    takes_turns = any(getattr(getattr(each.task, "transform", None), "takes_turns", False) for each in sources)
+    return max(1, workers) if takes_turns or workers > _MOST_WORKERS_IN_ONE_PROCESS else 1
+
+
 def _fingerprint(config: LoaderConfig, spec: LoaderSpec) -> dict[str, Any]:
     packer, packing = cast(PackableTask, spec.collator), config.packs
     settings = {
         "seed": config.seed,
         "resampled": config.resampled,
-        "epoch_mode": "evaluate" if config.evaluate else config.epoch_mode,
+        "epoch_mode": "evaluate" if config.evaluate else "pass" if config.is_one_pass else config.epoch_mode,
         "window_samples": config.window_samples,
         "window_bytes": config.window_bytes,
         "packing": packing and [packing.block_rows, *packer.packing_options()],
         "weights": [source.weight for source in spec.sources] if len(spec.sources) > 1 else None,
+        **({"mix_by": config.mix_by} if config.mix_by != "samples" else {}),
     }
     sources = [
-        {"shards": source.shards.fingerprint(), "members": dict(source.members) or None}
+        {"shards": source.shards.fingerprint()}
+        | source.curation.fingerprint()
         | {f"task.{name}": value for name, value in source.task.options().items()}
         for source in spec.sources
     ]

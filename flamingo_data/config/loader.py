@@ -8,14 +8,18 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from flamingo_data import checks
 from flamingo_data.checks import Count, Flag, Integer, Model, NonNegative, PathText, option
-from flamingo_data.config.processors import ImageProcessorSetting, TokenizerSetting
+from flamingo_data.config.processors import ImageProcessorSetting, ProcessorSetting, TokenizerSetting
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import MB, Limits
+from flamingo_data.order.mixing import turning_points, weight_at
+from flamingo_data.stores.cache import Cache, Storage, storage_of
 
 WINDOW_SAMPLES = 5_000
 WINDOW_BYTES = 64 * MB
-EpochMode = Literal["continue", "restart"]
+EpochMode = Literal["continue", "restart", "pass"]
+Shuffle = Literal["blocks", "shards"]
+ChangePolicy = Literal["raise", "continue"]
 ErrorPolicy = Literal["skip", "raise"]
 _Limits = Annotated[Limits, BeforeValidator(lambda value: value or {})]
 _Folder = Annotated[Optional[PathText], BeforeValidator(lambda value: value or None)]
@@ -27,6 +31,7 @@ class PackingConfig(Model):
 
     max_tokens: _Budget = option(None, "The length of a row; by default the tasks' largest.")
     max_images: _Budget = option(None, "Images in a row; by default the tasks' largest.")
+    max_patches: _Budget = option(None, "With a processor, the image patches or tiles in a row.")
     split_documents: Flag = option(False, "Split a long document instead of cutting it off.")
     block_rows: Count = option(64, "Rows that are packed together. More packs tighter, in more memory.")
 
@@ -43,19 +48,26 @@ class LoaderConfig(Model):
     processes: Optional[Count] = option(None, "Processes that hold the workers; above 4, one for each.")
     tokenizer: TokenizerSetting = option(None, "A hub name or folder, with tokens to add; or a list.")
     image_processor: ImageProcessorSetting = option(None, "A hub name or folder; by default CLIP's.")
+    processor: ProcessorSetting = option(None, "A vision-language model's hub name or folder; batches then fit it.")
     evaluate: Flag = option(False, "Make one pass in the order of the data, with nothing random.")
+    equal_steps: Flag = option(False, "In an evaluation pass, give all ranks as many full batches, with filler.")
     packing: Union[Flag, PackingConfig, None] = option(False, "True, or the options of packing.")
     uint8_images: Flag = option(False, "Leave normalising to normalize(), on the device.")
     fast_decode: Flag = option(False, "Decode large JPEGs at a reduced scale, with a small error.")
-    resampled: Flag = option(False, "Draw shards with replacement.")
-    epoch_mode: EpochMode = option("continue", "Whether an epoch starts where the last one ended.")
+    resampled: Flag = option(False, "Draw blocks, or shards, with replacement.")
+    shuffle: Optional[Shuffle] = option(None, "What is permuted; by default blocks, or what a loaded state used.")
+    mix_by: Literal["samples", "tokens"] = option("samples", "What the sources' weights are shares of.")
+    on_change: ChangePolicy = option("raise", "What a state leads to if the run has changed since it was saved.")
+    epoch_mode: EpochMode = option("continue", "An epoch continues the last, restarts, or is one whole pass.")
     lanes: Optional[Count] = option(None, "Logical readers over all ranks; by default up to 4 per rank.")
     window_samples: Count = option(WINDOW_SAMPLES, "The most samples in a lane's shuffle window.")
     window_bytes: Count = option(WINDOW_BYTES, "The most bytes in a lane's shuffle window.")
     state_dir: _Folder = option(None, "A folder for the state at the end of each epoch.")
     rank: Optional[NonNegative] = option(None, "The data-parallel rank; by default the launcher's.")
     world_size: Optional[Count] = option(None, "Data-parallel ranks; by default the launcher's.")
+    group: Any = option(None, "In Python: the data-parallel ProcessGroup or DeviceMesh.", repr=False)
     storage_options: StorageOptions = option(None, "Options for an object store's client.", repr=False)
+    cache: Optional[Cache] = option(None, "Keeps remote bytes on a local disk: {dir, max_bytes}.")
     limits: _Limits = option(Limits(), "Changes to the bounds on input and on patience.")
     on_shard_error: ErrorPolicy = option("skip", "What a missing or damaged shard leads to.")
     on_task_error: ErrorPolicy = option("raise", "What an exception in a task or processor leads to.")
@@ -71,6 +83,31 @@ class LoaderConfig(Model):
             )
         return self
 
+    @model_validator(mode="after")
+    def _keys_suit_the_epoch(self) -> LoaderConfig:
+        if self.equal_steps and not (self.evaluate or self.epoch_mode == "pass"):
+            raise ConfigError("equal_steps is for evaluate: true. In training, all ranks take equal steps anyway.")
+        if self.epoch_mode == "pass" and not self.evaluate and (keys := self.keys_against_a_pass()):
+            raise ConfigError(
+                f"With epoch_mode: pass, an epoch has every sample once, so {keys[0]} cannot be honoured. Remove it, "
+                "or use another epoch_mode."
+            )
+        weights = [source.weight for source in self.sources]
+        for step in turning_points(weights) if any(source.peak_weight for source in self.sources) else ():
+            if not any(weight_at(weight, step) for weight in weights):
+                raise ConfigError(f"At step {step:,} all weights are 0. Give some source a weight there.")
+        return self
+
+    def keys_against_a_pass(self) -> list[str]:
+        weights = [source.weight for source in self.sources if source.peak_weight]
+        given = {
+            "batches_per_epoch": self.batches_per_epoch,
+            "resampled": self.resampled,
+            "mix_by": self.mix_by != "samples",
+            "weight": len(weights) > 1 and any(weight != 1 for weight in weights),
+        }
+        return [key for key, is_set in given.items() if is_set]
+
     @classmethod
     def of(cls, keys: Any, where: str = "the config") -> LoaderConfig:
         return checks.validate(cls, keys, where=where)
@@ -79,11 +116,21 @@ class LoaderConfig(Model):
         return self.of({**dict(self), **keys})
 
     @property
+    def storage(self) -> Storage:
+        return storage_of(self.storage_options, self.cache)
+
+    @property
+    def is_one_pass(self) -> bool:
+        """Whether a training epoch is. With a processor it is by default, unless a length or weights are set."""
+        by_default = self.processor is not None and self.epoch_mode == "continue" and not self.keys_against_a_pass()
+        return not self.evaluate and (self.epoch_mode == "pass" or by_default)
+
+    @property
     def packs(self) -> PackingConfig | None:
         return PackingConfig() if self.packing is True else self.packing or None
 
     @property
     def has_buckets(self) -> bool:
         """As far as can be told without building the tasks, which may need a tokenizer."""
-        tasks = (source.task or self.task for source in self.sources if source.weight)
+        tasks = (source.task or self.task for source in self.sources if source.peak_weight)
         return any(isinstance(task, TaskConfig) and task.buckets for task in tasks)

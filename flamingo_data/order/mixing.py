@@ -1,13 +1,55 @@
-"""Alternates between sources on a fixed integer schedule that follows their weights."""
+"""Which source gives the next example. All of it is in integers, so that it can be saved and never drifts."""
 
 from __future__ import annotations
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from typing import Union
+
+#: A number, or numbers by step.
+Weight = Union[float, Mapping[int, float]]
+
+_WHOLE = 720_720_000  # Halves, thirds and so on up to sixteenths, and thousandths, come out even.
+
+
+def shares_of(weights: Sequence[float]) -> list[int]:
+    """The same for 3:1 as for 0.75:0.25."""
+    total = sum(weights)
+    return [max(1, round(weight / total * _WHOLE)) if weight else 0 for weight in weights]
+
+
+def weight_at(weight: Weight, step: int) -> float:
+    """In a line between a schedule's points, and level beyond its ends."""
+    if not isinstance(weight, Mapping):
+        return weight
+    steps = sorted(weight)
+    after = bisect.bisect(steps, step)
+    start, end = steps[max(after - 1, 0)], steps[min(after, len(steps) - 1)]
+    return weight[start] + (weight[end] - weight[start]) * (step - start) / (end - start or 1)
+
+
+def turning_points(weights: Sequence[Weight]) -> list[int]:
+    return sorted({0, *(step for weight in weights if isinstance(weight, Mapping) for step in weight)})
+
+
+def peak_shares(weights: Sequence[Weight]) -> list[float]:
+    """The largest part of the mixture that each source ever has."""
+    by_step = (shares_of([weight_at(weight, step) for weight in weights]) for step in turning_points(weights))
+    return [max(shares) / _WHOLE for shares in zip(*by_step)]
+
+
+def mean_shares(weights: Sequence[Weight], steps: int) -> list[float]:
+    """Each source's part of the mixture over a run's first steps."""
+    points = min(steps, 1000)
+    taken = [[weight_at(weight, (2 * n + 1) * steps // (2 * points)) for weight in weights] for n in range(points)]
+    return [sum(now[source] / sum(now) for now in taken) / points for source in range(len(weights))]
 
 
 class Schedule:
+    """Alternates between sources in a fixed period that follows their weights."""
+
     def __init__(self, weights: Sequence[float], lane: int, lanes: int) -> None:
         fractions = [Fraction(repr(weight)) for weight in weights]
         scale = math.lcm(*(fraction.denominator for fraction in fractions))
@@ -25,3 +67,25 @@ class Schedule:
                 return source
             turn, rest = turn - before, rest - share
         return len(self._shares) - 1
+
+
+class Credits:
+    """For weights that move, or examples that differ in cost: the source that is owed the most goes next."""
+
+    def __init__(self, weights: Sequence[Weight], owed: Sequence[int]) -> None:
+        self._weights, self.owed = weights, list(owed)
+        self._step, self._shares = -1, list[int]()
+
+    @staticmethod
+    def staggered(sources: int, lane: int, lanes: int) -> list[int]:
+        """Where a lane starts, so that a rare source does not come on all lanes at once."""
+        return [(lane + source) % lanes * _WHOLE // lanes for source in range(sources)]
+
+    def source_at(self, step: int) -> int:
+        if step != self._step:
+            self._step, self._shares = step, shares_of([weight_at(weight, step) for weight in self._weights])
+        return max((source for source, share in enumerate(self._shares) if share), key=self.owed.__getitem__)
+
+    def charge(self, source: int, cost: int) -> None:
+        self.owed = [owed + cost * share for owed, share in zip(self.owed, self._shares)]
+        self.owed[source] -= cost * sum(self._shares)

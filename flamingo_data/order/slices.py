@@ -1,4 +1,4 @@
-"""What every order says: which slices of which shards a lane reads, and how it shuffles their samples."""
+"""The unit that is dealt to a lane, and how a pass is cut into such units."""
 
 from __future__ import annotations
 
@@ -6,37 +6,45 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+#: Stands for the shard of a slice that was dealt before its shard was removed.
+REMOVED = -1
+
 
 class ShardSlice(NamedTuple):
-    """Every `stripes`-th sample of a shard, starting with sample number `stripe`."""
+    """A block, a whole shard, or a stripe of one. It holds all that is needed to read it in the same order again."""
 
     shard: int
-    #: Tells this reading of the shard from others, in a sample's address.
-    visit: int
-    stripe: int = 0
-    stripes: int = 1
-
-
-class Order(ABC):
-    """The order of one source, the same on every rank."""
-
+    #: How many such slices a lane takes from in turn.
+    slots: int
     #: A window is shuffled as a whole, and ends at either bound or with its slice.
     window_samples: int
     window_bytes: int
-    slices_per_pass: int
+    #: A block is one of so many equal ranges. With no parts, the shard is read from its head.
+    part: int = 0
+    parts: int = 0
+    #: Which of those samples it has, as in `samples[first : stop or None : stride]`.
+    first: int = 0
+    stop: int = 0
+    stride: int = 1
+    #: Numbers the slices of a source over the whole run. Shuffles and random choices are keyed by it.
+    visit: int = 0
+    pass_number: int = 0
+    #: Where an earlier phase left it: the offset of a window, and the samples taken from that.
+    offset: int = 0
+    taken: int = 0
+
+
+class Grid(ABC):
+    """Cuts a source's shards into the slices of a pass."""
+
+    shards: int
 
     @abstractmethod
-    def slice_at(self, lane: int, index: int) -> ShardSlice | None:
-        """None past the end of a finite order."""
+    def __len__(self) -> int: ...
 
     @abstractmethod
-    def shuffle(self, part: ShardSlice, offset: int, size: int) -> Sequence[int]:
-        """The order in which to take the samples of the window that starts at `offset`."""
+    def slice_at(self, key: str, pass_number: int, place: int) -> ShardSlice: ...
 
     @abstractmethod
-    def shard_of(self, visit: int) -> int | None:
-        """None if this order makes no such visit."""
-
-    @abstractmethod
-    def random_key(self, visit: int) -> str:
-        """With a sample's offset, what its random choices depend on."""
+    def over(self, shards: Sequence[int]) -> Grid:
+        """The same cuts for only these shards, which it numbers from 0."""

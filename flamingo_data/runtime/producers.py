@@ -31,8 +31,7 @@ class InlineProducer:
         self._deliveries = produce(assignment, self._pool)
 
     def next(self) -> Delivery:
-        delivery = next(self._deliveries)
-        return delivery._replace(batch=finish(delivery.batch, self._buffers))
+        return _finished(next(self._deliveries), self._buffers)
 
     def close(self) -> None:
         self._deliveries.close()
@@ -99,7 +98,7 @@ class ProcessProducer:
                 delivery = self._message()
             if device is not None:
                 torch.cuda.set_device(device)  # Pinning would otherwise open a context on device 0.
-            future.set_result(delivery._replace(batch=finish(delivery.batch, buffers)))
+            future.set_result(_finished(delivery, buffers))
         except BaseException as error:
             future.set_exception(error)
 
@@ -118,3 +117,8 @@ class ProcessProducer:
     def _ask(self) -> None:
         with suppress(OSError):  # A dead process is reported when its next batch fails to come.
             self._channel.send(None)
+
+
+def _finished(delivery: Delivery, buffers: BufferPool) -> Delivery:
+    spare = delivery.spare and (finish(delivery.spare[0], buffers), delivery.spare[1])
+    return delivery._replace(batch=finish(delivery.batch, buffers), spare=spare)

@@ -33,8 +33,8 @@ class Supply:
             self._stop = Finalize(self, self._producer.close, exitpriority=10)
         return self._producer.next()
 
-    def stands_at(self, assignment: Assignment) -> None:
-        """Say what the producer's next batch is the first of."""
+    def stands_at(self, assignment: Assignment | None) -> None:
+        """Say what the producer's next batch is the first of, if that is known."""
         self._place = os.getpid(), assignment
 
     def close(self) -> None:

@@ -6,131 +6,158 @@ checkpoint library that keeps one value for each key across ranks loses nothing.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from flamingo_data import checks
-from flamingo_data.errors import StateError
-from flamingo_data.order.layout import Layout, divisors, listed
+from flamingo_data.digests import digest
+from flamingo_data.errors import FlamingoDataError, StateError
+from flamingo_data.order.layout import Layout
+from flamingo_data.state import format1
 from flamingo_data.state.epochs import Progress
-from flamingo_data.state.format1 import from_numbers, other_parts, to_numbers
+from flamingo_data.state.fingerprint import split_fingerprint
+from flamingo_data.state.format2 import backlog_text, from_text, phase_text, read_phase, to_text
+from flamingo_data.state.phases import Phase, SourcePlan
+from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Position
 
-FORMAT = 1
+FORMAT = 2
 State = Mapping[str, Any]
 
-_SAME_ON_ALL_RANKS = ("epoch", "batches_done", "plan", "num_lanes")
+_POSITIONS = ("lanes", "epoch_start")
 
 
-class StateCodec:
-    def __init__(self, fingerprint: State, sources: int, epoch_length: int | None, chosen_lanes: int | None) -> None:
-        self._fingerprint, self._sources = fingerprint, sources
-        self._epoch_length, self._chosen_lanes = epoch_length, chosen_lanes
+def encode(
+    progress: Progress, phase: Phase | None, layout: Layout, fingerprint: State, length: int | None, shuffle: str
+) -> dict[str, Any]:
+    """A run in the order of format 1 is saved in that format until it is changed, with the rest under `details`."""
+    now, start = progress.position, progress.start
+    shared = {
+        "epoch": progress.epoch,
+        "epoch_length": progress.done if progress.finished else length,
+        "batches_done": progress.done,
+        "global_batch": layout.global_batch,
+        "num_lanes": layout.lanes,
+        "fingerprint": dict(fingerprint),
+    }
+    texts = {
+        "plan": [
+            now.plan,
+            now.step,
+            start.step,
+            int(now.inherits),
+            phase_text(phase) if phase else "",
+            _sum(fingerprint),
+        ],
+        "lanes": {str(n): [to_text(now.of(n)), backlog_text(phase, n) if phase else ""] for n in layout.own_lanes},
+        "epoch_start": {str(n): [to_text(start.of(n))] for n in layout.own_lanes},
+    }
+    parts = {name for position in now.lanes.values() for name in position}
+    is_new = shuffle == "blocks" or fingerprint["epoch_mode"] == "pass" or not parts <= format1.PARTS
+    if is_new or (phase and phase.number):
+        return {"format": FORMAT, **shared, **texts}
+    sources = len(split_fingerprint(fingerprint)[1])
+    numbers = {
+        field: {str(n): format1.to_numbers(position.of(n), n, layout.lanes, sources) for n in layout.own_lanes}
+        for field, position in zip(_POSITIONS, (now, start))
+    }
+    details = {} if now.is_fresh else {"details": to_text(texts)}
+    return {"format": 1, **shared, "plan": now.plan, **numbers, **details}
 
-    def encode(self, progress: Progress, layout: Layout) -> dict[str, Any]:
-        def by_lane(position: Position) -> dict[str, list[int]]:
-            return {str(n): to_numbers(position.of(n), n, layout.lanes, self._sources) for n in layout.own_lanes}
 
-        def others(position: Position) -> dict[str, Any]:
-            return {str(lane): rest for lane, parts in position.lanes.items() if (rest := other_parts(parts))}
+class SavedRun:
+    """This rank's state, or all ranks' states, in any format. A lane is read only when it is asked for."""
 
-        stages = {"lanes": others(progress.position), "epoch_start": others(progress.start)}
-        return {
-            "format": FORMAT,
-            "epoch": progress.epoch,
-            "epoch_length": progress.done if progress.finished else self._epoch_length,
-            "batches_done": progress.done,
-            "global_batch": layout.global_batch,
-            "plan": progress.position.plan,
-            "num_lanes": layout.lanes,
-            "lanes": by_lane(progress.position),
-            "epoch_start": by_lane(progress.start),
-            "fingerprint": dict(self._fingerprint),
-            **({"stages": stages} if any(stages.values()) else {}),
-        }
-
-    def decode(self, given: State | Sequence[State], layout: Layout) -> tuple[Progress, Layout]:
-        """Read this rank's state, or all ranks' states. The layout takes on the saved number of lanes."""
-        states = checks.as_list(given)
+    def __init__(self, given: State | Sequence[State], planner: Planner) -> None:
+        states, self._planner = checks.as_list(given), planner
         if not states or not all(isinstance(state, Mapping) and "format" in state for state in states):
             raise StateError(
                 "This is no loader state. Pass what state_dict() returned, or a list of all ranks' states."
             )
-        try:
-            return self._decode(states, layout)
-        except StateError:
+        if (newest := max(count(state["format"]) for state in states)) > FORMAT:
+            raise StateError(f"The state has format {newest}, from a later release. Upgrade flamingo_data.")
+        if all("details" in state for state in states):
+            states = [{**state, **from_text(state["details"])} for state in states]
+        self.first: State = states[0]
+        for name in ("fingerprint", *(() if planner.evaluates else ("epoch", "batches_done", "plan", "num_lanes"))):
+            if other := next((state for state in states if state[name] != self.first[name]), None):
+                values = "" if isinstance(other[name], (list, Mapping)) else f" ({self.first[name]} and {other[name]})"
+                raise StateError(
+                    f"Cannot resume: the ranks' states disagree on {name}{values}. "
+                    "Save all ranks' states of one run at the same step."
+                )
+        self.by_lane: dict[int, State] = {int(lane): state for state in states for lane in state["lanes"]}
+        self.lanes, self.is_detailed = count(self.first["num_lanes"]), isinstance(self.first["plan"], (list, tuple))
+        self.settings, self.sources = split_fingerprint(self.first["fingerprint"])
+
+    @property
+    def is_whole(self) -> bool:
+        """False if a checkpoint library has left out the fields of the fingerprint that this loader lacks."""
+        return not self.is_detailed or self.first["plan"][5] == _sum(self.first["fingerprint"])
+
+    def phase(self, lanes: Iterable[int]) -> Phase | None:
+        """None if the run had not begun."""
+        if not self.is_detailed:
+            return self.phase_of_whole_shards()
+        if not (text := self.first["plan"][4]):
+            return None
+        backlogs = {lane: self.by_lane[lane]["lanes"][str(lane)][1] for lane in lanes}
+        return read_phase(text, backlogs, self._planner.order(self.lanes, self._planner.whole_shards(1, 1, 1, 1)))
+
+    def positions(self, lanes: Sequence[int], phase: Phase | None, fields: int = 2) -> list[Position]:
+        """Where the lanes stand, and where they stood at the epoch's start."""
+        own = self.by_lane[lanes[0]]
+        saved = [{lane: self.by_lane[lane][field][str(lane)] for lane in lanes} for field in _POSITIONS[:fields]]
+        if self.is_detailed:
+            plan, *steps, inherits = map(count, own["plan"][:4])
+            by_lane = ({lane: _parts(texts[0]) for lane, texts in each.items()} for each in saved)
+            return [Position(plan, parts, step, bool(inherits)) for parts, step in zip(by_lane, steps)]
+        assert phase
+        began = Position.fresh(count(own["plan"]), count(own["epoch"]) * (own["epoch_length"] or 0))
+        orders, packs = phase.orders(self.settings["seed"], began), bool(self.settings["packing"])
+        return [
+            began._replace(
+                lanes={n: format1.from_numbers([*map(count, row)], n, orders, packs) for n, row in each.items()},
+                step=began.step + done,
+            )
+            for each, done in zip(saved, (count(own["batches_done"]), 0))
+        ]
+
+    def phase_of_whole_shards(self) -> Phase:
+        """From the fingerprint, which is all that format 1 and a run that has not begun record of the shards."""
+        plans, window = [], (self.settings["window_samples"], self.settings["window_bytes"], len(self.sources))
+        for index, fields in enumerate(self.sources):
+            amount, _, rows_per_shard = fields["shards"].partition(":")[0].partition("/")
+            grid = self._planner.whole_shards(-(-int(amount) // int(rows_per_shard or 1)), self.lanes, *window)
+            plans.append(SourcePlan(None, str(index), self._planner.order(self.lanes, grid)))
+        return Phase(0, "shards", plans)
+
+
+@contextmanager
+def reading_a_state() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError, zlib.error) as error:
+        if isinstance(error, FlamingoDataError):
             raise
-        except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            raise StateError(f"The saved state is damaged ({type(error).__name__}: {error}). Use another.") from None
-
-    def _decode(self, states: list[Any], layout: Layout) -> tuple[Progress, Layout]:
-        for state in states:
-            self._check(state, states[0])
-        layout = self._fitted(layout, _count(states[0]["num_lanes"]))
-        by_lane = {int(lane): state for state in states for lane in state["lanes"]}
-        if missing := [lane for lane in layout.own_lanes if lane not in by_lane]:
-            raise StateError(
-                f"Cannot resume: rank {layout.rank} of {layout.world_size} needs lanes {listed(missing[:8])}, which "
-                "this state lacks. Give each rank its own state or, on another world size, the list of all ranks' "
-                f"states from gather_states(). With torch.distributed.checkpoint, set lanes to {layout.lanes}."
-            )
-
-        def position(field: str) -> Position:
-            saved = {lane: [*map(_count, by_lane[lane][field][str(lane)])] for lane in layout.own_lanes}
-            parts = {lane: from_numbers(saved[lane], lane, layout.lanes, self._sources) for lane in saved}
-            rest = {lane: by_lane[lane].get("stages", {}).get(field, {}).get(str(lane), {}) for lane in saved}
-            return Position(_count(own["plan"]), {lane: {**parts[lane], **rest[lane]} for lane in saved})
-
-        own, length = by_lane[layout.rank], self._epoch_length
-        done = _count(own["batches_done"])
-        finished = done == own["epoch_length"]
-        if length is not None:
-            done = done * _count(own["global_batch"]) // layout.global_batch
-            finished = finished or done >= length
-        return Progress(_count(own["epoch"]), done, finished, position("lanes"), position("epoch_start")), layout
-
-    def _check(self, state: State, first: State) -> None:
-        if _count(state["format"]) > FORMAT:
-            raise StateError(f"The state has format {state['format']}, from a later release. Upgrade flamingo_data.")
-        # A field that only this release records cannot be held against an older state.
-        for name, saved in state["fingerprint"].items():
-            if saved != (now := self._fingerprint.get(name)):
-                what = "the list of shard names differs (count:hash)" if name.endswith("shards") else "it differs"
-                raise StateError(
-                    f"Cannot resume: {name} fixes the order of samples, and {what}: the state has {saved!r}, this "
-                    f"loader has {now!r}. Go back to the saved setting, or start without the state."
-                )
-        for name in _SAME_ON_ALL_RANKS if self._epoch_length else ():
-            if state[name] != first[name]:
-                raise StateError(
-                    f"Cannot resume: the ranks' states disagree on {name} ({first[name]} and {state[name]}). "
-                    "Save all ranks' states at the same step."
-                )
-
-    def _fitted(self, layout: Layout, lanes: int) -> Layout:
-        if lanes == layout.lanes:
-            return layout
-        if self._chosen_lanes or not self._epoch_length:
-            raise StateError(
-                f"Cannot resume: the state has lanes={lanes}, this loader has lanes={layout.lanes}. "
-                + ("Leave lanes unset." if self._epoch_length else "An evaluation pass keeps its world size.")
-            )
-        if lanes % layout.world_size:
-            raise StateError(
-                f"Cannot resume on world size {layout.world_size}: the state has {lanes} lanes, so the valid world "
-                f"sizes are {listed(divisors(lanes))}. To leave room for others, start a run with more lanes."
-            )
-        own = lanes // layout.world_size
-        if layout.batch_size and layout.batch_size % own:
-            raise StateError(
-                f"Cannot resume with batch size {layout.batch_size} on world size {layout.world_size}: the state has "
-                f"{lanes} lanes, so the valid batch sizes are {own}, {2 * own}, {3 * own} and other multiples of {own}."
-            )
-        return replace(layout, lanes=lanes)
+        raise StateError(f"The saved state is damaged ({type(error).__name__}: {error}). Use another.") from None
 
 
-def _count(value: Any) -> int:
+def count(value: Any) -> int:
     if isinstance(value, (bool, str)) or int(value) != value or value < 0:
         raise ValueError(f"{value!r} is no count")
     return int(value)
+
+
+def _parts(text: str) -> dict[str, Any]:
+    parts = dict(from_text(text))
+    for cursor in parts.get("read", ()):
+        if len([*map(count, cursor)]) % 4 != 1:
+            raise ValueError(f"{cursor!r} is no cursor")
+    return parts
+
+
+def _sum(fingerprint: State) -> str:
+    return digest(sorted(fingerprint))[:8]

@@ -17,8 +17,9 @@ class Progress(NamedTuple):
 
 
 class Epochs:
-    def __init__(self, length: int | None, continues: bool) -> None:
-        """Without a length, an epoch is an evaluation pass. Unless it `continues`, each epoch has a plan of its own."""
+    def __init__(self, length: int | None, continues: bool, training: bool) -> None:
+        """Without a length, an epoch ends with its pass. Unless it `continues`, each in training has its own plan."""
+        self._training = training
         self._length, self._continues, fresh = length, continues, Position.fresh(0)
         self.progress = Progress(0, 0, False, fresh, fresh)
         #: True if the position is a guess, made for an epoch that the stream has not reached.
@@ -37,7 +38,7 @@ class Epochs:
         elif follows or not self._continues:
             self.progress, self._loaded_epoch = self._beginning(epoch), None
         else:
-            fresh = Position.fresh(epoch)
+            fresh = Position.fresh(epoch, epoch * (self._length or 0))
             self.progress, self._loaded_epoch = Progress(epoch, 0, False, fresh, fresh), None
             self.jumped = epoch != 0
 
@@ -47,7 +48,7 @@ class Epochs:
 
     def advance(self, position: Position, batches: int, ends_pass: bool) -> Progress:
         """The progress after one more delivery."""
-        done = self.progress.done + batches
+        done, position = self.progress.done + batches, position._replace(step=self.progress.position.step + batches)
         finished = ends_pass or done == self._length
         return Progress(self.progress.epoch, done, finished, position, self.progress.start)
 
@@ -61,5 +62,5 @@ class Epochs:
     def _beginning(self, epoch: int) -> Progress:
         position = self.progress.position
         if not self._continues:
-            position = Position.fresh(epoch if self._length else 0)
+            position = Position.fresh(epoch if self._training else 0, position.step)
         return Progress(epoch, 0, False, position, position)

@@ -27,17 +27,19 @@ class StateDir:
         except OSError as error:
             raise self._cannot_write(error) from None
 
-    def load(self, epoch: int, layout: Layout) -> list[Any]:
+    def load(self, epoch: int, layout: Layout, of_all_ranks: bool = False) -> list[Any]:
         """The states that end `epoch`: this rank's own, or all from another world size, whichever is newer."""
-        choices = [[self._file(epoch, layout.rank, layout.world_size)]]
+        ranks = range(layout.world_size) if of_all_ranks else [layout.rank]
+        choices = [[self._file(epoch, rank, layout.world_size) for rank in ranks]]
         for first in self._path.glob(f"{self._name}-epoch{epoch:05d}-rank00000-of-[0-9]*[0-9].json"):
             if (world_size := int(first.stem.rpartition("-")[2])) != layout.world_size:
                 choices.append([self._file(epoch, rank, world_size) for rank in range(world_size)])
         complete = [files for files in choices if all(file.exists() for file in files)]
         if not complete:
+            missing = next(file for file in choices[0] if not file.exists())
             raise StateError(
                 f"Cannot start epoch {epoch + 1}: the state that ends epoch {epoch} is missing; it would be "
-                f"{choices[0][0]}. Resume from an earlier epoch, point at the run's own state folder, or unset the "
+                f"{missing}. Resume from an earlier epoch, point at the run's own state folder, or unset the "
                 "state folder to start a new order."
             )
         return [_read(file) for file in max(complete, key=lambda files: files[0].stat().st_mtime_ns)]

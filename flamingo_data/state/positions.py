@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-#: Each stage's part, under the stage's name, as integers in tuples. A stage that finds none is at its start.
+#: Each stage's part, under the stage's name, as integers in lists. A stage that finds none is at its start.
 LanePosition = Mapping[str, Any]
 
-#: A reader's part: the number of its next slice and, for each open one, its number, the offset of its window in
-#: the shard, and the samples taken from that window.
-Cursor = tuple[int, ...]
-START: Cursor = (0,)
-
-#: Where one sample can be read again: its source, the visit to its shard, and its offset there.
-SampleAddress = tuple[int, int, int]
+#: Where one example can be made again: its source, the visit that found it, its offset, its shard, and its piece.
+SampleAddress = Sequence[int]
 
 
 class Position(NamedTuple):
@@ -23,10 +18,14 @@ class Position(NamedTuple):
     #: With the seed, it selects the order: it is the epoch at which the stream began.
     plan: int
     lanes: Mapping[int, LanePosition]
+    #: Batches since the run began.
+    step: int = 0
+    #: Whether the stream goes on from what an earlier phase left, as opposed to having begun with whole passes.
+    inherits: bool = False
 
     @classmethod
-    def fresh(cls, plan: int) -> Position:
-        return cls(plan, {})
+    def fresh(cls, plan: int, step: int = 0) -> Position:
+        return cls(plan, {}, step)
 
     def of(self, lane: int) -> LanePosition:
         return self.lanes.get(lane, {})

@@ -49,17 +49,21 @@ class Bucketer:
 
     def __init__(self, examples: Stage[Item], lane: Lane) -> None:
         self._examples, self._lane, self._watchdog = examples, lane, lane.late_watchdog()
-        self._position: LanePosition = {**examples.position(), "bucket": lane.saved.get("bucket", ((), ()))}
+        self._step: int = lane.saved.get("grouped_for", lane.step)
+        held, count = lane.saved.get("held", []), lane.saved.get("bucket", 0)
+        self._last = _Group((None, 0), [], self._upstream(), held[:count], Tally())
+        self._decoded: list[SampleAddress] = held[count:]
         self._unfinished, self._finished, self._is_restored = _Waiting(), _Waiting(), False
         self._groups: deque[_Group] = deque()
         self.tally = Tally()  # That of `examples` runs ahead of the batches.
 
     def take(self) -> list[Item] | None:
         if not self._is_restored:
-            self._restore(*self._position["bucket"])
-        batch, position, unfinished = None, self._position, self._position["bucket"][0]
+            self._restore(self._last.unfinished, self._decoded)
+        batch = None
         while not batch and self._look_ahead():
-            bucket, jobs, position, unfinished, tally = self._groups.popleft()
+            bucket, jobs, _, _, tally = group = self._groups.popleft()
+            self._last = group._replace(jobs=[])
             self.tally.add(tally)
             for job in jobs:
                 self._keep(self._finished, job(), bucket)
@@ -67,11 +71,15 @@ class Bucketer:
         if not batch:
             self.tally.add(self._examples.tally.drain())
             batch = self._finished.pop(next(iter(self._finished))) if self._finished else None
-        self._position = {**position, "bucket": (unfinished, self._finished.addresses())}
+        self._decoded = self._finished.addresses()
         return batch
 
     def position(self) -> LanePosition:
-        return self._position
+        unfinished = self._last.unfinished
+        return {**self._last.position, "bucket": len(unfinished), "held": [*unfinished, *self._decoded]}
+
+    def _upstream(self) -> LanePosition:
+        return {**self._examples.position(), "grouped_for": self._step}
 
     def _look_ahead(self) -> bool:
         most = 2 * self._lane.workers.count
@@ -80,7 +88,8 @@ class Bucketer:
         return bool(self._groups)
 
     def _group(self) -> _Group | None:
-        full = None
+        # Groups are formed ahead by as many as there are workers, so their step is counted and not read off the lane.
+        full, self._lane.step = None, self._step
         while not full and (item := self._examples.take()):
             bucket = self._bucket(item)
             self._unfinished.setdefault(bucket, []).append(item)
@@ -91,7 +100,8 @@ class Bucketer:
             bucket = next(iter(self._unfinished))
             full = self._unfinished.pop(bucket)
         jobs, tally = list(map(self._start_finishing, full)), self._examples.tally.drain()
-        return _Group(bucket, jobs, self._examples.position(), self._unfinished.addresses(), tally)
+        self._step += len(self._lane.layout.own_lanes)
+        return _Group(bucket, jobs, self._upstream(), self._unfinished.addresses(), tally)
 
     def _start_finishing(self, item: Item) -> Callable[[], Item]:
         return self._lane.workers.submit(_finish, item.value, item.origins[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,11 +24,17 @@ class Gatherer(ABC):
 
 
 class RowsInTurn(Gatherer):
-    """Equally many rows from each lane."""
+    """Equally many rows from each lane. Those that have ended give way to the others."""
 
     def take(self) -> list[Item] | None:
-        lanes = self._lanes.values()
-        return [row for _ in range(self._layout.rows_per_lane) for lane in lanes if (row := lane.take())] or None
+        rows, lanes = list[Item](), deque(self._lanes.values())
+        while lanes and len(rows) < self._layout.rows_per_lane * len(self._lanes):
+            if row := lanes[0].take():
+                rows.append(row)
+                lanes.rotate(-1)
+            else:
+                lanes.popleft()
+        return rows or None
 
 
 class BatchesInTurn(Gatherer):
@@ -38,9 +45,11 @@ class BatchesInTurn(Gatherer):
         self._taken: dict[int, int] = {number: saved.of(number).get("batches", 0) for number in lanes}
 
     def take(self) -> list[Item] | None:
-        behind = min(self._taken, key=self._taken.__getitem__)
-        self._taken[behind] += 1
-        return self._lanes[behind].take()
+        for number in sorted(self._taken, key=self._taken.__getitem__):
+            self._taken[number] += 1
+            if batch := self._lanes[number].take():
+                return batch
+        return None
 
     def position(self) -> dict[int, LanePosition]:
         return {number: {**parts, "batches": self._taken[number]} for number, parts in super().position().items()}

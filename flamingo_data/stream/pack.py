@@ -23,11 +23,14 @@ class Packer:
         self._start, self.tally = examples.position(), examples.tally
         self._taken: int = lane.saved.get("pack", 0)
         self._rows: deque[Item] = deque()
-        self._spec, self._watchdog = lane.spec, lane.late_watchdog()
+        self._lane, self._watchdog = lane, lane.late_watchdog()
+        self._step: int = lane.saved.get("packed_at", lane.step)
 
     def take(self) -> Item | None:
         if not self._rows:
-            self._rows = deque(self._next_block()[self._taken :])
+            now = self._lane.step
+            self._step = self._lane.step = self._step if self._taken else now
+            self._rows, self._lane.step = deque(self._next_block()[self._taken :]), now
             if self._taken:
                 self.tally.drain()  # The run that saved the state has counted this block's skips.
         if not self._rows:
@@ -39,7 +42,11 @@ class Packer:
         return row
 
     def position(self) -> LanePosition:
-        return {**self._start, "pack": self._taken}
+        if not self._taken:
+            return self._start
+        held = [origin.address for row in self._rows for origin in row.origins]
+        own = {"pack": self._taken, "packed_at": self._step, "held": held}
+        return {**self._start, **own, "reached": self._examples.position()}
 
     def _next_block(self) -> list[Item]:
         budget, block = self._task.budget(), self._task.block_budget(self._block_rows)
@@ -66,7 +73,7 @@ class Packer:
         if all(map(le, amounts, budget)):
             self._watchdog.accepted()
             return amounts
-        skipped = Skip("too_large_for_row", f"it costs {cost}, and a row holds {budget}"), self._spec.label(origin)
+        skipped = Skip("too_large_for_row", f"it costs {cost}, and a row holds {budget}"), self._lane.spec.label(origin)
         self.tally.skip(*skipped, origin.key)
         self._watchdog.skipped(*skipped, origin.key)
         return None

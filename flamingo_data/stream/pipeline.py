@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Generator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
-from flamingo_data.errors import FlamingoDataError, TaskError
+from flamingo_data.errors import FlamingoDataError, NoUsableDataError, TaskError
 from flamingo_data.order.layout import Layout
-from flamingo_data.order.mixing import Schedule
-from flamingo_data.state.positions import START, LanePosition, Position
-from flamingo_data.stream.mix import Mixer
+from flamingo_data.order.passes import START
+from flamingo_data.state.phases import Phase
+from flamingo_data.state.positions import LanePosition, Position, SampleAddress
+from flamingo_data.stream.carry import Carrier
+from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
 from flamingo_data.stream.read import Reader
 from flamingo_data.stream.spec import LoaderSpec
@@ -22,11 +25,15 @@ from flamingo_data.stream.stats import Tally
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
 
+#: The source, shard, key and row of each example of a batch.
+Samples = list[tuple[int, int, str, int]]
+
 
 class Assignment(NamedTuple):
     """The stream that one rank is to make."""
 
     spec: LoaderSpec
+    phase: Phase
     layout: Layout
     position: Position
     #: How many batches into an epoch that is.
@@ -39,58 +46,63 @@ class Delivery(NamedTuple):
     #: Where the stream stands after this batch.
     position: Position
     tally: Tally
+    samples: Samples
+    #: The rows before any filler.
+    real_rows: int
     ends_pass: bool = False
+    #: At the end of a pass, a batch of filler for the steps that other ranks have left.
+    spare: tuple[Any, Samples] | None = None
 
 
 def produce(assignment: Assignment, workers: Workers) -> Generator[Delivery, None, None]:
     """Yield batches for ever, epoch after epoch."""
-    spec, layout, position, done = assignment
+    spec, phase, layout, position, done = assignment
     while True:
         with ExitStack() as readers:
-            pipeline = _Pipeline(spec, layout, position, workers, readers)
+            pipeline = _Pipeline(Assignment(spec, phase, layout, position, done), workers, readers)
             if spec.epoch_length is None:
                 yield from pipeline.one_pass()
             else:
                 yield from islice(pipeline.endless(), None if spec.continues else spec.epoch_length - done)
-        position, done = Position.fresh(position.plan + spec.training), 0
+        position, done = Position.fresh(position.plan + spec.training, pipeline.step), 0
 
 
 class _Pipeline:
-    def __init__(self, spec: LoaderSpec, layout: Layout, saved: Position, workers: Workers, stack: ExitStack) -> None:
-        self._spec, self._layout, self._plan, self._workers, self._stack = spec, layout, saved.plan, workers, stack
-        window = spec.window_samples, max(1, spec.window_bytes // len(spec.sources))
-        self._orders = [
-            spec.order(len(source.shards), layout.lanes, f"{spec.seed}/{saved.plan}/{index}", *window)
-            for index, source in enumerate(spec.sources)
-        ]
+    def __init__(self, assignment: Assignment, workers: Workers, stack: ExitStack) -> None:
+        spec, phase, layout, saved, _ = assignment
+        self._spec, self._layout, self._saved, self._workers, self._stack = spec, layout, saved, workers, stack
+        self._orders, self.step = phase.orders(spec.seed, saved), saved.step
+        self._phase = phase
+        self._last_row: Item | None = None
         self._watchdogs: list[Watchdog] = []
         for index in range(len(spec.sources)):
-            self._watch(index, saved.is_fresh)
-        self._late_watchdog = cache(lambda: self._watch(0, saved.is_fresh))
+            self._watch(index)
+        self._late_watchdog = cache(lambda: self._watch(0))
         self._preparers: list[list[Preparer]] = []
-        self._lanes = {number: self._chain(number, saved.of(number)) for number in layout.own_lanes}
-        self._gatherer = spec.batching.gatherer(self._lanes, layout, saved)
+        self._lanes: list[Lane] = []
+        self._chains = {number: self._chain(number, saved.of(number)) for number in layout.own_lanes}
+        self._gatherer = spec.batching.gatherer(self._chains, layout, saved)
 
-    def _watch(self, source: int, starting: bool) -> Watchdog:
-        slices = self._orders[source].slices_per_pass if self._spec.training else None
-        self._watchdogs.append(Watchdog(self._spec.sources[source], slices, self._spec.limits, starting))
+    def _watch(self, source: int) -> Watchdog:
+        slices = len(self._orders[source].grid) if self._spec.epoch_length else None
+        self._watchdogs.append(Watchdog(self._spec.sources[source], slices, self._spec.limits, self._saved.is_fresh))
         return self._watchdogs[-1]
 
     def _chain(self, number: int, saved: LanePosition) -> Stage[Any]:
         spec, workers, tally, preparers = self._spec, self._workers, Tally(), list[Preparer]()
         for index, cursor in enumerate(saved.get("read", [START] * len(spec.sources))):
-            order = self._orders[index]
-            ahead = self._stack.enter_context(
-                closing(ReadAhead(spec.sources[index].shards, order, spec.limits, workers))
-            )
-            reader = Reader(order, number, cursor, ahead, tally)
+            ahead = self._stack.enter_context(closing(ReadAhead(spec, index, self._orders[index], workers)))
+            reader = Reader(self._orders[index], number, cursor, ahead, tally)
             preparers.append(Preparer(reader, spec, index, self._layout, workers, self._watchdogs[index]))
+
+        def fetch(address: SampleAddress) -> Callable[[], Item]:
+            return preparers[address[0]].fetch(address)
+
+        lane = Lane(spec, self._layout, self._orders, workers, saved, fetch, self._late_watchdog, self.step)
         self._preparers.append(preparers)
-        weights = [source.weight for source in spec.sources]
-        schedule = Schedule(weights, number, self._layout.lanes) if spec.training and len(weights) > 1 else None
-        stage: Stage[Any] = Mixer(preparers, saved, schedule)
-        lane = Lane(spec, workers, saved, lambda address: preparers[address[0]].fetch(address), self._late_watchdog)
-        for make_stage in spec.batching.stages:
+        self._lanes.append(lane)
+        stage: Stage[Any] = spec.mixer(preparers, lane, number)
+        for make_stage in (*[Carrier] * ("carried" in saved), *spec.batching.stages):
             stage = make_stage(stage, lane)
         return stage
 
@@ -113,20 +125,47 @@ class _Pipeline:
             delivery.tally.add(following.tally)
         for watchdog in self._watchdogs:
             watchdog.pass_ended(self._layout.world_size == 1)
-        yield delivery._replace(ends_pass=True)
+        needs_spare = self._spec.fills and self._layout.world_size > 1
+        yield delivery._replace(ends_pass=True, spare=self._batch([], self._any_row()) if needs_spare else None)
+
+    def _any_row(self) -> Item:
+        """A rank that has had none, in a tiny data set or after a resume, borrows one from another's start."""
+        for rank in range(self._layout.world_size):
+            if self._last_row:
+                break
+            start = Assignment(self._spec, self._phase, replace(self._layout, rank=rank), Position.fresh(0), 0)
+            with ExitStack() as readers:
+                self._last_row = next(iter(_Pipeline(start, self._workers, readers)._gatherer.take() or ()), None)
+        if not self._last_row:
+            raise NoUsableDataError("No rank has a usable sample. 'flamingo-data validate --deep' says why.")
+        return self._last_row
 
     def _delivery(self) -> Delivery:
+        for lane in self._lanes:
+            lane.step = self.step
         rows, tally = self._gatherer.take() or [], Tally()
-        for lane in self._lanes.values():
-            tally.add(lane.tally.drain())
+        for chain in self._chains.values():
+            tally.add(chain.tally.drain())
         counts = Counter(origin.source for row in rows for origin in row.origins if not origin.piece)
         for source, count in counts.items():
             tally.delivered[self._spec.sources[source].name] += count
-        return Delivery(self._collate(rows) if rows else None, Position(self._plan, self._gatherer.position()), tally)
+        self.step += bool(rows)
+        position = self._saved._replace(lanes=self._gatherer.position(), step=self.step)
+        if not rows:
+            return Delivery(None, position, tally, [], 0)
+        self._last_row = rows[-1] if self._spec.fills else None
+        batch, samples = self._batch(rows, self._last_row)
+        return Delivery(batch, position, tally, samples, len(rows))
+
+    def _batch(self, rows: list[Item], filler: Item | None) -> tuple[Any, Samples]:
+        full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows
+        samples = [(each.source, each.shard, each.key, index) for index, row in enumerate(full) for each in row.origins]
+        batch = self._collate(full)
+        return without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch, samples
 
     def _collate(self, rows: list[Item]) -> Any:
         try:
-            batch = self._spec.batching.collate([row.value for row in rows])
+            batch = () if self._spec.is_dry else self._spec.batching.collate([row.value for row in rows])
             if batch is None:
                 raise TypeError("it returned None")
         except FlamingoDataError:

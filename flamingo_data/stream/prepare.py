@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 from collections import deque
-from contextlib import closing
-from typing import Any, Callable
+from contextlib import closing, nullcontext
+from typing import Any, Callable, Optional
 
-from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip, StateError
+from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip
+from flamingo_data.media.transform import checking_only
 from flamingo_data.order.layout import Layout
-from flamingo_data.order.slices import ShardSlice
+from flamingo_data.order.passes import Cursor
 from flamingo_data.sources.records import Record
-from flamingo_data.state.positions import Cursor, LanePosition, SampleAddress
+from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.read import Found, Reader, SliceEnd
+from flamingo_data.stream.read import Reader, SliceEnd
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Workers
+from flamingo_data.stream.stats import Tally
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.task import TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
-_Step = tuple[Any, Cursor]  # An `Provenance`'s fields and a slice, or a `SliceEnd`; and the cursor that follows.
+# A `Provenance` or a `SliceEnd`, whether it is of a block, the cursor after it, and the traffic to count with it.
+_Step = tuple[Any, bool, Cursor, Optional[Tally]]
 
 
 class Preparer:
@@ -36,21 +39,21 @@ class Preparer:
         self._jobs: deque[tuple[deque[_Step], Callable[[], list[_Result]]]] = deque()
         self._steps: deque[_Step] = deque()
         self._results: deque[_Result] = deque()
-        self._fruitful: set[ShardSlice] = set()
+        self._fruitful: set[int] = set()  # The open visits that have given an example.
 
     def take(self) -> Item | None:
         while self.pass_unusable():
             pass
         if not self._steps:
             return None
-        (origin, part), self._cursor = self._steps.popleft()
+        origin, is_block = self._pass_step()
         value = self._counted_result()
         if isinstance(value, FlamingoDataError):
             raise value
-        self._fruitful.add(part)
+        self._fruitful.add(origin.visit)
         self._watchdog.accepted()
-        # Going on to the slice's next good sample puts a shard's last skips, and its fault, in the account on time.
-        while part in self._fruitful and self.pass_unusable():
+        # Going on to a whole shard's next good sample puts its last skips, and its fault, in the account on time.
+        while not is_block and origin.visit in self._fruitful and self.pass_unusable():
             pass
         return Item(value, (origin,))
 
@@ -61,38 +64,41 @@ class Preparer:
         """If the next step of the stream is a skip or the end of a slice, count it and return True."""
         if not (self._steps or self._refill()):
             return False
-        step, cursor = self._steps[0]
+        step = self._steps[0][0]
         if type(step) is SliceEnd:
             self._end_slice(step)
         elif isinstance(self._results[0][0], Skip):
-            skipped = self._counted_result(), self._spec.label(step[0]), step[0].key
+            skipped = self._counted_result(), self._spec.label(step), step.key
             self.tally.skip(*skipped)
             self._watchdog.skipped(*skipped)
         else:
             return False
-        self._steps.popleft()
-        self._cursor = cursor
+        self._pass_step()
         return True
 
     def fetch(self, address: SampleAddress) -> Callable[[], Item]:
         """Start to prepare one sample again, out of turn."""
-        _, visit, offset = address
-        shard, shards = self._order.shard_of(visit), self._spec.sources[self._source].shards
-        if shard is None:
-            raise StateError("Cannot resume: the state points past the end of the data. Is it this loader's state?")
+        _, visit, offset, shard, _ = address
+        shards = self._spec.sources[self._source].shards
 
         def read() -> Callable[[], Item]:
             try:
                 with closing(shards.read(shard, offset, ReadContext(self._spec.limits))) as records:
                     record = next(records)
             except ShardError as error:
-                lost = Item(BadSample("lost_with_shard", str(error)), (Provenance(*address, shard, ""),))
+                lost = Item(BadSample("lost_with_shard", str(error)), (Provenance(*address, ""),))
                 return lambda: lost
-            wait = self._workers.submit(_prepare, self._source, [(record, shard, self._order.random_key(visit))])
-            return lambda: Item(wait()[0][0], (Provenance(*address, shard, record.key),))
+            wait = self._workers.submit(_prepare, self._source, [(record, shard, self._order.random_key(visit, shard))])
+            return lambda: Item(wait()[0][0], (Provenance(*address, record.key),))
 
         wait_for_record = self._workers.read(read)
         return lambda: wait_for_record()()
+
+    def _pass_step(self) -> tuple[Any, bool]:
+        step, is_block, self._cursor, traffic = self._steps.popleft()
+        if traffic:
+            self.tally.add(traffic)
+        return step, is_block
 
     def _counted_result(self) -> Any:
         value, notes, size = self._results.popleft()
@@ -106,9 +112,9 @@ class Preparer:
             if self._spec.on_shard_error == "raise":
                 raise end.fault
             self.tally.shard_error(end.fault)
-        if not (end.was_resumed or end.part in self._fruitful):
+        if not (end.was_resumed or end.part.visit in self._fruitful):
             self._watchdog.barren(end.part, end.fault)
-        self._fruitful.discard(end.part)
+        self._fruitful.discard(end.part.visit)
 
     def _refill(self) -> bool:
         self._submit(may_wait=not self._jobs)
@@ -120,18 +126,18 @@ class Preparer:
         return True
 
     def _submit(self, may_wait: bool) -> None:
-        reader, random_key = self._reader, self._order.random_key
+        reader, source = self._reader, self._source
         while len(self._jobs) < self._jobs_ahead:
             steps: deque[_Step] = deque()
             inputs = []
             while len(steps) < self._job_size and (may_wait or reader.is_ready()) and (step := reader.take()):
-                if type(step) is Found:
-                    record, part = step
-                    inputs.append((record, part.shard, random_key(part.visit)))
-                    origin = Provenance(self._source, part.visit, record.offset, part.shard, record.key)
-                    steps.append(((origin, part), reader.cursor()))
+                if type(step) is SliceEnd:
+                    steps.append((step, False, reader.cursor(), step.traffic))
                 else:
-                    steps.append((step, reader.cursor()))
+                    record, part, random_key, traffic = step
+                    inputs.append((record, part.shard, random_key))
+                    origin = Provenance(source, part.visit, record.offset, part.shard, 0, record.key)
+                    steps.append((origin, part.parts > 0, reader.cursor(), traffic))
                 may_wait = False
             if not steps:
                 return
@@ -144,7 +150,10 @@ def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]
     inputs = [TaskInput(record, source.shards.label(shard), f"{key}/{record.offset}") for record, shard, key in records]
     records.clear()
     skips = spec.on_task_error == "skip"
-    results = run_task(
-        source.task, inputs, members=source.members, limits=spec.limits, training=spec.training, skip_errors=skips
-    )
+    # A user's task may judge a sample by its pixels, so it always gets them.
+    is_built_in = type(source.task).__module__.startswith("flamingo_data.")
+    with checking_only() if spec.is_dry and is_built_in else nullcontext():
+        results = run_task(
+            source.task, inputs, curation=source.curation, limits=spec.limits, training=spec.training, skip_errors=skips
+        )
     return [(value, notes, size) for value, notes, size in results]

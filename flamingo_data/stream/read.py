@@ -1,20 +1,23 @@
-"""The first stage: the records of one source, in one lane's order."""
+"""The first stage: the records of one source, in one lane's order. Its open slices give one each, in turn."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple, Optional
 
 from flamingo_data.errors import ShardError
-from flamingo_data.order.slices import Order, ShardSlice
+from flamingo_data.order.passes import Cursor, Order, open_slices
+from flamingo_data.order.slices import REMOVED, ShardSlice
 from flamingo_data.sources.records import Record
-from flamingo_data.state.positions import Cursor, LanePosition
+from flamingo_data.state.positions import LanePosition
+from flamingo_data.stream.slices import Window
 from flamingo_data.stream.stats import Tally
-from flamingo_data.stream.windows import ReadAhead, Scan, Window
+from flamingo_data.stream.windows import ReadAhead, Scan
 
-
-class Found(NamedTuple):
-    record: Record
-    part: ShardSlice
+#: A record, its slice, the random key of that, and for a window's first record what fetching the window took.
+#: It is a plain tuple, since one is made for every sample.
+Found = tuple[Record, ShardSlice, str, Optional[Tally]]
 
 
 class SliceEnd(NamedTuple):
@@ -22,50 +25,92 @@ class SliceEnd(NamedTuple):
     fault: ShardError | None
     #: Whether an earlier run took samples from it.
     was_resumed: bool
+    traffic: Tally | None
+
+
+@dataclass
+class _Slot:
+    index: int
+    scan: Scan
+    random_key: str
+    window: Window | None = None
+    traffic: Tally | None = None
 
 
 class Reader:
     def __init__(self, order: Order, lane: int, cursor: Cursor, ahead: ReadAhead, tally: Tally) -> None:
         self.order, self._lane, self._ahead, self.tally = order, lane, ahead, tally
-        self._index, self._offset, self._taken = cursor[1:] or (cursor[0], 0, 0)
-        self._was_resumed = bool(cursor[1:]) and any(cursor[2:])
-        self._window: Window | None = None
-        self._scan, self._next_scan = self._start(self._index, self._offset, self._taken), self._start(self._index + 1)
+        self._next = self._next_to_start = cursor[0]
+        self._open: deque[_Slot] = deque()
+        self._upcoming: deque[_Slot] = deque()
+        #: The cursor's numbers for the open slices. They turn as `_open` does.
+        self._numbers: deque[int] = deque()
+        for index, offset, taken, size in open_slices(cursor):
+            if part := order.slice_at(lane, index):
+                self._open.append(self._start(index, part._replace(offset=offset, taken=taken)))
+                self._numbers += index, offset, taken, size
+        self._fill()
 
     def take(self) -> Found | SliceEnd | None:
-        if not (self._scan and (window := self._window or self._load(self._scan, wait=True))):
+        if not self._open:
             return None
-        if not window.records:
-            end = SliceEnd(self._scan.part, window.fault, self._was_resumed)
-            self._index, self._offset, self._taken, self._window, self._was_resumed = self._index + 1, 0, 0, None, False
-            self._scan, self._next_scan = self._next_scan, self._start(self._index + 1)
-            return end
-        record = window.records.popleft()
+        slot, numbers = self._open[0], self._numbers
+        window = slot.window or self._load(slot, wait=True)
+        assert window
+        records, part, traffic, slot.traffic = window.records, slot.scan.part, slot.traffic, None
+        if not records:
+            self._open.popleft()
+            for _ in range(4):
+                numbers.popleft()
+            self._fill()
+            return SliceEnd(part, window.fault, bool(part.offset or part.taken), traffic)
+        record = records.popleft()
         self._ahead.free(record.size)
-        self._taken += 1
-        if not window.records and window.following is not None:
-            self._offset, self._taken, self._window = window.following, 0, None
-        return Found(record, self._scan.part)
+        if records or window.following is None:
+            numbers[2], numbers[3] = numbers[2] + 1, window.slice_size
+        else:
+            numbers[1], numbers[2], slot.window = window.following, 0, None
+        self._open.rotate(-1)
+        numbers.rotate(-4)
+        return record, part, slot.random_key, traffic
 
     def is_ready(self) -> bool:
         """Whether `take` would return at once."""
-        return bool(self._window or not self._scan or self._load(self._scan, wait=False))
+        return bool(not self._open or self._open[0].window or self._load(self._open[0], wait=False))
 
     def cursor(self) -> Cursor:
-        return self._index + 1, self._index, self._offset, self._taken
+        return self._next, *self._numbers
 
     def position(self) -> LanePosition:
         return {"read": self.cursor()}
 
-    def _start(self, index: int, offset: int = 0, taken: int = 0) -> Scan | None:
-        part = self.order.slice_at(self._lane, index)
-        return part and self._ahead.start(part, offset, taken)
+    def _fill(self) -> None:
+        """Open slices while there are slots. A pass is finished before the next begins."""
+        while self._look_ahead(1):
+            part, first = self._upcoming[0].scan.part, self._open[0].scan.part if self._open else None
+            if first and (len(self._open) >= min(part.slots, first.slots) or part.pass_number != first.pass_number):
+                self._look_ahead(part.slots)
+                return
+            slot = self._upcoming.popleft()
+            self._next = slot.index + 1
+            self._open.appendleft(slot)
+            self._numbers.extendleft((0, part.taken, part.offset, slot.index))
 
-    def _load(self, scan: Scan, wait: bool) -> Window | None:
-        while window := self._ahead.take(scan, wait):
-            self.tally.retries += window.retries
+    def _look_ahead(self, slices: int) -> bool:
+        while len(self._upcoming) < slices and (part := self.order.slice_at(self._lane, self._next_to_start)):
+            if part.shard != REMOVED:
+                self._upcoming.append(self._start(self._next_to_start, part))
+            self._next_to_start += 1
+        return bool(self._upcoming)
+
+    def _start(self, index: int, part: ShardSlice) -> _Slot:
+        return _Slot(index, self._ahead.start(part), self.order.random_key(part.visit, part.shard))
+
+    def _load(self, slot: _Slot, wait: bool) -> Window | None:
+        while window := self._ahead.take(slot.scan, wait):
+            window.traffic.add(slot.traffic or Tally())
+            slot.traffic = window.traffic
             if window.records or window.following is None:
                 break
-            self._offset, self._taken = window.following, 0
-        self._window = window
+        slot.window = window
         return window

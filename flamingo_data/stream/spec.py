@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from flamingo_data.curation import Curation
 from flamingo_data.limits import Limits
 from flamingo_data.order.layout import Layout
-from flamingo_data.order.slices import Order
+from flamingo_data.order.mixing import Weight
 from flamingo_data.sources.source import Source
 from flamingo_data.stream.gather import Gatherer, RowsInTurn
-from flamingo_data.stream.stage import Provenance, StageFactory
+from flamingo_data.stream.stage import MixerFactory, Provenance, StageFactory
 from flamingo_data.task import Task
 
 
@@ -21,9 +22,8 @@ class SourceSpec:
     name: str
     shards: Source
     task: Task
-    weight: float = 1.0
-    #: The suffix that the task asks for, to the suffixes in the shards that may stand for it.
-    members: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    weight: Weight = 1.0
+    curation: Curation = field(default_factory=Curation)
 
 
 @dataclass(frozen=True)
@@ -44,24 +44,24 @@ class LoaderSpec:
     #: The task that makes the batches.
     collator: Task
     batching: Batching
-    #: From a source's shards, the lanes, a key, and a window's samples and bytes.
-    order: Callable[[int, int, str, int, int], Order]
-    #: None for an evaluation pass, which ends with its data.
+    mixer: MixerFactory
+    training: bool
+    #: None if an epoch is one pass, which ends with its data.
     epoch_length: int | None
     #: Whether an epoch starts where the last one ended.
     continues: bool
     seed: int
     workers: int
     processes: int
-    window_samples: int
-    window_bytes: int
     limits: Limits
     on_shard_error: str
     on_task_error: str
-
-    @property
-    def training(self) -> bool:
-        return self.epoch_length is not None
+    #: The largest part of the examples that each source ever gives.
+    shares: Sequence[float]
+    #: Whether a pass's batches are filled up, for equal steps on all ranks.
+    fills: bool = False
+    #: Whether batches are only passed over, so that no more is done than decides which samples they hold.
+    is_dry: bool = False
 
     def label(self, origin: Provenance) -> str:
         return self.sources[origin.source].shards.label(origin.shard)
@@ -71,7 +71,7 @@ class LoaderSpec:
 
         That is enough for the lane's part of the next batch if half is filtered, and to keep all workers busy.
         """
-        share = self.sources[source].weight / sum(each.weight for each in self.sources) if self.training else 1
+        share = self.shares[source]
         job_size = self.sources[source].task.samples_per_job
         busy = self.workers * job_size / len(layout.own_lanes)
         samples = math.ceil(2 * share * max(layout.rows_per_lane, self.batching.appetite, busy))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol, TypeVar
 
+from flamingo_data.order.layout import Layout
+from flamingo_data.order.passes import Order
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stream.stats import Tally
 
@@ -24,7 +27,11 @@ class Stage(Protocol[T_co]):
         """The next item, or None at the end of a finite stream."""
 
     def position(self) -> LanePosition:
-        """The parts of the stages before this one, and its own, from which they can all be built again."""
+        """The parts of the stages before this one, and its own, from which they can all be built again.
+
+        A stage that holds samples lists their addresses under `held`. If it is rebuilt from an earlier position of the
+        stage before it, it gives that stage's present one under `reached`. A changed run goes on from those two.
+        """
 
 
 class Provenance(NamedTuple):
@@ -34,13 +41,13 @@ class Provenance(NamedTuple):
     visit: int
     offset: int
     shard: int
-    key: str
     #: Which part of a sample that was split.
-    piece: int = 0
+    piece: int
+    key: str
 
     @property
     def address(self) -> SampleAddress:
-        return self[:3]
+        return self[:5]
 
 
 class Item(NamedTuple):
@@ -62,11 +69,13 @@ class Workers(Protocol):
         """Run `job(*arguments)`, which mostly waits for a store, on a thread of this process."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lane:
     """What a stage may use besides the stage before it."""
 
     spec: LoaderSpec
+    layout: Layout
+    orders: Sequence[Order]
     workers: Workers
     #: Where the lane stood.
     saved: LanePosition
@@ -74,6 +83,10 @@ class Lane:
     fetch: Callable[[SampleAddress], Callable[[], Item]]
     #: Gives the rank's watchdog for samples that turn out bad after they were prepared.
     late_watchdog: Callable[[], Watchdog]
+    #: The step that examples taken now are mixed for. A stage that takes them early, or again, sets it.
+    step: int
 
 
 StageFactory = Callable[[Stage[Any], Lane], Stage[Any]]
+#: From a lane's sources, and its number.
+MixerFactory = Callable[[Sequence[Stage[Item]], Lane, int], Stage[Item]]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, ShardError, Skip
+from flamingo_data.stores.streams import ReadContext
 
 logger = logging.getLogger("flamingo_data")
 
@@ -34,7 +35,7 @@ class Tally:
         self.notes: Counter[str] = Counter()
         self.incidents: dict[str, list[Incident]] = {}
         self.shard_errors: dict[str, tuple[str, str]] = {}
-        self.bytes_read = self.retries = 0
+        self.bytes_read = self.bytes_fetched = self.requests = self.retries = self.filler_rows = 0
 
     def skip(self, skip: Skip, shard: str, key: str) -> None:
         self.skipped[skip.reason] += 1
@@ -44,6 +45,11 @@ class Tally:
 
     def shard_error(self, error: ShardError) -> None:
         self.shard_errors[error.shard] = error.reason, error.detail
+
+    def traffic(self, reading: ReadContext) -> None:
+        self.bytes_fetched += reading.bytes_fetched
+        self.requests += reading.requests
+        self.retries += reading.retries
 
     def add(self, other: Tally) -> None:
         for mine, theirs in (self.delivered, other.delivered), (self.skipped, other.skipped), (self.notes, other.notes):
@@ -55,7 +61,10 @@ class Tally:
                 known[:] = list(dict.fromkeys(known + incidents))[:_EXAMPLES_PER_REASON]
         self.shard_errors.update(other.shard_errors)
         self.bytes_read += other.bytes_read
+        self.bytes_fetched += other.bytes_fetched
+        self.requests += other.requests
         self.retries += other.retries
+        self.filler_rows += other.filler_rows
 
     def drain(self) -> Tally:
         """Hand over what was counted, and start again from nothing."""
@@ -109,9 +118,12 @@ class Statistics:
             "skipped": dict(total.skipped),
             "skipped_examples": _examples(total.incidents, ("shard", "key", "detail")),
             "notes": dict(total.notes),
+            "filler_rows": total.filler_rows,
             "shard_errors": {reason: len(shards) for reason, shards in failed.items()},
             "shard_error_examples": _examples(failed, ("shard", "detail")),
             "bytes_read": total.bytes_read,
+            "bytes_fetched": total.bytes_fetched,
+            "requests": total.requests,
             "retries": total.retries,
             "wait_seconds": self._wait_seconds,
         }

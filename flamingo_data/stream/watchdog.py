@@ -31,12 +31,12 @@ class Watchdog:
     def _reset(self) -> None:
         self._tally = Tally()
         self._skips = self._barren_count = 0
-        self._barren: set[ShardSlice] = set()
+        self._barren: set[tuple[int, int, int]] = set()
         self._first_failure = 0.0
 
     def accepted(self) -> None:
         self.starting = False
-        if self._skips or self._barren_count:
+        if self._skips or self._barren:
             self._reset()
 
     def skipped(self, skip: Skip, shard: str, key: str) -> None:
@@ -48,14 +48,14 @@ class Watchdog:
 
     def barren(self, part: ShardSlice, fault: ShardError | None) -> None:
         """A slice has ended without one accepted sample."""
-        self._barren.add(part._replace(visit=0))
-        self._barren_count += 1
+        self._barren.add((part.shard, part.part, part.first))
+        self._barren_count += bool(fault) or not part.part  # One block of each shard stands for it.
         if fault:
             self._tally.shard_error(fault)
             self._first_failure = self._first_failure or time.monotonic()
         if not self._slices_per_pass:
             return
-        if len(self._barren) == self._slices_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
+        if len(self._barren) >= self._slices_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
             self._give_up("a whole pass")
         if self._barren_count >= self._limits.shards_in_a_row:
             self._give_up(f"{self._barren_count:,} shards in a row (limits.shards_in_a_row)")

@@ -1,39 +1,31 @@
-"""Cuts slices of shards into shuffled windows of records, ahead of need and within a budget of bytes."""
+"""Reads one lane's slices of one source ahead of need, on the rank's readers and within a budget of bytes."""
 
 from __future__ import annotations
 
 import threading
-from collections import deque
-from collections.abc import Generator, Sequence
-from contextlib import closing
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Generator
 
-from flamingo_data.errors import ShardError, StateError
-from flamingo_data.limits import Limits
-from flamingo_data.order.slices import Order, ShardSlice
-from flamingo_data.sources.records import Record
-from flamingo_data.sources.source import Source
+from flamingo_data.order.passes import Order
+from flamingo_data.order.slices import ShardSlice
 from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.slices import Window, read_windows
+from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Workers
 
-# The next window fills as the current one empties, a piece at a time. Together they may hold two pieces more than one.
-_PIECES_PER_WINDOW = 16
-
-
-class Window(NamedTuple):
-    records: deque[Record]
-    #: The offset of the next window; None if this one ends its slice.
-    following: int | None
-    fault: ShardError | None
-    retries: int
+# The next windows fill as the current ones empty. Together they may hold this much more than the current ones did.
+_MARGIN = 1 / 8
+_PIECES_OF_A_STREAMED_WINDOW = 16
 
 
 class Scan:
-    """One slice on its way from the store. `ReadAhead` has one thread at a time advance it."""
+    """One slice on its way from the store. One thread at a time advances it, by a block or by a piece of a shard."""
 
     def __init__(self, part: ShardSlice, steps: Generator[Window | int, None, None]) -> None:
         self.part, self.steps = part, steps
+        usual_bytes = part.window_bytes // 2 if part.parts else part.window_bytes
+        self.piece_bytes = max(1, usual_bytes // (1 if part.parts else _PIECES_OF_A_STREAMED_WINDOW))
+        #: It is read early only while the lane holds at most so much.
+        self.most_held_bytes = part.slots * usual_bytes * (1 + _MARGIN) - self.piece_bytes
         self.window: Window | BaseException | None = None
         self.is_busy = self.is_done = False
         #: Whether a reader has used up its last window, and so will wait for this one.
@@ -41,26 +33,25 @@ class Scan:
 
 
 class ReadAhead:
-    def __init__(self, shards: Source, order: Order, limits: Limits, workers: Workers) -> None:
-        self._shards, self._order, self._limits, self._workers = shards, order, limits, workers
-        self._piece_bytes = max(1, order.window_bytes // _PIECES_PER_WINDOW)
-        self._most_bytes = order.window_bytes + 2 * self._piece_bytes
+    def __init__(self, spec: LoaderSpec, source: int, order: Order, workers: Workers) -> None:
+        self._spec, self._source, self._order, self._workers = spec, source, order, workers
         self._changed, self._cancelled = threading.Condition(), threading.Event()
         #: In the order of need.
         self._scans: list[Scan] = []
-        self._held_bytes = self._freed_bytes = 0
+        self._held_bytes = self._freed_bytes = self._bytes_between_looks = 0
 
-    def start(self, part: ShardSlice, offset: int = 0, taken: int = 0) -> Scan:
-        """Read from the window at `offset` on, less the samples already taken from it."""
-        scan = Scan(part, self._steps(part, offset, taken))
+    def start(self, part: ShardSlice) -> Scan:
+        reading = ReadContext(self._spec.limits, cancelled=self._cancelled)
+        scan = Scan(part, read_windows(self._spec, self._source, self._order, part, reading, self._workers))
         with self._changed:
             self._scans.append(scan)
+            self._bytes_between_looks = scan.piece_bytes // 2
             self._schedule()
         return scan
 
     def take(self, scan: Scan, wait: bool) -> Window | None:
         with self._changed:
-            if not scan.is_needed:
+            if not (scan.is_needed or scan.window):
                 scan.is_needed = True
                 self._schedule()
             if wait:
@@ -73,13 +64,14 @@ class ReadAhead:
             scan.window, scan.is_needed = None, False
             if scan.is_done:
                 self._scans.remove(scan)
-            self._schedule()
+            else:
+                self._schedule()
             return window
 
     def free(self, size: int) -> None:
         """A record of this size has been handed on."""
         self._freed_bytes += size
-        if self._freed_bytes >= self._piece_bytes:
+        if self._freed_bytes >= self._bytes_between_looks:
             with self._changed:
                 self._held_bytes, self._freed_bytes = self._held_bytes - self._freed_bytes, 0
                 self._schedule()
@@ -92,19 +84,20 @@ class ReadAhead:
             scan.steps.close()
 
     def _schedule(self) -> None:
+        may_be_early = True
         for scan in self._scans:
-            has_room = self._held_bytes + self._piece_bytes <= self._most_bytes
+            has_room = may_be_early and self._held_bytes <= scan.most_held_bytes
             if not (scan.is_busy or scan.window) and (scan.is_needed or has_room):
-                scan.is_busy, self._held_bytes = True, self._held_bytes + self._piece_bytes
+                scan.is_busy, self._held_bytes = True, self._held_bytes + scan.piece_bytes
                 self._workers.read(self._advance, scan)
-            if not scan.is_done:
-                break
+            if not (scan.is_done or scan.part.parts):  # The next shard waits until this one is read.
+                may_be_early = False
 
     def _advance(self, scan: Scan) -> None:
-        size = 0
+        size, most = 0, float("inf") if scan.part.parts else scan.piece_bytes
         window: Window | BaseException | None = None
         try:
-            while not (window or size >= self._piece_bytes or self._cancelled.is_set()):
+            while not (window or size >= most or self._cancelled.is_set()):
                 if isinstance(step := next(scan.steps), Window):
                     window = step
                 else:
@@ -114,42 +107,9 @@ class ReadAhead:
         with self._changed:
             scan.window, scan.is_busy = window, False
             scan.is_done = isinstance(window, Window) and window.following is None
-            self._held_bytes += size - self._piece_bytes
+            self._held_bytes += size - scan.piece_bytes
             self._schedule()
             self._changed.notify_all()
             is_orphan = self._cancelled.is_set()
         if is_orphan:
             scan.steps.close()
-
-    def _steps(self, part: ShardSlice, offset: int, taken: int) -> Generator[Window | int, None, None]:
-        """Yield the windows and, on the way to each, changes in the bytes held."""
-        order, reading = self._order, ReadContext(self._limits, cancelled=self._cancelled)
-        records: list[Record] = []
-        size, fault = 0, None
-
-        def finish(following: int | None) -> Generator[Window | int, None, None]:
-            if taken > len(records) and not fault:
-                raise StateError(
-                    f"Cannot resume: shard {self._shards.label(part.shard)} has fewer samples than when the state was "
-                    "saved. Restore the shard, or start without the state."
-                )
-            shuffled: Sequence[int] = order.shuffle(part, offset, len(records))
-            yield -sum(records[index].size for index in shuffled[:taken])
-            window = Window(deque(records[index] for index in shuffled[taken:]), following, fault, reading.retries)
-            records.clear()
-            reading.retries = 0
-            yield window
-
-        try:
-            with closing(self._shards.read(part.shard, offset, reading)) as shard:
-                # A later window starts at a record of its own stripe, so the cursor need not count records.
-                for record in islice(shard, 0 if offset else part.stripe, None, part.stripes):
-                    if records and (len(records) == order.window_samples or size + record.size > order.window_bytes):
-                        yield from finish(record.offset)
-                        offset, taken, size = record.offset, 0, 0
-                    records.append(record)
-                    size += record.size
-                    yield record.size
-        except ShardError as error:
-            fault = ShardError(*error.args)  # Without the frames, which hold buffers.
-        yield from finish(None)

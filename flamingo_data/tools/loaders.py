@@ -7,7 +7,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
+from typing import NamedTuple
 
+from flamingo_data.checks import as_list
 from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import TokenizerConfig
@@ -19,35 +21,71 @@ from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import logger
 from flamingo_data.task import Sample
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE
+from flamingo_data.tools.saved_states import read_states
 from flamingo_data.tools.validate.subjects import Subject
 
 _OPENFLAMINGOS_TOKENS = {"special_tokens": [END_OF_CHUNK, IMAGE], "pad_token": "<PAD>"}
-_TASK_BY_FIELD = {"text_list": "mmc4", "is_gpt": "mmc4", "conversations": "conversation", "texts": "interleaved"}
+_TASK_BY_FIELD = {
+    "text_list": "mmc4",
+    "is_gpt": "mmc4",
+    "conversations": "conversation",
+    "messages": "conversation",
+    "texts": "interleaved",
+}
 _SAMPLES_TO_GUESS_FROM = _SHARDS_TO_GUESS_FROM = 10
 
 
 def trial_loader(subject: Subject, tokenizer: str | None) -> Loader:
     """The whole world's only rank, with an endless epoch, which counts what would stop a run."""
-    config = subject.config.changed(rank=0, world_size=1, lanes=None, batches_per_epoch=sys.maxsize)
+    config = subject.config.changed(
+        rank=0, world_size=1, lanes=None, batches_per_epoch=sys.maxsize, epoch_mode="continue", equal_steps=False
+    )
     if not subject.is_config:
         task = config.task or _guess_task(subject.sources[0].shards)
         config = config.changed(task=task, batch_size=config.batch_size or 32)
     return _loader(config.changed(on_shard_error="skip", on_task_error="skip"), tokenizer)
 
 
+class Start(NamedTuple):
+    """Where a preview begins."""
+
+    state: str | None = None
+    #: What `loader.step` was once the first batch to show had been received.
+    step: int | None = None
+    rank: int | None = None
+
+
 def preview_loader(
-    path: str, batches: int, seed: int | None, tokenizer: str | None, image_processor: str | None
+    path: str, batches: int, seed: int | None, tokenizer: str | None, image_processor: str | None, start: Start
 ) -> Loader:
-    """The config's own rank, or else the first of the smallest world that fits. A launcher's variables are ignored."""
-    config = LoaderConfig.of(read_config(path), path)
+    """The state's or the config's own rank, or else the first of the smallest world that fits.
+
+    A launcher's variables are ignored.
+    """
+    config, states = LoaderConfig.of(read_config(path), path), read_states(start.state) if start.state else []
+    rank, world_size = config.rank or 0, config.world_size or _fewest_ranks(config)
+    batches += start.step or 0
+    if states:
+        lanes, batches = states[0]["lanes"], states[0]["epoch_length"]
+        rank, world_size = min(map(int, lanes)), states[0]["num_lanes"] // len(lanes)
     config = config.changed(
-        rank=config.rank or 0,
-        world_size=config.world_size or _fewest_ranks(config),
-        batches_per_epoch=config.batches_per_epoch or batches,
+        rank=rank if start.rank is None else start.rank,
+        world_size=world_size,
+        batches_per_epoch=None if config.is_one_pass else config.batches_per_epoch or batches,
         seed=config.seed if seed is None else seed,
         image_processor=image_processor or config.image_processor,
     )
-    return _loader(config, tokenizer)
+    loader = _loader(config, tokenizer)
+    loader._equal_steps = None  # There are no other ranks to keep in step with.
+    if states:
+        loader.load_state_dict(states)
+    if start.step:
+        if start.step <= loader.step:
+            raise ConfigError(
+                f"The state was saved after step {loader.step:,}. Pass a later --step, or an earlier state."
+            )
+        loader.skip(start.step - 1 - loader.step)
+    return loader
 
 
 @contextmanager
@@ -84,7 +122,8 @@ def _guess_task(shards: Source) -> str:
                     fields = sample.json()
                 for field, task in _TASK_BY_FIELD.items():
                     if isinstance(fields, dict) and field in fields:
-                        return task
+                        has_turns = field == "texts" and any(isinstance(each, dict) for each in as_list(fields[field]))
+                        return "conversation" if has_turns else task
                 if "txt" in sample and any(suffix in sample for suffix in IMAGE_SUFFIXES):
                     return "caption"
     raise ConfigError(f"Cannot tell the task from the first samples of {shards.label(0)}. Pass --task, or a config.")

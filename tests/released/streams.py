@@ -12,8 +12,8 @@ from flamingo_data import Loader, flatten_stats, get_data
 from tests.released.data import COLOUR_STEP, FIXTURES, tokenizer
 
 #: Added to every loader. If a default changes, the setting that keeps the released behaviour goes here.
-RELEASED_KEYS = {}
-RELEASED_ARGS = {}
+RELEASED_KEYS = {"shuffle": "shards"}
+RELEASED_ARGS = {"data_shuffle": "shards"}
 
 
 def make_loader(data, keys, **changes):

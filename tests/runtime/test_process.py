@@ -52,8 +52,8 @@ class Failing(Numbers):
 
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 def test_a_bug_in_a_task_is_raised_at_its_batch_with_shard_and_key(workers, shards):
-    clean = take(number_loader(shards), 20)
-    loader, received = number_loader(shards, task=Failing(), **workers, batches_per_epoch=20), []
+    clean = take(number_loader(shards), 30)
+    loader, received = number_loader(shards, task=Failing(), **workers, batches_per_epoch=30), []
     with pytest.raises(
         FlamingoDataError, match=r"'33' of shard .*001\.tar: ZeroDivisionError.*on_task_error"
     ) as raised:

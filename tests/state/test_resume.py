@@ -34,7 +34,7 @@ def random_source(rng, folder):
     return {"shards": shards, "weight": rng.choice([1, 2, 0.7])}
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 40))])
 def test_resume_at_random_steps_workers_windows_and_topologies(seed, tmp_path):
     rng = random.Random(seed)
     sources = [random_source(rng, tmp_path / str(index)) for index in range(rng.choice([1, 1, 2]))]
@@ -47,6 +47,7 @@ def test_resume_at_random_steps_workers_windows_and_topologies(seed, tmp_path):
         "window_bytes": rng.choice([50, 400, 1 << 20]),
         "resampled": rng.random() < 0.3,
         "epoch_mode": rng.choice(["continue", "continue", "restart"]),
+        "shuffle": "shards" if seed % 3 == 0 else None,
     }
 
     def cluster(**changes):
@@ -79,7 +80,7 @@ def test_get_data_resumes_through_torch_load_with_weights_only(kind, captions, d
     first, second, file = make(2), make(3), io.BytesIO()
     take(first.dataloader, 5)
     torch.save(first.state_dict(), file)
-    assert len(json.dumps(first.state_dict())) < 1000
+    assert len(json.dumps(first.state_dict())) < 2000
     second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     second.set_epoch(0)
     assert second.batches_done == 5
@@ -101,16 +102,20 @@ def test_resume_prepares_nothing_that_was_delivered(tmp_path):
 
 
 def test_data_may_move_between_folders_and_into_a_pipe(tmp_path):
-    first = number_loader(number_shards(tmp_path / "here", [30] * 4), window_samples=4)
+    first = number_loader(number_shards(tmp_path / "here", [30] * 4), window_samples=4, shuffle="shards")
     moved = number_loader("pipe:cat " + number_shards(tmp_path / "there", [30] * 4), window_samples=4)
     take(first, 7)
     moved.load_state_dict(first.state_dict())
     assert take(moved, 9) == take(first, 9)
+    in_blocks = number_loader(f"{tmp_path}/here/{{000..003}}.tar", window_samples=4)
+    take(in_blocks, 1)
+    with pytest.raises(FlamingoDataError, match="not through a pipe"):
+        moved.load_state_dict(in_blocks.state_dict())
 
 
 def test_another_global_batch_repeats_and_loses_nothing(tmp_path):
     shards = number_shards(tmp_path, [40] * 4)
-    first = number_loader(shards, batches_per_epoch=40)
+    first = number_loader(shards, batches_per_epoch=40, shuffle="shards")
     second = number_loader(shards, batch_size=8, batches_per_epoch=20)
     before = numbers(take(first, 10))
     second.load_state_dict(first.state_dict())
@@ -158,10 +163,10 @@ def test_wrong_states_are_refused_and_change_nothing(tmp_path):
         assert zero.state_dict() == good
 
 
-def test_a_shard_that_shrank_is_noticed(tmp_path):
-    first = number_loader(number_shards(tmp_path, [40] * 4))
+def test_a_shard_that_shrank_behind_a_pipe_is_noticed(tmp_path):
+    first = number_loader("pipe:cat " + number_shards(tmp_path, [40] * 4))
     take(first, 20)
-    second = number_loader(number_shards(tmp_path, [10] * 4))
+    second = number_loader("pipe:cat " + number_shards(tmp_path, [10] * 4))
     second.load_state_dict(first.state_dict())
     with pytest.raises(FlamingoDataError, match="fewer samples"):
         list(second)

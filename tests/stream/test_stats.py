@@ -16,7 +16,7 @@ def shards(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 3])
 def test_statistics_describe_delivered_batches_and_not_prefetched_ones(workers, shards):
-    loader = number_loader(shards, workers=workers)
+    loader = number_loader(shards, workers=workers, shuffle="shards")
     take(loader, 30)
     stats = json.loads(json.dumps(loader.stats()))
     assert (stats["batches"], stats["delivered"], stats["skipped"]) == (30, 120, {"bad": 40})

@@ -41,13 +41,14 @@ def test_one_pass_gives_every_sample_once_over_all_ranks(sizes, world_size, batc
         "batch_size": batch_size,
         "batches_per_epoch": sum(sizes) // batch_size // world_size,
         "window_samples": 5,
+        "shuffle": "shards",
     }
     ranks = [list(number_loader(shards, rank=rank, world_size=world_size, **options)) for rank in range(world_size)]
     assert sorted(number for batches in ranks for number in numbers(batches)) == list(range(sum(sizes)))
 
 
 def test_short_epochs_go_through_whole_shards(tmp_path):
-    loader = number_loader(number_shards(tmp_path, [50] * 4), window_samples=10)
+    loader = number_loader(number_shards(tmp_path, [50] * 4), window_samples=10, shuffle="shards")
     seen = []
     for epoch in range(10):
         loader.set_epoch(epoch)
@@ -55,8 +56,8 @@ def test_short_epochs_go_through_whole_shards(tmp_path):
     assert sorted(seen) == list(range(200))
 
 
-def test_a_batch_mixes_four_shards(tmp_path):
-    for batch in number_loader(number_shards(tmp_path, [50] * 8), batch_size=8):
+def test_in_the_order_of_shards_a_batch_mixes_four(tmp_path):
+    for batch in number_loader(number_shards(tmp_path, [50] * 8), batch_size=8, shuffle="shards"):
         assert len({number // 50 for number, _ in batch}) == 4
 
 

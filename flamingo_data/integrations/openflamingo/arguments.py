@@ -7,13 +7,13 @@ import json
 from typing import Any, get_args
 
 from flamingo_data import checks
-from flamingo_data.config.loader import WINDOW_BYTES, EpochMode, ErrorPolicy, LoaderConfig
+from flamingo_data.config.loader import WINDOW_BYTES, ChangePolicy, ErrorPolicy, LoaderConfig, Shuffle
 from flamingo_data.errors import ConfigError
 
 _POLICIES = get_args(ErrorPolicy)
 _OURS: dict[str, dict[str, Any]] = {
     "data_lanes": {"type": int, "help": "logical readers over all ranks; a run can resume on any divisor of it"},
-    "data_epoch_mode": {"choices": get_args(EpochMode), "default": "continue", "help": "where an epoch starts"},
+    "data_epoch_mode": {"choices": ("continue", "restart"), "default": "continue", "help": "where an epoch starts"},
     "data_state_dir": {"help": "folder in which each rank saves its position at the end of every epoch"},
     "data_flip_probability": {"type": float, "default": 0.5, "help": "chance of mirroring an image"},
     "laion_max_tokens": {"type": int, "default": 32, "help": "tokens at which a caption is cut"},
@@ -25,6 +25,9 @@ _OURS: dict[str, dict[str, Any]] = {
     "data_limits": {"type": json.loads, "help": """JSON, such as '{"pixels": 300000000}'"""},
     "data_storage_options": {"type": json.loads, "help": "JSON with options for an object store's client"},
     "data_start_method": {"help": "fork, spawn or forkserver; by default, that of multiprocessing"},
+    "data_shuffle": {"choices": get_args(Shuffle), "help": "what is permuted; by default blocks, or as in the state"},
+    "data_on_change": {"choices": get_args(ChangePolicy), "default": "raise", "help": "for a state of a changed run"},
+    "data_cache": {"type": json.loads, "help": "JSON with dir and max_bytes of a local cache for remote shards"},
     "data_processes": {"type": int, "help": "processes that hold the workers; by default 1, and above 4 one for each"},
 }
 # A loader's keys, and the attributes of `args` that hold them.

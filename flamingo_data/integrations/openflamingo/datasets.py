@@ -21,8 +21,8 @@ from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.limits import Limits
 from flamingo_data.loader import Loader
 from flamingo_data.runtime.ranks import find_rank
-from flamingo_data.sources.patterns import ShardSpec, expand_shards
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.finding import open_shards
+from flamingo_data.sources.patterns import ShardSpec
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.tokens import TokenTask
@@ -64,6 +64,9 @@ class FlamingoLoader(webdataset.WebLoader):
     epoch, batches_done, set_epoch, state_dict, load_state_dict, stats, close = (
         property(attrgetter(f"_loader.{name}"))
         for name in ("epoch", "batches_done", "set_epoch", "state_dict", "load_state_dict", "stats", "close")
+    )
+    step, skip, trace, progress = (
+        property(attrgetter(f"_loader.{name}")) for name in ("step", "skip", "trace", "progress")
     )
 
     def __len__(self) -> int:
@@ -140,7 +143,7 @@ def get_mmc4_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: int
 
 def get_dataset_size(shards: ShardSpec) -> tuple[int | None, int]:
     """The number of samples, if it is recorded beside the shards, and the number of shards."""
-    shard_set = TarSource(expand_shards(shards, Limits()))
+    shard_set = open_shards(shards, Limits())
     return shard_set.count_samples(ReadContext()), len(shard_set)
 
 
@@ -158,7 +161,7 @@ def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, 
     if given.get(flag := f"train_num_samples_{name}"):
         samples = given.checked(flag, Count)
     else:
-        samples = source.open(config.limits, config.storage_options).count_samples(ReadContext(config.limits))
+        samples = source.open(config.limits, config.storage).count_samples(ReadContext(config.limits))
     if samples is None:
         raise ConfigError(
             f"The size of {name}_shards is not recorded beside them. Pass --{flag}, the samples in an epoch, "

@@ -57,7 +57,8 @@ class Extraction:
         """What all shards in one folder must share. Batch size and device change only rounding, so they may differ."""
         return {
             "features": stored.FORMAT_VERSION,
-            "members": self.source.members,
+            **self.source.curation.fingerprint(),
+            "members": self.source.curation.members,
             "clips": self.source.task.options(),
             "visual_encoder": self.visual.settings(),
             "text_encoder": self.text.settings(),
@@ -127,8 +128,8 @@ class Extraction:
 
     def _decode(self, task: Task, shard: int, record: Record) -> Captioned | Skip:
         given = [TaskInput(record, self.source.shards.label(shard), f"{self.seed}/{shard}/{record.key}")]
-        members = self.source.members
-        [(clip, *_)] = run_task(task, given, members=members, limits=self.limits, training=True, skip_errors=False)
+        curation = self.source.curation
+        [(clip, *_)] = run_task(task, given, curation=curation, limits=self.limits, training=True, skip_errors=False)
         if isinstance(clip, FlamingoDataError):
             raise clip
         if isinstance(clip, Skip):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.order.layout import Layout, divisors
+from flamingo_data.order.mixing import mean_shares
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject
 from flamingo_data.tools.validate.survey import Problem
+
+HEAVY_REPETITION = 4
 
 
 @dataclass(frozen=True)
@@ -30,33 +34,49 @@ class EpochPlan:
     #: Sources whose every shard is read by several lanes, to their number of shards.
     fewer_shards_than_lanes: dict[str, int]
     resume_world_sizes: list[int]
+    #: Of the whole run, if its length was given.
+    steps: int | None
+    passes_per_run: dict[str, float]
+    #: The sources that the run, or else one epoch, repeats so often that a model gains little more from them.
+    heavily_repeated: list[str]
 
 
 class Cluster:
     """Making one checks a subject's settings, so that a mistake shows before any shard is counted."""
 
-    def __init__(self, subject: Subject) -> None:
-        config = subject.config
+    def __init__(self, subject: Subject, steps: int | None = None) -> None:
+        config, self._steps = subject.config, steps
         self._subject, self._batches, self._world_size = subject, config.batches_per_epoch, config.world_size or 1
         if config.batch_size is None and not config.has_buckets:
             raise ConfigError(f"The plan for {subject.name} needs its batch size. Pass --batch-size.")
         self._batch_size = None if config.has_buckets else config.batch_size
         self._lanes = Layout.chosen(config.lanes, 0, self._world_size, self._batch_size).lanes
         self._rows_are_samples = not (config.has_buckets or config.packs)
-        if not self._rows_are_samples and (subject.samples_per_epoch or not self._batches):
+        if not self._rows_are_samples and (subject.samples_per_epoch or not (self._batches or config.is_one_pass)):
             raise ConfigError(f"With packing or buckets, {subject.name} must give an epoch as batches_per_epoch.")
 
     def plan(self, samples: Sequence[int], trial: Trial | None) -> EpochPlan:
         """`samples` holds each source's count."""
         subject, batches = self._subject, self._batches
-        if subject.samples_per_epoch or not batches:
+        if not (self._rows_are_samples or batches):  # A pass of packed rows or buckets.
+            rate = trial and trial.samples_per_batch
+            batches = math.ceil(sum(samples) / rate / self._world_size) if rate else 0
+        elif subject.samples_per_epoch or not batches:
             workers = 1 if subject.is_config else subject.config.workers
             wanted = subject.samples_per_epoch or sum(samples)
             batches = count_batches(wanted, self._batch_size or 1, self._world_size, workers)
         per_batch = self._batch_size if self._rows_are_samples else trial and trial.samples_per_batch
         per_epoch = round(batches * self._world_size * per_batch) if per_batch else None
         usable = [count * each.share for count, each in zip(samples, trial.yields)] if trial else samples
-        weights = sum(source.weight for source in subject.sources)
+
+        def passes(steps: int | None) -> dict[str, float]:
+            if not (steps and per_batch and any(usable)) or subject.config.mix_by == "tokens":
+                return {}
+            weights = usable if subject.config.is_one_pass else [source.weight for source in subject.sources]
+            given = (part * steps * self._world_size * per_batch for part in mean_shares(weights, steps))
+            return {source.name: n / count for source, n, count in zip(subject.sources, given, usable) if count}
+
+        per_run = passes(self._steps) or passes(batches)
         return EpochPlan(
             loader=subject.name,
             world_size=self._world_size,
@@ -64,14 +84,13 @@ class Cluster:
             lanes=self._lanes,
             batches_per_rank=batches,
             samples_per_epoch=per_epoch,
-            passes_per_epoch={
-                source.name: per_epoch * source.weight / weights / count
-                for source, count in zip(subject.sources, usable)
-                if count and per_epoch
-            },
+            passes_per_epoch=passes(batches),
             counts_skips=trial is not None,
             fewer_shards_than_lanes={s.name: len(s.shards) for s in subject.sources if len(s.shards) < self._lanes},
             resume_world_sizes=divisors(self._lanes),
+            steps=self._steps,
+            passes_per_run=passes(self._steps),
+            heavily_repeated=[name for name, count in per_run.items() if count > HEAVY_REPETITION],
         )
 
 

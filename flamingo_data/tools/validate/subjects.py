@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import open_sources
+from flamingo_data.order.mixing import Weight
 from flamingo_data.sources.source import Source
 
 
@@ -17,7 +18,7 @@ class Data(NamedTuple):
 
     name: str
     shards: Source
-    weight: float
+    weight: Weight
 
 
 @dataclass
@@ -44,5 +45,5 @@ def subject_of_config(path: str, changes: Mapping[str, Any], samples: int | None
 
 
 def _data(config: LoaderConfig) -> list[Data]:
-    opened = open_sources(config.sources, config.limits, config.storage_options)
+    opened = open_sources(config.sources, config.limits, config.storage)
     return [Data(source.name or where, shards, source.weight) for where, source, shards in opened]

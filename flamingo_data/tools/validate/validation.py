@@ -11,7 +11,8 @@ from typing import Any, Callable
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.processes import default_workers
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.energon import EnergonSource
+from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tools.validate import size_check
@@ -68,6 +69,8 @@ class Validation:
     sample: int | None = None
     #: What `--tokenizer` names.
     tokenizer: str | None = None
+    #: The length of the planned run.
+    steps: int | None = None
 
     def run(self, subjects: Sequence[Subject]) -> Report:
         """Two subjects are OpenFlamingo's pair of loaders, LAION's first."""
@@ -92,7 +95,7 @@ class Validation:
         return report
 
     def _cluster(self, subject: Subject) -> Cluster | None:
-        return Cluster(subject) if self.plans and not subject.config.evaluate else None
+        return Cluster(subject, self.steps) if self.plans and not subject.config.evaluate else None
 
     def _trier(self, subject: Subject) -> Any:
         if not (self.deep and subject.sources):
@@ -102,7 +105,7 @@ class Validation:
         return TrialRun(subject, self.tokenizer)
 
     def _check_sizes_options(self, sources: list[Data]) -> None:
-        tars = [shards for source in sources if (shards := _plain_tars(source))]
+        tars = [shards for source in sources if (shards := _plain_files(source))]
         if self.sizes_file and len(tars) != 1:
             raise ConfigError("--sizes-file takes the counts of exactly one source of tars. Validate one at a time.")
         for shards in tars if self.write_sizes else ():
@@ -118,7 +121,7 @@ class Validation:
             report.sizes[source.shards.label(count.shard)] = count.samples
             report.bytes += count.bytes
             report.layouts.update(count.layouts)
-        if shards := _plain_tars(source):
+        if shards := _plain_files(source):
             report.problems += _unfinished(shards)
             reading = ReadContext(subject.config.limits)
             patterns = [pattern for each in subject.config.sources for pattern in each.patterns]
@@ -132,12 +135,13 @@ class Validation:
         return [count.samples for count in survey.counts]
 
 
-def _plain_tars(source: Data) -> TarSource | None:
+def _plain_files(source: Data) -> FileSource | None:
     """Other kinds of source, also those built on tars, keep their counts elsewhere than in `sizes.json`."""
-    return source.shards if type(source.shards) is TarSource else None
+    shards = source.shards
+    return shards if isinstance(shards, FileSource) and not isinstance(shards, EnergonSource) else None
 
 
-def _unfinished(shards: TarSource) -> list[Problem]:
+def _unfinished(shards: FileSource) -> list[Problem]:
     """Each shard that an interrupted run leaves is whole, so only the folder's records tell."""
     problems = []
     for folder in dict.fromkeys(os.path.dirname(each) for each in shards.locations if scheme_of(each) == "file"):
@@ -152,7 +156,9 @@ def _unfinished(shards: TarSource) -> list[Problem]:
 def _unknown_length(subject: Subject) -> list[Problem]:
     """We have counted the samples, but the loader will not: it takes an epoch's length from what is recorded."""
     problems = []
-    if subject.is_config and not (subject.samples_per_epoch or subject.config.batches_per_epoch):
+    if subject.is_config and not (
+        subject.samples_per_epoch or subject.config.batches_per_epoch or subject.config.is_one_pass
+    ):
         for source in subject.sources:
             with suppress(ConfigError):  # A broken sizes.json is already listed.
                 if not source.shards.count_samples(ReadContext(subject.config.limits)):

@@ -87,7 +87,7 @@ def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> tuple[Resul
 
     def run(task: Task) -> Result:
         [result] = run_task(
-            task, [item], members=source.members, limits=spec.limits, training=spec.training, skip_errors=True
+            task, [item], curation=source.curation, limits=spec.limits, training=spec.training, skip_errors=True
         )
         value = finish_example(task, result.value, key=item.record.key, shard=item.shard, skip_errors=True)
         if isinstance(value, FlamingoDataError):

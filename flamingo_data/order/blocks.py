@@ -1,0 +1,125 @@
+"""Shards cut into blocks, which a pass permutes: the order of state format 2."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from flamingo_data.limits import MB
+from flamingo_data.order.slices import Grid, ShardSlice
+from flamingo_data.randomness import hash64, permuted
+
+_FEWEST_SLOTS, _MOST_SLOTS = 16, 64
+# Entering a block wastes about one sample's bytes.
+_FEWEST_SAMPLES, _ENOUGH_SAMPLES = 4, 8
+# Blocks differ a little, so lanes are only level if each has several windows of them in a pass.
+_WINDOWS_PER_PASS = 4
+_BYTES_WORTH_A_REQUEST = 1 * MB
+
+
+@dataclass(frozen=True)
+class BlockGrid(Grid):
+    #: Runs of shards, as how many they are and the blocks of each.
+    runs: Sequence[Sequence[int]]
+    slots: int
+    window_samples: int
+    window_bytes: int
+    #: Whether blocks are drawn with replacement.
+    resampled: bool = False
+
+    @cached_property
+    def _starts(self) -> tuple[list[int], list[int]]:
+        """The number of each run's first shard, and of its first block."""
+        shards = accumulate((count for count, _ in self.runs), initial=0)
+        return list(shards), list(accumulate((count * parts for count, parts in self.runs), initial=0))
+
+    @property
+    def shards(self) -> int:  # type: ignore[override]
+        return self._starts[0][-1]
+
+    def __len__(self) -> int:
+        return self._starts[1][-1]
+
+    def slice_at(self, key: str, pass_number: int, place: int) -> ShardSlice:
+        first_shards, first_blocks = self._starts
+        size = first_blocks[-1]
+        block = hash64(key, pass_number, place) % size if self.resampled else permuted(place, size, key, pass_number)
+        run = bisect.bisect(first_blocks, block) - 1
+        shard, part = divmod(block - first_blocks[run], parts := self.runs[run][1])
+        return ShardSlice(first_shards[run] + shard, self.slots, self.window_samples, self.window_bytes, part, parts)
+
+    def parts_of(self, shard: int) -> int:
+        return self.runs[bisect.bisect(self._starts[0], shard) - 1][1]
+
+    def over(self, shards: Sequence[int]) -> BlockGrid:
+        return replace(self, runs=_runs([*map(self.parts_of, shards)]))
+
+
+class Extent(NamedTuple):
+    """What is known of a source's size. Lengths are in the source's own unit, which is bytes for a tar."""
+
+    shards: int
+    #: Of all shards, or of a few that stand for the rest. One that cannot be read has length 0.
+    lengths: Mapping[int, int]
+    sample_length: float
+    sample_bytes: float
+    #: The shortest block that the source can read well.
+    grain: int = 1
+
+
+class Allowance(NamedTuple):
+    """What one lane may hold of the source, and what it takes of it for each batch."""
+
+    samples: int
+    bytes: float
+    share: float
+    rows: int
+
+
+def choose_grid(extent: Extent, lanes: int, allowance: Allowance, resampled: bool) -> BlockGrid:
+    """Blocks as large as memory allows: smaller when data is scarce, but not so small that bytes are wasted."""
+    readable = [length for length in extent.lengths.values() if length]
+    is_exact = len(extent.lengths) == extent.shards
+    length = sum(readable) if is_exact else sum(readable) / len(readable) * extent.shards
+    lane_samples = length / extent.sample_length / lanes
+    room = max(1, min(allowance.samples, allowance.bytes / extent.sample_bytes))
+
+    slots = min(max(_FEWEST_SLOTS, allowance.rows), _MOST_SLOTS)
+    levelling = max(lane_samples / slots / _WINDOWS_PER_PASS, min(lane_samples / slots, _ENOUGH_SAMPLES))
+    # A source with a small share of each batch needs fewer slots, and can spend its memory on fewer requests.
+    large = min(_BYTES_WORTH_A_REQUEST / extent.sample_bytes, room / math.ceil(slots * allowance.share))
+    samples = min(max(min(levelling, max(room / slots, large)), _FEWEST_SAMPLES), room)
+    slots = max(1, min(slots, int(room / samples + 1e-6)))
+
+    # A lane's last blocks of a pass should fill its slots too, or a batch would hold neighbours.
+    windows = lane_samples / max(samples, extent.grain / extent.sample_length) / slots
+    if windows < 1:
+        per_lane = max(1, round(windows * slots))
+    else:
+        per_lane = slots * (int(windows) if lane_samples / int(windows) <= room else math.ceil(windows))
+    if is_exact:
+        runs = _runs(_apportioned([extent.lengths[shard] for shard in range(extent.shards)], per_lane * lanes))
+    else:
+        runs = [[extent.shards, max(1, round(per_lane * lanes / extent.shards))]]
+    # Twice the usual block, so that few are split, and one from a much larger shard is still held in pieces.
+    held = min(max(samples, lane_samples / per_lane), room / slots)
+    return BlockGrid(runs, slots, math.ceil(2 * room / slots), math.ceil(2 * held * extent.sample_bytes), resampled)
+
+
+def _apportioned(lengths: Sequence[int], blocks: int) -> list[int]:
+    """In proportion, by largest remainder, and at least one each."""
+    total = sum(lengths)
+    parts = [max(1, length * blocks // total) for length in lengths]
+    shortest = sorted(range(len(parts)), key=lambda shard: parts[shard] * total - lengths[shard] * blocks)
+    for shard in shortest[: max(0, blocks - sum(parts))]:
+        parts[shard] += 1
+    return parts
+
+
+def _runs(parts: Sequence[int]) -> list[list[int]]:
+    return [[len(list(run)), count] for count, run in groupby(parts)]

@@ -1,0 +1,160 @@
+"""One source's slices, dealt to lanes, and dealt anew when the run changes.
+
+The slices stand in one endless row, and lane `l` of `L` takes places `l, l + L, l + 2L, ...`. The row holds what lanes
+of an earlier phase had been dealt and not finished, then the rest of that phase's pass, and then whole passes.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from flamingo_data.order.renumbering import Renumbering, followed_by, renumbered, renumbering_of
+from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
+from flamingo_data.randomness import permutation, permuted
+
+#: Where a lane stands: the index of the next slice to open, and four numbers for each open one, whose turn it is first.
+#: Those are its index, the offset of its window, the samples taken from that, and the slice's samples if known.
+Cursor = Sequence[int]
+START: Cursor = (0,)
+
+
+def open_slices(cursor: Cursor) -> list[Sequence[int]]:
+    return [cursor[start : start + 4] for start in range(1, len(cursor), 4)]
+
+
+class Layer(NamedTuple):
+    """One step in the history of a pass: its first slices leave, and others are shuffled in among the rest."""
+
+    dropped: int
+    added: Grid | None = None
+    #: From the numbers of the shards in `added` to today's.
+    renumbering: Renumbering = ()
+
+
+@dataclass(frozen=True)
+class Order:
+    key: str
+    lanes: int
+    grid: Grid
+    #: The number of the first whole pass, and of the first visit after the backlog.
+    first_pass: int = 0
+    first_visit: int = 0
+    #: What is left of the pass before it.
+    rest: Sequence[Layer] = ()
+    #: The unfinished slices of all lanes, as a number, and those of the lanes that this rank knows of.
+    backlog_size: int = 0
+    backlog: Mapping[int, Sequence[ShardSlice]] = field(default_factory=dict)
+    passes_before: float = 0
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        """Of the rest of the pass, before the first layer and after each."""
+        sizes = [0]
+        for layer in self.rest:
+            sizes.append(sizes[-1] - layer.dropped + len(layer.added or ()))
+        return sizes
+
+    def slice_at(self, lane: int, index: int) -> ShardSlice | None:
+        """None past the end of a finite order."""
+        place = lane + index * self.lanes - self.backlog_size
+        if place < 0:
+            return self.backlog[lane][index]
+        passes, within = divmod(place - self._sizes[-1], len(self.grid))
+        number = self.first_pass + max(passes, -1)
+        part = self._from_rest(place) if passes < 0 else self.grid.slice_at(self.key, number, within)
+        return part._replace(visit=self.first_visit + place, pass_number=number)
+
+    def shuffle(self, part: ShardSlice, offset: int, size: int) -> Sequence[int]:
+        """The order in which to take the samples of the window that starts at `offset`."""
+        return permutation(size, self.key, "window", part.visit, offset).tolist()
+
+    def random_key(self, visit: int, shard: int) -> str:
+        """With a sample's offset, what its random choices depend on."""
+        return f"{self.key}/{visit}"
+
+    def passes_made(self, cursors: Mapping[int, Cursor]) -> float:
+        """As far as these lanes tell."""
+        dealt = self.lanes * statistics.fmean(self._slices_done(lane, cursor) for lane, cursor in cursors.items())
+        inherited = self.backlog_size + self._sizes[-1]
+        if dealt < inherited:
+            return self.passes_before + (self.first_pass - self.passes_before) * dealt / inherited
+        return self.first_pass + (dealt - inherited) / len(self.grid)
+
+    def dealt_anew(
+        self, cursors: Sequence[Cursor], grid: Grid, new_numbers: Sequence[int], lanes: int, own: range
+    ) -> Order:
+        """The order that gives `lanes` lanes what all of this one's have left, and then passes over `grid`.
+
+        `new_numbers` holds each shard's number in `grid`. Those that are new join the current pass.
+        """
+        ends = (lane + (cursor[0] - 1) * self.lanes + 1 for lane, cursor in enumerate(cursors) if cursor[0])
+        frontier = max(self.backlog_size, *ends, 0)
+        left: list[tuple[int, Sequence[int]]] = []
+        for lane, cursor in enumerate(cursors):
+            left += [(lane + index * self.lanes, numbers) for index, *numbers in open_slices(cursor)]
+            left += [(place, ()) for place in range(lane + cursor[0] * self.lanes, frontier, self.lanes)]
+        left.sort()
+
+        def inherit(place: int, numbers: Sequence[int]) -> ShardSlice:
+            part = self.slice_at(place % self.lanes, place // self.lanes)
+            assert part
+            part = part._replace(offset=numbers[0], taken=numbers[1]) if numbers else part
+            return part if part.shard == REMOVED else part._replace(shard=new_numbers[part.shard])
+
+        dealt = frontier - self.backlog_size
+        first_pass, rest = self._rest_after(dealt, new_numbers)
+        if rest and (added := sorted(set(range(grid.shards)).difference(new_numbers))):
+            rest.append(Layer(0, grid.over(added), renumbering_of(added)))
+        backlog = {lane: [inherit(*entry) for entry in left[lane::lanes]] for lane in own}
+        made = self.passes_made(dict(enumerate(cursors)))
+        return Order(self.key, lanes, grid, first_pass, self.first_visit + dealt, rest, len(left), backlog, made)
+
+    def afresh(self, key: str) -> Order:
+        return type(self)(key, self.lanes, self.grid)
+
+    def keyed(self, key: str) -> Order:
+        return replace(self, key=key)
+
+    def _from_rest(self, place: int) -> ShardSlice:
+        for depth in reversed(range(len(self.rest))):
+            dropped, added, renumbering = self.rest[depth]
+            kept = self._sizes[depth] - dropped
+            if added and kept:
+                place = permuted(place, self._sizes[depth + 1], self.key, "joined", self.first_pass, depth)
+            if added and place >= kept:
+                part = added.slice_at(self.key, self.first_pass - 1, place - kept)
+                return part._replace(shard=renumbered(renumbering, part.shard))
+            place += dropped
+        raise IndexError("the rest of the pass is shorter than the state says")
+
+    def _rest_after(self, dealt: int, new_numbers: Sequence[int]) -> tuple[int, list[Layer]]:
+        """The next whole pass, and the layers before it, once so many slices after the backlog have been dealt."""
+        if dealt > self._sizes[-1]:
+            passes, last = divmod(dealt - self._sizes[-1] - 1, len(self.grid))
+            return self.first_pass + passes + 1, [Layer(0, self.grid, renumbering_of(new_numbers)), Layer(last + 1)]
+        layers = [layer._replace(renumbering=followed_by(layer.renumbering, new_numbers)) for layer in self.rest]
+        return self.first_pass, [*layers, Layer(dealt)] if layers else []
+
+    def _slices_done(self, lane: int, cursor: Cursor) -> float:
+        done, backlog = float(cursor[0]), self.backlog.get(lane, ())
+        for index, _, taken, size in open_slices(cursor):
+            before = backlog[index].taken if index < len(backlog) else 0
+            done -= (size - taken) / (size - before) if size > before else 1
+        return done
+
+
+class DataOrder(Order):
+    """One pass in the order of the data, for evaluation."""
+
+    def slice_at(self, lane: int, index: int) -> ShardSlice | None:
+        return super().slice_at(lane, index) if lane + index * self.lanes < len(self.grid) else None
+
+    def shuffle(self, part: ShardSlice, offset: int, size: int) -> Sequence[int]:
+        return range(size)
+
+    def random_key(self, visit: int, shard: int) -> str:
+        return f"{self.key}/{shard}"  # So that the number of ranks changes nothing.

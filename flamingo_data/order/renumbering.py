@@ -1,0 +1,38 @@
+"""Follows shards from an earlier list to a later one."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterable, Sequence
+
+from flamingo_data.order.slices import REMOVED
+
+#: Sorted runs of shards, each as its first old number, its first new number, and its length. The rest are gone.
+Renumbering = Sequence[Sequence[int]]
+
+
+def renumbering_of(new_numbers: Iterable[int]) -> list[list[int]]:
+    """From each old shard's new number, or `REMOVED`."""
+    runs: list[list[int]] = []
+    for old, new in enumerate(new_numbers):
+        if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (old, new):
+            runs[-1][2] += 1
+        elif new != REMOVED:
+            runs.append([old, new, 1])
+    return runs
+
+
+def renumbered(renumbering: Renumbering, shard: int) -> int:
+    if index := bisect.bisect(renumbering, [shard + 1]):  # type: ignore[type-var]
+        old, new, length = renumbering[index - 1]
+        if shard < old + length:
+            return new + shard - old
+    return REMOVED
+
+
+def followed_by(renumbering: Renumbering, new_numbers: Sequence[int]) -> list[list[int]]:
+    numbers: list[int] = []
+    for old, new, length in renumbering:
+        numbers += [REMOVED] * (old - len(numbers))
+        numbers += new_numbers[new : new + length]
+    return renumbering_of(numbers)

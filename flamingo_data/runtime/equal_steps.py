@@ -1,0 +1,53 @@
+"""Makes a pass last equally many steps on all ranks. One that has run dry repeats a batch of filler."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable
+
+from flamingo_data.errors import ConfigError
+from flamingo_data.runtime.ranks import all_ranks, can_communicate
+from flamingo_data.state.epochs import Progress
+from flamingo_data.state.positions import Position
+from flamingo_data.stream.pipeline import Delivery
+from flamingo_data.stream.stats import Tally
+
+
+class EqualSteps:
+    def __init__(self, group: Any, world_size: int) -> None:
+        self._group, self._world_size = group, world_size
+        self._last: Delivery | None = None
+
+    def is_dry_at(self, position: Position) -> bool:
+        return bool(self._last and self._last.position.lanes is position.lanes)
+
+    def next(
+        self, progress: Progress, receive: Callable[[], Delivery], most_steps: Callable[[], int | None]
+    ) -> Delivery:
+        """It `ends_pass` only if it does on all ranks. Those that cannot ask each other all take `most_steps`."""
+        position, done = progress.position, progress.done
+        most = None if can_communicate(self._group, self._world_size) else most_steps() or _refuse()
+        if self._last and self.is_dry_at(position):
+            delivery = self._last._replace(batch=None, tally=Tally())
+        else:
+            delivery = receive()
+            self._last = delivery._replace(batch=None) if delivery.ends_pass else None
+        if delivery.batch is None:
+            assert delivery.spare
+            batch, samples = delivery.spare
+            delivery = delivery._replace(batch=copy.deepcopy(batch), samples=samples, real_rows=0)
+        if most is None:
+            return delivery._replace(ends_pass=all_ranks(delivery.ends_pass, self._group))
+        if done + 1 >= most and not delivery.ends_pass:
+            raise ConfigError(
+                "This rank has more samples than were counted, so the ranks' steps would differ. Leave the data "
+                "unchanged while a job reads it, or initialise torch.distributed so that ranks can agree on the end."
+            )
+        return delivery._replace(ends_pass=done + 1 >= most)
+
+
+def _refuse() -> int:
+    raise ConfigError(
+        "With packing or buckets, or after a change in mid-pass, ranks only find the end of a pass by asking each "
+        "other. Initialise torch.distributed or Horovod first, or pass their group."
+    )

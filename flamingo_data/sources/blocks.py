@@ -1,0 +1,111 @@
+"""A block's records, and the few measures of a source that cutting it into blocks takes."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing, suppress
+from hashlib import blake2b
+from typing import NamedTuple
+
+from flamingo_data.errors import ShardError, Skip
+from flamingo_data.limits import MB
+from flamingo_data.sources.records import Record
+from flamingo_data.sources.source import Source
+from flamingo_data.stores.locations import PIPE
+from flamingo_data.stores.streams import ReadContext
+
+# Every rank asks for these at the start, and stores count requests.
+_MOST_SHARDS_ALL_SIZED = 512
+_SHARDS_SIZED_OF_MANY = 32
+_SHARDS_OPENED = 3
+_MOST_HEAD_SAMPLES, _MOST_HEAD_BYTES = 8, MB // 8
+
+
+class Probe(NamedTuple):
+    """What one look at a shard shows."""
+
+    #: 0 if it cannot be read, and None if it can only be read from its start.
+    length: int | None
+    #: Of its first sample; empty if that was not read.
+    digest: str = ""
+    #: For each of its first samples, the length that it takes up, and its bytes.
+    samples: tuple[tuple[int, int], ...] = ()
+    grain: int = 1
+
+
+def read_block(
+    source: Source, shard: int, part: int, parts: int, reading: ReadContext
+) -> Generator[Record, None, None]:
+    """A shard that turns out to be readable only from its start belongs to its first block."""
+    size = source.size(shard, reading) if parts else None
+    if size is not None:
+        yield from source.scan(shard, size * part // parts, size * (part + 1) // parts, reading)
+    elif not part:
+        yield from source.read(shard, 0, reading)
+
+
+def count_block(source: Source, shard: int, part: int, parts: int, reading: ReadContext) -> int:
+    """Those before a fault count too."""
+    with suppress(ShardError):
+        if parts and (size := source.size(shard, reading)) is not None:
+            return source.count(shard, size * part // parts, size * (part + 1) // parts, reading)
+    records = 0
+    with suppress(ShardError):
+        for _ in read_block(source, shard, part, parts, reading):
+            records += 1
+    return records
+
+
+def shards_to_probe(source: Source) -> dict[int, bool]:
+    """Each with whether its first samples are to be read. A pipe is left alone: its command may work only once."""
+    count = len(source)
+    if source.label(0).startswith(PIPE):
+        return {}
+    sized = _spread(count, count if count <= _MOST_SHARDS_ALL_SIZED else _SHARDS_SIZED_OF_MANY)
+    opened = {sized[place] for place in _spread(len(sized), _SHARDS_OPENED)}
+    return {shard: shard in opened for shard in sized}
+
+
+def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Probe:
+    length: int | None = 0
+    head: list[Record] = []
+    if source.label(shard).startswith(PIPE):
+        return Probe(None)
+    with suppress(ShardError):  # It is counted when a lane comes to it.
+        length = source.size(shard, reading)
+        if opens:
+            with closing(source.read(shard, 0, reading)) as records:
+                for record in records:
+                    head.append(record)
+                    if len(head) > _MOST_HEAD_SAMPLES or sum(each.size for each in head) > _MOST_HEAD_BYTES:
+                        break
+    if not (length and head):
+        return Probe(length, _digest(head[:1]))
+    ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
+    samples = tuple((end - record.offset, record.size) for record, end in zip(head, ends))
+    return Probe(length, _digest(head[:1]), samples, source.grain(shard, reading))
+
+
+def typical_sample(probes: Mapping[int, Probe]) -> tuple[float, float] | None:
+    """Its length and its bytes."""
+    samples = [sample for each in probes.values() for sample in each.samples]
+    if not samples:
+        return None
+    length, size = (max(1.0, statistics.fmean(column)) for column in zip(*samples))
+    return length, size
+
+
+def _spread(count: int, most: int) -> list[int]:
+    return sorted({(2 * step + 1) * count // (2 * most) for step in range(most)})
+
+
+def _digest(records: Iterable[Record]) -> str:
+    for record in records:
+        with suppress(Skip):
+            members, state = record.read(), blake2b(record.key.encode(errors="surrogatepass"), digest_size=4)
+            # A manifest's row and its clip's path change when the data moves.
+            for suffix in sorted(set(members) - {"json", "path"}) or sorted(set(members) - {"path"}):
+                state.update(members[suffix])
+            return state.hexdigest()
+    return ""

@@ -1,0 +1,117 @@
+"""Finds out what differs between a saved run and the loader that is to go on with it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from flamingo_data.errors import StateError
+from flamingo_data.order.slices import REMOVED
+from flamingo_data.state.catalog import new_numbers
+from flamingo_data.state.fingerprint import Fields, mixture_of
+from flamingo_data.state.phases import SourcePlan
+from flamingo_data.state.planner import Planner
+
+_UNNAMED = re.compile(r"sources\[\d+\]")
+_FIXED_FOR_A_RUN = ("seed", "resampled", "epoch_mode")
+
+
+class Match(NamedTuple):
+    """The saved source that one of the loader's continues."""
+
+    saved: int
+    #: Each saved shard's number in the loader's list; None if the list is the same.
+    new_numbers: Sequence[int] | None
+
+
+def match_sources(saved: Sequence[SourcePlan], fields: Sequence[Fields], planner: Planner) -> list[Match | None]:
+    """By name. Sources without one, or with a new one, are known by their shards, and failing that by their place."""
+    matches: list[Match | None] = [None] * len(fields)
+
+    def is_named(index: int, plan: SourcePlan) -> bool:
+        return plan.name == planner.sources[index].name and not _UNNAMED.fullmatch(planner.sources[index].name)
+
+    def has_its_shards(index: int, plan: SourcePlan) -> bool:
+        is_listed_alike = plan.settings.get("shards") == fields[index]["shards"]
+        return is_listed_alike and (is_in_place(index, plan) or not planner.first_difference({index: plan.marks}))
+
+    def is_in_place(index: int, plan: SourcePlan) -> bool:
+        return plan.name == planner.sources[index].name or (plan.name is None and plan.label == str(index))
+
+    def has_both(index: int, plan: SourcePlan) -> bool:
+        return is_in_place(index, plan) and has_its_shards(index, plan)
+
+    free = dict(enumerate(saved))
+    for fits in is_named, has_both, has_its_shards, is_in_place:
+        for index in (index for index, match in enumerate(matches) if match is None):
+            if (found := next((place for place, plan in free.items() if fits(index, plan)), None)) is not None:
+                matches[index] = Match(found, _renumbered(free.pop(found), fields[index], planner, index))
+    marks = {index: _moved(saved[match.saved].marks, match) for index, match in enumerate(matches) if match}
+    if error := planner.first_difference(marks):
+        raise error
+    for index, match in enumerate(matches):
+        is_cut = match and saved[match.saved].order.grid.slice_at("", 0, 0).parts
+        if is_cut and not planner.can_enter(index, [*marks[index], 0][:1]):
+            raise StateError(
+                f"Cannot resume: the run read {planner.sources[index].name} in blocks, and its shards can now only be "
+                "read from their start. Read them as plain tars, and not through a pipe or gzip."
+            )
+    return matches
+
+
+def differences(saved: Fields, now: Fields, prefix: str = "", is_lenient: bool = False) -> Iterator[str]:
+    """An option that a task has gained since a state of an earlier release is not held against that state."""
+    for name in {**saved, **now}:
+        then, value = saved.get(name), now.get(name)
+        if then == value or (is_lenient and name not in saved and name.startswith("task.")):
+            continue
+        if name == "weights" and mixture_of(then) == mixture_of(value):
+            continue
+        what = " (the list of shard names, as count:hash)" if name == "shards" else ""
+        difference = f"{prefix}{name}{what}: the state has {then!r}, this loader has {value!r}"
+        if name in _FIXED_FOR_A_RUN:
+            raise StateError(
+                f"Cannot resume with another {difference}. Go back to the saved setting, or start without the state."
+            )
+        yield difference
+
+
+def source_differences(
+    saved: Sequence[SourcePlan],
+    active: int,
+    matches: Sequence[Match | None],
+    fields: Sequence[Fields],
+    names: list[str],
+) -> Iterator[str]:
+    """`saved` holds `active` sources that were in use, and then those that were set aside."""
+    for index, match in enumerate(matches):
+        if not match or match.saved >= active:
+            yield f"{names[index]} is {'back' if match else 'new'}"
+        if match:
+            plan, prefix = saved[match.saved], f"{names[index]}." if len(names) > 1 else ""
+            for difference in differences(dict(plan.settings), fields[index], prefix, plan.name is None):
+                is_of_shards = difference.startswith(f"{prefix}shards ") and match.new_numbers
+                yield f"{difference} ({_counted(match)})" if is_of_shards else difference
+    places = [match.saved for match in matches if match and match.saved < active]
+    yield from (f"{saved[place].name or f'sources[{place}]'} is gone" for place in range(active) if place not in places)
+    if places != sorted(places):
+        yield "the sources are in another order"
+
+
+def _renumbered(plan: SourcePlan, fields: Fields, planner: Planner, index: int) -> Sequence[int] | None:
+    if plan.settings.get("shards") == fields["shards"]:
+        return None
+    return new_numbers(plan.catalog, planner.sources[index].shards.paths()) if plan.catalog else []
+
+
+def _moved(marks: Mapping[int, str], match: Match) -> Mapping[int, str]:
+    numbers = match.new_numbers
+    if numbers is None:
+        return marks
+    return {numbers[shard]: mark for shard, mark in marks.items() if numbers and numbers[shard] != REMOVED}
+
+
+def _counted(match: Match) -> str:
+    numbers = list(match.new_numbers or ())
+    return f"{len(numbers) - numbers.count(REMOVED):,} kept, {numbers.count(REMOVED):,} removed"

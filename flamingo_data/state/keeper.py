@@ -1,0 +1,203 @@
+"""Holds a loader's lanes and phase, saves them with its progress, and fits a saved run to them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from flamingo_data.errors import MissingLanesError, StateError
+from flamingo_data.order.layout import Layout, divisors, listed
+from flamingo_data.order.one_pass import CountedGrid
+from flamingo_data.order.passes import START
+from flamingo_data.state.changes import Match, differences, match_sources, source_differences
+from flamingo_data.state.codec import SavedRun, State, count, encode, reading_a_state
+from flamingo_data.state.epochs import Progress
+from flamingo_data.state.fingerprint import split_fingerprint
+from flamingo_data.state.phases import Phase, SourcePlan
+from flamingo_data.state.planner import Planner
+from flamingo_data.state.positions import Position
+from flamingo_data.state.succession import Succession
+
+logger = logging.getLogger("flamingo_data")
+
+_MOST_CHANGES_NAMED = 8
+
+
+@dataclass
+class StateKeeper:
+    fingerprint: State
+    planner: Planner
+    #: As the config has it. A state brings its own number of lanes, if that fits.
+    given_layout: Layout
+    epoch_length: int | None
+    lanes_are_chosen: bool
+    #: None leaves it to the state.
+    shuffle: str | None
+    continues_changed_runs: bool
+
+    def __post_init__(self) -> None:
+        self.layout = self.given_layout
+        self._phase: Phase | None = None
+
+    @property
+    def phase(self) -> Phase:
+        """A new run's is planned at its first batch, since that asks the store."""
+        if not self._phase:
+            shuffle = self.shuffle or "blocks"
+            self._phase = Phase(0, shuffle, self.planner.plans(range(len(self.planner.sources)), self.layout, shuffle))
+        return self._phase
+
+    def steps_in_a_pass(self, position: Position | None = None) -> int | None:
+        """If no sample is skipped, and each is a row. None if `position` is in a pass that was dealt anew."""
+        layout, orders = self.layout, [plan.order for plan in self.phase.sources]
+        if position and position.inherits and any(order.first_pass for order in orders):
+            return None
+        if self.planner.evaluates:
+            most = max(map(sum, zip(*map(self.planner.samples_by_lane, range(len(orders)), orders))))
+        else:
+            most = sum(-(-cast(CountedGrid, order.grid).samples // layout.lanes) for order in orders)
+        return max(1, -(-most // layout.rows_per_lane))
+
+    def passes_made(self, seed: int, position: Position) -> list[float]:
+        if position.is_fresh:
+            return [0.0] * len(self.planner.sources)
+        lanes, orders = self.layout.own_lanes, self.phase.orders(seed, position)
+        read = {lane: position.of(lane).get("read", [START] * len(orders)) for lane in lanes}
+        return [order.passes_made({lane: read[lane][index] for lane in lanes}) for index, order in enumerate(orders)]
+
+    def encode(self, progress: Progress) -> dict[str, Any]:
+        shuffle = self._phase.shuffle if self._phase else self.shuffle or "blocks"
+        return encode(progress, self._phase, self.layout, self.fingerprint, self.epoch_length, shuffle)
+
+    def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
+        """Nothing changes unless all of it succeeds. With `any_layout`, other ranks or batches need no `on_change`."""
+        with reading_a_state():
+            saved = SavedRun(given, self.planner)
+            phase, layout, (position, start) = self._fitted(saved, any_layout)
+            own = saved.by_lane.get(layout.rank, saved.first)
+            done = count(own["batches_done"])
+            finished = done == own["epoch_length"]
+            if not self.planner.evaluates:
+                done = done * count(own["global_batch"]) // layout.global_batch
+                finished = finished or done >= (self.epoch_length or done + 1)
+            progress = Progress(count(own["epoch"]), done, finished, position, start)
+        self._phase, self.layout = phase, layout
+        return progress
+
+    def _fitted(self, saved: SavedRun, any_layout: bool) -> tuple[Phase | None, Layout, list[Position]]:
+        settings, fields = split_fingerprint(self.fingerprint)
+        changes = [*differences(saved.settings, settings)]
+        misfit = self._misfit(saved.lanes)
+        layout = self.given_layout if misfit else replace(self.given_layout, lanes=saved.lanes)
+        begun = saved.phase(())
+        last = begun or replace(saved.phase_of_whole_shards(), shuffle=self.shuffle or "blocks")
+        plans = _with_settings(last, saved)
+        matches, shuffle = match_sources(plans, fields, self.planner), self.shuffle or last.shuffle
+        names = [source.name for source in self.planner.sources]
+        changes += source_differences(plans, len(last.sources), matches, fields, names)
+        if shuffle != last.shuffle:
+            changes.append(f"shuffle: the state has {last.shuffle!r}, this loader has {shuffle!r}")
+        if not (changes or saved.is_whole):
+            changes.append("a setting that the state has, and this loader lacks")
+        self._allow(changes, misfit, any_layout)
+        if not begun:  # Nothing was read, so nothing can repeat.
+            _check_lanes(saved, range(0) if misfit else layout.own_lanes, layout)
+            return None, layout, saved.positions([min(saved.by_lane)], None)
+        if saved.first["global_batch"] != layout.global_batch or misfit:
+            resized = f"{saved.lanes} lanes and a global batch of {saved.first['global_batch']}"
+            resized = f"{resized} become {layout.lanes} and {layout.global_batch}, on world size {layout.world_size}"
+        else:
+            resized = ""
+        if changes or misfit:
+            recuts_all = bool(misfit) or shuffle != last.shuffle or _windows(saved.settings) != _windows(settings)
+            phase, position = self._succeed(saved, layout, shuffle, matches, recuts_all)
+            positions = [position, position]
+        else:
+            _check_lanes(saved, layout.own_lanes, layout)
+            phase = self._completed(saved.phase(layout.own_lanes), layout)
+            positions = saved.positions(layout.own_lanes, phase)
+        if changes or resized:
+            level = logging.WARNING if layout.rank == 0 and (changes or misfit) else logging.INFO
+            logger.log(
+                level, "The run goes on at step %d with changes: %s.", positions[0].step, _named(changes, resized)
+            )
+        return phase, layout, positions
+
+    def _succeed(
+        self, saved: SavedRun, layout: Layout, shuffle: str, matches: list[Match | None], recuts_all: bool
+    ) -> tuple[Phase, Position]:
+        recut = [
+            index for index, match in enumerate(matches) if match and (recuts_all or match.new_numbers is not None)
+        ]
+        has_all = len(saved.by_lane) == saved.lanes
+        lanes = range(saved.lanes) if recut or recuts_all or has_all else layout.own_lanes
+        _check_lanes(saved, lanes, layout)
+        last = saved.phase(lanes)
+        assert last
+        [position], plans = saved.positions(lanes, last, fields=1), _with_settings(last, saved)
+        succession = Succession(plans, last.orders(saved.settings["seed"], position, plans), position, layout)
+        phase, position = succession.next_phase(last.number + 1, shuffle, matches, self.planner, recut)
+        return self._completed(phase, layout), position
+
+    def _completed(self, phase: Phase | None, layout: Layout) -> Phase:
+        """Under the sources' present names, and with the record of their shards that format 1 lacks."""
+        assert phase
+        plans = [plan._replace(name=source.name) for plan, source in zip(phase.sources, self.planner.sources)]
+        bare = [index for index, plan in enumerate(plans) if not plan.catalog]
+        for index, fresh in zip(bare, self.planner.plans(bare, layout, "shards") if not self.planner.evaluates else ()):
+            plans[index] = plans[index]._replace(catalog=fresh.catalog, marks=fresh.marks)
+        return replace(phase, sources=plans)
+
+    def _misfit(self, lanes: int) -> str:
+        """Why the loader cannot go on with the state's lanes, if it cannot."""
+        layout = self.given_layout
+        if lanes == layout.lanes:
+            return ""
+        if self.lanes_are_chosen or self.planner.evaluates:
+            fix = "An evaluation pass keeps its world size" if self.planner.evaluates else "Leave lanes unset"
+            return f": the state has lanes={lanes}, this loader has lanes={layout.lanes}. {fix}"
+        if lanes % layout.world_size:
+            valid = f"the valid world sizes are {listed(divisors(lanes))}"
+            return f" on world size {layout.world_size}: the state has {lanes} lanes, so {valid}. Use one of those"
+        if layout.batch_size and layout.batch_size % (own := lanes // layout.world_size):
+            return (
+                f" with batch size {layout.batch_size} on world size {layout.world_size}: the state has {lanes} lanes, "
+                f"so the valid batch sizes are {own}, {2 * own}, {3 * own} and other multiples of {own}. Use one"
+            )
+        return ""
+
+    def _allow(self, changes: list[str], misfit: str, any_layout: bool) -> None:
+        may_change = not self.planner.evaluates
+        other_way = ", or set on_change: continue (--data_on_change for get_data) to go on with what is left"
+        other_way = other_way if may_change else ""
+        if changes and not (may_change and self.continues_changed_runs):
+            raise StateError(f"Cannot resume: the run has changed. {_named(changes)}. Undo that{other_way}.")
+        if misfit and not (may_change and (self.continues_changed_runs or any_layout)):
+            raise StateError(f"Cannot resume{misfit}{other_way}.")
+
+
+def _with_settings(phase: Phase, saved: SavedRun) -> list[SourcePlan]:
+    """A source's fields are empty if a checkpoint library has left them out."""
+    fields = [*saved.sources, *[{}] * len(phase.sources)]
+    return [*(plan._replace(settings=own) for plan, own in zip(phase.sources, fields)), *phase.set_aside]
+
+
+def _windows(settings: State) -> tuple[int, int]:
+    return settings["window_samples"], settings["window_bytes"]
+
+
+def _named(changes: list[str], last: str = "") -> str:
+    more = [f"{len(changes) - _MOST_CHANGES_NAMED} more"] if len(changes) > _MOST_CHANGES_NAMED else []
+    return "; ".join(filter(None, [*changes[:_MOST_CHANGES_NAMED], *more, last]))
+
+
+def _check_lanes(saved: SavedRun, lanes: range, layout: Layout) -> None:
+    if missing := [lane for lane in lanes if lane not in saved.by_lane]:
+        raise MissingLanesError(
+            f"Cannot resume: rank {layout.rank} of {layout.world_size} needs lanes {listed(missing[:8])}, which this "
+            "state lacks. Give each rank its own state or, for another world size or other shards, the list of all "
+            "ranks' states from gather_states(). With torch.distributed.checkpoint, save and load "
+            "flamingo_data.integrations.torch_checkpoint.LoaderState(loader)."
+        )

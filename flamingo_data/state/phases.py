@@ -1,0 +1,41 @@
+"""A phase is a stretch of a run in which nothing changes. It holds each source's order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from flamingo_data.order.passes import Cursor, Order
+from flamingo_data.state.positions import Position, SampleAddress
+
+
+class SourcePlan(NamedTuple):
+    #: None in a state that did not record it.
+    name: str | None
+    #: What its order is keyed by, besides the seed and the plan. It outlasts a change of the source's name or place.
+    label: str
+    order: Order
+    #: Its shards' names; empty in a state that did not record them.
+    catalog: Sequence[Any] = ()
+    #: For some shards, a short text that other data would not give.
+    marks: Mapping[int, str] = {}
+    #: Its part of the fingerprint, where its lanes stood, and what they held. Saved only once it is set aside.
+    settings: Mapping[str, Any] = {}
+    cursors: Mapping[int, Cursor] = {}
+    held: Mapping[int, Sequence[SampleAddress]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    #: How many changes came before it.
+    number: int
+    shuffle: str
+    #: In the order of the config.
+    sources: Sequence[SourcePlan]
+    #: Sources that were removed. They go on from where they were if they come back.
+    set_aside: Sequence[SourcePlan] = ()
+
+    def orders(self, seed: int, position: Position, plans: Sequence[SourcePlan] | None = None) -> list[Order]:
+        keyed = ((plan.order, f"{seed}/{position.plan}/{plan.label}") for plan in plans or self.sources)
+        return [order.keyed(key) if position.inherits else order.afresh(key) for order, key in keyed]

@@ -1,0 +1,100 @@
+"""The records of one slice, cut into shuffled windows."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator
+from contextlib import closing
+from itertools import dropwhile, islice
+from typing import NamedTuple
+
+from flamingo_data.errors import ShardError, StateError
+from flamingo_data.order.passes import Order
+from flamingo_data.order.slices import ShardSlice
+from flamingo_data.sources.blocks import read_block
+from flamingo_data.sources.records import Record
+from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.spec import LoaderSpec
+from flamingo_data.stream.stage import Workers
+from flamingo_data.stream.stats import Tally
+
+
+class Window(NamedTuple):
+    records: deque[Record]
+    #: The samples of the whole slice, if this is its only window; otherwise 0.
+    slice_size: int
+    #: The offset of the next window; None if this one ends its slice.
+    following: int | None
+    fault: ShardError | None
+    traffic: Tally
+
+
+def read_windows(
+    spec: LoaderSpec, source: int, order: Order, part: ShardSlice, reading: ReadContext, workers: Workers
+) -> Generator[Window | int, None, None]:
+    """Yield the windows from the one that `part` stands in and, on the way to each, changes in the bytes held."""
+    shards, records = spec.sources[source].shards, list[Record]()
+    offset, taken, size, fault = part.offset, part.taken, 0, None
+
+    def finish(following: int | None) -> Generator[Window | int, None, None]:
+        if taken > len(records) and not fault:
+            raise StateError(
+                f"Cannot resume: shard {shards.label(part.shard)} has fewer samples than when the state was saved. "
+                "Restore the shard, or start without the state."
+            )
+        shuffled, traffic = order.shuffle(part, offset, len(records)), Tally()
+        if shards.is_local(part.shard):  # Its members are read later, by whichever worker wants them.
+            reading.bytes_fetched, reading.requests = size, 0
+        traffic.traffic(reading)
+        reading.bytes_fetched = reading.requests = reading.retries = 0
+        yield -sum(records[index].size for index in shuffled[:taken])
+        whole = len(records) if following is None and not offset else 0
+        window = Window(deque([records[index] for index in shuffled[taken:]]), whole, following, fault, traffic)
+        records.clear()
+        yield window
+
+    try:
+        with closing(_records(spec, source, part, reading, workers)) as found:
+            for record in found:
+                if records and (len(records) == part.window_samples or size + record.size > part.window_bytes):
+                    yield from finish(record.offset)
+                    offset, taken, size = record.offset, 0, 0
+                records.append(record)
+                size += record.size
+                yield record.size
+    except ShardError as error:
+        fault = ShardError(*error.args)  # Without the frames, which hold buffers.
+    yield from finish(None)
+
+
+def _records(
+    spec: LoaderSpec, source: int, part: ShardSlice, reading: ReadContext, workers: Workers
+) -> Generator[Record, None, None]:
+    shards = spec.sources[source].shards
+    if not (part.parts or part.stop):
+        # A later window starts at a record of its own stripe, so the cursor need not count records.
+        with closing(shards.read(part.shard, part.offset, reading)) as records:
+            yield from islice(records, 0 if part.offset else part.first, None, part.stride)
+        return
+    if spec.processes > 1 and part.parts and shards.is_local(part.shard):
+        records = _received(*workers.submit(_scan, source, part)())  # Headers are much of a coordinator's work.
+    else:
+        records = read_block(shards, part.shard, part.part, part.parts, reading)
+    with closing(records):
+        wanted = islice(records, part.first, part.stop or None, part.stride)
+        yield from dropwhile(lambda record: record.offset < part.offset, wanted)
+
+
+def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record], ShardError | None]:
+    records: list[Record] = []
+    try:
+        records += read_block(spec.sources[source].shards, part.shard, part.part, part.parts, ReadContext(spec.limits))
+    except ShardError as fault:
+        return records, ShardError(*fault.args)
+    return records, None
+
+
+def _received(records: list[Record], fault: ShardError | None) -> Generator[Record, None, None]:
+    yield from records
+    if fault:
+        raise fault
