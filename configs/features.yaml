@@ -1,12 +1,15 @@
 # Trains from what configs/prepare.yaml wrote. docs/features.md describes the batches.
 task:
   type: features
-  max_magnitude: 1000  # a latent with a larger value is skipped
+  buckets:  # resolution: {frames: batch size}
+    240p: {1: 64, 17: 16, 49: 4, 81: 2}
+    480p: {1: 16, 17: 4, 49: 1, 81: 1}
+  scale_latents: true  # by the autoencoder's own constants
+  cfg: 0.1             # the share of captions that become the empty prompt
 
 sources:
   - shards: data/features/*.tar
 
-batch_size: 8
 batches_per_epoch: 1000
 seed: 0
 workers: 4

@@ -5,9 +5,11 @@ source:
 output_dir: data/features
 
 clips:
-  num_frames: 17     # 4k + 1; an image becomes one frame
-  short_side: 512
-  size_multiple: 16  # the autoencoder's 8 times the transformer's patch of 2
+  sampler: resample
+  train_fps: 16  # Wan's rate, whatever a clip's own
+  buckets:       # resolution: {frames: probability}; frames are 4k + 1, and an image has one
+    240p: {1: 1.0, 17: 1.0, 49: 1.0, 81: 1.0}
+    480p: {1: 1.0, 17: 1.0, 49: 1.0, 81: 1.0}
 
 visual_encoder:
   name: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
@@ -22,6 +24,3 @@ text_encoder:
 dtype: bfloat16
 batch_size: 1
 seed: 0
-
-limits:
-  aspect_ratio: 4  # scaled to the short side, a panorama would exhaust the GPU's memory

@@ -6,6 +6,8 @@ task:
     480p: {1: [0.5, 16], 17: [0.5, 4], 49: [[0.4, 0.5], 1]}
     720p: {1: [0.3, 8], 17: [0.2, 1]}
   bucket_multiple: 16  # the autoencoder's 8 times the transformer's patch of 2
+  sampler: resample
+  train_fps: 24  # one rate in every batch, whatever a clip's own
   cleaning: whitespace
   max_tokens: 512
 

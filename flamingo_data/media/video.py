@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, BinaryIO, Callable, NamedTuple, Union
 
 import numpy as np
 
@@ -104,7 +104,8 @@ class Clip:
         try:
             # FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one.
             with ExitStack() as stack:
-                file = stack.enter_context(io.BytesIO(source) if isinstance(source, bytes) else source.open("rb"))
+                file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
+                stack.enter_context(file)
                 if check_length and is_cut_short(file, self._limits.clip_frames):
                     raise BadSample("corrupt_video", "it is cut short or damaged; copy it again")
                 container = stack.enter_context(av.open(file, "r", **options))

@@ -41,7 +41,10 @@ def map_on_cluster(
     with client:
         # As a task's result it crosses to each worker once, and unlike scattered data it survives their deaths.
         pickled = client.submit(bytes, pickle.dumps(function), key=f"settings-{run}")
-        futures = [client.submit(_call, run, pickled, item, key=f"prepare-{run}-{n}") for n, item in enumerate(items)]
+        futures = [  # The scheduler would import whatever an item's class needs.
+            client.submit(_call, run, pickled, pickle.dumps(item), key=f"prepare-{run}-{number}")
+            for number, item in enumerate(items)
+        ]
         try:
             finished = distributed.as_completed(futures, loop=client.loop)
             for _ in futures:
@@ -74,12 +77,12 @@ def _wait_for_one(finished: Any, client: Any, wait_seconds: float, where: str) -
         time.sleep(_POLL_SECONDS)
 
 
-def _call(run: str, pickled: bytes, item: Any) -> Any:
+def _call(run: str, pickled: bytes, item: bytes) -> Any:
     with _one_at_a_time:  # A worker's threads share one copy of the models, and one GPU.
         if run not in _resident:
             _resident.clear()
             _resident[run] = pickle.loads(pickled)
-        return _resident[run](item)
+        return _resident[run](pickle.loads(item))
 
 
 def _release(run: str) -> None:

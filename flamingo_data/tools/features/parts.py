@@ -6,8 +6,9 @@ import itertools
 import shutil
 import tarfile
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from flamingo_data.stream.stats import Incident, Tally
 from flamingo_data.tools.features.extraction import Extraction, Span, without_repeats
@@ -15,16 +16,14 @@ from flamingo_data.tools.writing.output import OutputFolder
 from flamingo_data.tools.writing.receipts import OF_A_SHARD, Receipt, add_up
 from flamingo_data.tools.writing.writer import RawSample
 
-_FOLDER = ".parts"
-
 
 class Parts:
     """A part for each span of an input shard. They wait in a hidden output folder, so a rerun keeps them too."""
 
-    def __init__(self, output: OutputFolder, name: str, spans: Sequence[Span], inputs: str, settings: object) -> None:
+    def __init__(self, output: OutputFolder, name: str, spans: Sequence[Span], inputs: str, settings: dict[str, Any]) -> None:
         self._output, self._name, self._spans, self._inputs = output, name, spans, inputs
         made_from = {"settings": settings, "inputs": inputs, "spans": spans}
-        self._folder = OutputFolder(_path(output, name), made_from)
+        self._folder = OutputFolder(output.path / _folder_name(name), made_from)
 
     def claim(self, own: Sequence[int]) -> None:
         """Drop parts that were made from something else. Those that met a fault or gave nothing are tried again."""
@@ -42,11 +41,11 @@ class Parts:
 
     def join(self, label: str) -> bool:
         """Write the shard if all of its parts are there. Two ranks may both find that they are."""
-        names = list(map(_name, range(len(self._spans))))
-        receipts = list(itertools.takewhile(bool, map(self._folder.receipt, reversed(names))))
-        found = dict(zip(names, filter(None, reversed(receipts))))
-        if len(found) < len(names):
-            return False
+        found: dict[str, Receipt] = {}
+        for name in map(_name, reversed(range(len(self._spans)))):  # The last is the likeliest to be missing.
+            if not (receipt := self._folder.receipt(name)):
+                return False
+            found = {name: receipt, **found}
         tally = _tally_of(add_up(list(found.values())))
         paths = [self._folder.path / name for name, receipt in found.items() if receipt.samples]
         try:
@@ -54,17 +53,18 @@ class Parts:
         except FileNotFoundError:
             if not self._output.receipt(self._name):
                 raise
+        remove_parts(self._output, self._name)
         return True
 
 
-def remove_parts(output: OutputFolder, name: str) -> None:
-    shutil.rmtree(_path(output, name), ignore_errors=True)
-    with suppress(OSError):  # It holds other shards' parts.
-        (output.path / _FOLDER).rmdir()
+def remove_parts(output: OutputFolder, name: str = "*") -> None:
+    """Of one shard, or of all."""
+    for folder in output.path.glob(_folder_name(name)):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _path(output: OutputFolder, name: str) -> Path:
-    return output.path / _FOLDER / name.removesuffix(".tar")
+def _folder_name(name: str) -> str:
+    return f".parts-{name.removesuffix('.tar')}"
 
 
 def _name(part: int) -> str:

@@ -69,8 +69,9 @@ def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool,
                 advance(1)
                 if parts is None or parts.join(extraction.source.shards.label(shard)):
                     written.add(shard)
-                    remove_parts(output, _name(shard))
     finished = output.finish(names)
+    if len(finished) == len(names):
+        remove_parts(output)  # An earlier run may have split the work in another way.
     return {
         **report(output.path, finished, len(kept)),
         "written": len(written),

@@ -13,7 +13,7 @@ from flamingo_data import Loader
 from flamingo_data.text.embedding import TextEmbedder
 from tests.support.clips import clip, numbers_of
 from tests.support.commands import ROOT, put, read_samples, refusal, run, run_json, snapshot
-from tests.support.encoders import save_image_autoencoder, save_umt5, save_video_autoencoder
+from tests.support.encoders import save_cogvideox_autoencoder, save_image_autoencoder, save_umt5, save_video_autoencoder
 from tests.support.preparing import members_of, mixed_shards, read_features, train_from, write_config
 from tests.support.shards import jpeg, write_shards, write_tar
 
@@ -74,15 +74,44 @@ def test_an_image_autoencoder_encodes_each_frame(tmp_path, prepare):
 @pytest.mark.slow
 def test_the_shipped_configs_prepare_and_train(tmp_path, umt5, wan, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    mixed_shards(tmp_path / "data" / "clips", [3, 3])
+    write_shards(tmp_path / "data" / "clips", [2], lambda n: {"mp4": clip(30, 240, 426, first=n), "txt": f"clip {n}"})
     config = yaml.safe_load((ROOT / "configs" / "prepare.yaml").read_text())
     config["visual_encoder"]["name"], config["text_encoder"]["name"] = str(wan), str(umt5)
-    config["clips"]["short_side"] = 16
-    assert run_json("prepare", put(tmp_path / "prepare.yaml", yaml.safe_dump(config)))["samples"] == 6
+    config["clips"]["bucket_shapes"] = {"240p": [[16, 32]]}
+    assert run_json("prepare", put(tmp_path / "prepare.yaml", yaml.safe_dump(config)))["samples"] == 2
     batch = next(iter(Loader.from_config(ROOT / "configs" / "features.yaml", workers=0)))
-    assert (batch["latent"].shape[:3], batch["text_embedding"].shape) == ((8, 4, 5), (8, 512, 32))
+    assert (batch["latent"].shape, batch["text_embedding"].shape) == ((16, 4, 5, 2, 4), (16, 512, 32))
     losses = train_from(tmp_path / "data" / "features", steps=30)
     assert sum(losses[-5:]) < sum(losses[:5]) / 2
+
+
+@pytest.mark.slow
+def test_the_shipped_cogvideox_config_prepares(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_shards(tmp_path / "data" / "clips", [1], lambda n: {"mp4": clip(100, fps=16), "txt": "a clip"})
+    save_umt5(tmp_path / "model" / "text_encoder", tokenizer_folder=tmp_path / "model" / "tokenizer")
+    save_cogvideox_autoencoder(tmp_path / "model" / "vae")
+    text = (ROOT / "configs" / "prepare-cogvideox.yaml").read_text()
+    run_json(
+        "prepare", put(tmp_path / "c.yaml", text.replace("THUDM/CogVideoX-2b", "./model").replace("480, 720", "16, 24"))
+    )
+    [each] = read_features(tmp_path / "data" / "features").values()
+    assert (each["posterior_std"].shape, each["text_embedding"].shape) == ((4, 13, 2, 3), (226, 32))
+
+
+def test_buckets_keep_each_samples_aspect_and_length(tmp_path, prepare):
+    shapes = {"tiny": [[16, 32], [24, 24], [32, 16]]}
+    clips = {"buckets": {"tiny": {1: 1, 5: [1, 8], 21: [[1, 1], 2]}}, "bucket_shapes": shapes}
+    features = prepare(mixed_shards(tmp_path / "raw", [4]), clips=clips)
+    assert [each["latent"].shape[1:] for each in features.values()] == [
+        (5, 24, 24),
+        (1, 24, 24),
+        (5, 16, 32),
+        (1, 32, 16),
+    ]
+    assert {each["resolution"] for each in features.values()} == {"tiny"}
+    assert "empty_embedding" in features["0"]
+    assert "empty_embedding" not in prepare(tmp_path / "raw", clips=clips, empty_prompt=False)["0"]
 
 
 def test_members_have_one_dot_no_pickle_and_say_what_made_them(tmp_path, prepare, umt5):
@@ -206,6 +235,9 @@ def test_threads_and_a_sampling_encoder_do_not_change_the_bytes(tmp_path, umt5):
         ({"batchsize": 2}, "Did you mean 'batch_size'"),
         ({"clips": {"frames": 5}}, "Did you mean 'num_frames'"),
         ({"clips": {"size": 32, "short_side": 32}}, "clips.short_side has no effect"),
+        ({"clips": {"buckets": {"240p": {5: 1}}, "short_side": 32}}, "no effect beside clips.buckets"),
+        ({"clips": {"buckets": {"240p": {5: 1}}, "num_frames": 5}}, "num_frames has no effect with buckets"),
+        ({"clips": {"buckets": {"240p": {5: 8}}}}, "between 0 and 1"),
         ({"output_dir": None}, "names no output_dir"),
         ({"text_encoder": {"dtype": "float32"}}, "Move it out of text_encoder"),
         ({"visual_encoder": {"name": "./nowhere"}}, "which is not a folder"),

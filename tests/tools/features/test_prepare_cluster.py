@@ -36,12 +36,14 @@ def local(folder):
     return snapshot(folder / "out")
 
 
-def cluster(workers, threads=1):
+def cluster(workers, threads=1, processes=True):
     from distributed import LocalCluster
 
     return LocalCluster(
         n_workers=workers,
         threads_per_worker=threads,
+        processes=processes,
+        protocol="tcp://",
         host="127.0.0.1",
         scheduler_port=0,
         dashboard_address="127.0.0.1:0",
@@ -71,6 +73,14 @@ def test_two_torchrun_ranks_write_the_same_shards(folder, local, tmp_path):
     printed = python(*torchrun, *command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     assert all(line in printed for line in ("Rank 0 of 2 made 4", "Rank 1 of 2 made 4", "32 samples in 8 shards"))
     assert snapshot(tmp_path / "out") == local
+
+
+def test_a_cluster_shares_one_tar(folder, tmp_path):
+    config = write_config(tmp_path, mixed_shards(tmp_path / "raw", [24]), folder / "umt5", "noisy")
+    run_json("prepare", config, "--output-dir", tmp_path / "alone")
+    with cluster(2, processes=False) as running:
+        run_json("prepare", config, "--scheduler", running.scheduler_address)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "alone")
 
 
 def watch_worker(folder, victim, dask_worker):
