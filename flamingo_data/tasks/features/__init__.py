@@ -3,5 +3,3 @@
 from flamingo_data.tasks.features.options import make_features_task
 
 __all__ = ["make_features_task"]
-
-FeaturesTask = make_features_task  # As `tasks.BUILT_IN` names it.

@@ -20,7 +20,9 @@ from flamingo_data.tools.writing.writer import RawSample
 class Parts:
     """A part for each span of an input shard. They wait in a hidden output folder, so a rerun keeps them too."""
 
-    def __init__(self, output: OutputFolder, name: str, spans: Sequence[Span], inputs: str, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, output: OutputFolder, name: str, spans: Sequence[Span], inputs: str, settings: dict[str, Any]
+    ) -> None:
         self._output, self._name, self._spans, self._inputs = output, name, spans, inputs
         made_from = {"settings": settings, "inputs": inputs, "spans": spans}
         self._folder = OutputFolder(output.path / _folder_name(name), made_from)

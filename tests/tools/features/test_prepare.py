@@ -91,7 +91,7 @@ def test_the_shipped_cogvideox_config_prepares(tmp_path, monkeypatch):
     write_shards(tmp_path / "data" / "clips", [1], lambda n: {"mp4": clip(100, fps=16), "txt": "a clip"})
     save_umt5(tmp_path / "model" / "text_encoder", tokenizer_folder=tmp_path / "model" / "tokenizer")
     save_cogvideox_autoencoder(tmp_path / "model" / "vae")
-    text = (ROOT / "configs" / "prepare-cogvideox.yaml").read_text()
+    text = (ROOT / "configs" / "prepare" / "cogvideox.yaml").read_text()
     run_json(
         "prepare", put(tmp_path / "c.yaml", text.replace("THUDM/CogVideoX-2b", "./model").replace("480, 720", "16, 24"))
     )
