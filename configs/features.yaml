@@ -1,11 +1,9 @@
 # Trains from what configs/prepare.yaml wrote. docs/features.md describes the batches.
 task:
   type: features
-  buckets:  # resolution: {frames: batch size}
-    240p: {1: 64, 17: 16, 49: 4, 81: 2}
-    480p: {1: 16, 17: 4, 49: 1, 81: 1}
-  scale_latents: true  # by the autoencoder's own constants
-  cfg: 0.1             # the share of captions that become the empty prompt
+  buckets: 16  # batches of one shape; or by bucket, as {240p: {1: 64, 17: 16}, 480p: {1: 16, 17: 4}}
+  # scale_latents: true  # unless your training step applies the autoencoder's constants
+  # cfg: 0.1             # the share of captions that become the empty prompt
 
 sources:
   - shards: data/features/*.tar
