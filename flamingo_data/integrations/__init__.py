@@ -1,1 +1,1 @@
-"""Thin adapters from other projects' interfaces to `Loader`."""
+"""Thin adapters from `Loader` to other projects' training code. Each imports its framework only when it is used."""

@@ -35,7 +35,7 @@ def launched_as() -> tuple[str, int | None, int | None]:
 
 
 def _is_alone_in_slurm() -> bool:
-    """A batch script or an interactive shell sees the job's task count, though it is one process until it calls srun."""
+    """A batch script or an interactive shell sees the job's task count, but is one process until it calls srun."""
     step = os.environ.get("SLURM_STEP_ID")
     if step is None:
         return "SLURM_JOB_ID" in os.environ

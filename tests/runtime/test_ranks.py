@@ -1,7 +1,9 @@
 import pytest
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from flamingo_data import FlamingoDataError
+from flamingo_data import FlamingoDataError, gather_states
 from flamingo_data.runtime.ranks import find_rank
+from tests.support.streams import number_loader, number_shards, numbers
 
 TORCHRUN = {"RANK": 2, "WORLD_SIZE": 4}
 SBATCH = {"SLURM_PROCID": 0, "SLURM_NTASKS": 8, "SLURM_JOB_ID": 1}
@@ -53,3 +55,50 @@ def test_a_doubtful_rank_is_an_error(variables, given, message, launch):
     launch(variables)
     with pytest.raises(FlamingoDataError, match=message):
         find_rank(**given)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return number_shards(tmp_path, [8] * 8)
+
+
+def test_one_state_is_not_passed_off_as_all(shards, launch):
+    alone, one_of_two = number_loader(shards), number_loader(shards, rank=0, world_size=2)
+    assert gather_states(alone.stats()) == [alone.stats()]
+    for state in one_of_two, one_of_two.state_dict():
+        with pytest.raises(FlamingoDataError, match="no process group"):
+            gather_states(state)
+    launch(TORCHRUN)
+    assert gather_states(alone) == [alone.state_dict()]
+    with pytest.raises(FlamingoDataError, match="no process group"):
+        gather_states(alone.stats())
+
+
+def test_indexing_names_the_adapters(shards):
+    with pytest.raises(TypeError, match=r"flamingo_data\.integrations"):
+        next(iter(DataLoader(number_loader(shards))))
+
+
+class Wrapped(IterableDataset):
+    def __init__(self, *loaders):
+        self.loaders = loaders
+
+    def __iter__(self):
+        return iter(self.loaders[get_worker_info().id % len(self.loaders)])
+
+
+def in_workers(workers, *loaders):
+    return numbers(DataLoader(Wrapped(*loaders), None, num_workers=workers, multiprocessing_context="fork"))
+
+
+@pytest.mark.parametrize("place", [{}, {"rank": 0, "world_size": 2}])
+def test_workers_that_would_each_give_every_batch_are_refused(shards, place):
+    with pytest.raises(FlamingoDataError, match="every batch would come 2 times"):
+        in_workers(2, number_loader(shards, **place))
+
+
+@pytest.mark.filterwarnings("ignore:A DataLoader's worker")
+def test_one_worker_or_a_rank_for_each_is_allowed(shards):
+    assert in_workers(1, number_loader(shards)) == numbers(number_loader(shards))
+    halves = [number_loader(shards, rank=rank, world_size=2, evaluate=True) for rank in range(2)]
+    assert sorted(in_workers(2, *halves)) == list(range(64))

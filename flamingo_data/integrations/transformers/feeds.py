@@ -1,0 +1,82 @@
+"""What `Trainer` iterates in place of a `DataLoader`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from flamingo_data.errors import ConfigError
+from flamingo_data.integrations._shared import equalize_steps, place
+from flamingo_data.integrations.accelerate import PreparedLoader, place_on
+from flamingo_data.loader import Loader
+
+
+def place_under(trainer: Any, loader: Loader) -> None:
+    accelerator = trainer.accelerator
+    shared_by = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1
+    if shared_by == 1 or getattr(accelerator, "parallelism_config", None):
+        place_on(accelerator, loader)
+    else:  # DeepSpeed's tensor parallelism, whose groups are neighbouring processes.
+        place(loader, accelerator.process_index // shared_by, accelerator.num_processes // shared_by)
+        equalize_steps(loader)
+
+
+class Feed:
+    """A loader's batches as the arguments of a model."""
+
+    def __init__(self, trainer: Any, loader: Loader) -> None:
+        self.loader, self._prepared = loader, PreparedLoader(trainer.accelerator, loader)
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT takes anything.
+        parameters = inspect.signature(model.forward).parameters.values()
+        self._model_name, self._removes = type(model).__name__, trainer.args.remove_unused_columns
+        self._takes_more = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._named = {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+        self._labels = {"labels", *trainer.label_names}
+        self._trainers_epoch: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.loader._config.evaluate:
+            self.loader.set_epoch(self.loader.epoch)  # From the start, also after a pass that was cut short.
+        return map(self._arguments, self._prepared)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Only a change counts, since Trainer works its number out from lengths that may have changed."""
+        if self._trainers_epoch not in (None, epoch):
+            self.loader.set_epoch(self.loader.epoch + 1)
+        self._trainers_epoch = epoch
+
+    def _arguments(self, batch: Any) -> Any:
+        if not isinstance(batch, Mapping):
+            raise ConfigError(f"Trainer needs batches that are dicts, but the task makes a {type(batch).__name__}.")
+        batch = {name: self._normalized(value, batch) for name, value in batch.items()}
+        if not self._removes:
+            return batch
+        if self._named and (lost := [name for name in batch if name not in self._named and _matters(name, batch)]):
+            raise ConfigError(
+                f"{self._model_name}.forward has no argument {lost[0]!r}, so the model would train without it. Use a "
+                "task that makes this model's inputs, or set remove_unused_columns=False and override compute_loss."
+            )
+        return {name: value for name, value in batch.items() if self._is_used(name, value)}
+
+    def _is_used(self, name: str, value: Any) -> bool:
+        is_number = isinstance(value, (torch.Tensor, int))
+        return name in self._named or name in self._labels or (self._takes_more and is_number)
+
+    def _normalized(self, value: Any, batch: Mapping[str, Any]) -> Any:
+        is_raw = self.loader._config.uint8_images and getattr(value, "dtype", None) == torch.uint8 and value.ndim > 1
+        return self.loader.normalize(value, batch.get("num_images")) if is_raw else value
+
+
+def _matters(name: str, batch: Mapping[str, Any]) -> bool:
+    """Pixels, features, and the borders between packed examples. A model that takes `**kwargs` would swallow them."""
+    if name == "images" and "num_images" in batch:
+        return bool(batch["num_images"].any())
+    value = batch[name]
+    return name == "segment_ids" or (isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 2)

@@ -1,0 +1,149 @@
+"""Training: checkpoints carry every rank's position, and Trainer's counters follow the loader's."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
+
+from flamingo_data.errors import ConfigError, StateError
+from flamingo_data.integrations._shared import all_states, metrics, read_states, resume, write_states
+from flamingo_data.integrations.transformers.evaluation import EvaluationMixin, holds_loader
+from flamingo_data.integrations.transformers.feeds import Feed, place_under
+from flamingo_data.loader import Loader
+
+STATE_FILE = "loader_state.json"
+_DATASETS = ("train_dataset", "eval_dataset")
+
+
+class LoaderMixin(EvaluationMixin):
+    """Lets `train_dataset` and `eval_dataset` be loaders: `class Mine(LoaderMixin, SFTTrainer)`."""
+
+    _first_state: dict[str, Any] | None = None
+    #: The optimizer step whose batches were last fetched, and the state before them.
+    _before_step: tuple[int, dict[str, Any]] | None = None
+    _has_resumed = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if not any(base.__module__.startswith("trl.") for base in type(self).__mro__):
+            super().__init__(*args, **kwargs)
+            return
+        import datasets
+
+        # TRL insists on a `datasets.Dataset`, which it reads and tokenizes. It gets one that needs no work.
+        given = {**inspect.signature(super().__init__).bind_partial(*args).arguments, **kwargs}
+        loaders = {name: given[name] for name in _DATASETS if holds_loader(given.get(name))}
+        stand_in = datasets.Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]})
+        super().__init__(**{**given, **dict.fromkeys(loaders, stand_in)})
+        vars(self).update(loaders)
+
+    @property
+    def _loader(self) -> Loader | None:
+        dataset: Any = self.train_dataset
+        return dataset if isinstance(dataset, Loader) else None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if loader := self._loader:
+            place_under(self, loader)
+            self._adopt_batch_size(loader)
+            if self._first_state is not None:  # As with a dataset, each call starts from the beginning.
+                loader.load_state_dict(self._first_state)
+            self._first_state, self._before_step = loader.state_dict(), None
+            is_latest = resume_from_checkpoint is True
+            folder = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint
+            self._has_resumed = bool(folder) and self._resume(loader, Path(folder, STATE_FILE))
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        return Feed(self, self._loader) if self._loader else super().get_train_dataloader()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader if isinstance(dataloader, Feed) else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self._loader:
+            self._before_step = self.state.global_step, self._loader.state_dict()
+        return super().get_batch_samples(*args, **kwargs)
+
+    def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        epochs, *rest = super().set_initial_training_values(*args, **kwargs)
+        loader = self._loader
+        if loader and self.args.max_steps > 0 and (self._has_resumed or loader._config.epoch_mode == "pass"):
+            epochs = sys.maxsize  # Epochs may be, or have been, shorter than the length says.
+        return epochs, *rest
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._loader and self.control.should_log and "loss" in logs:  # Trainer's own call, which all ranks make.
+            logs.update(metrics(self._loader))
+        super().log(logs, *args, **kwargs)
+
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The epoch, and the batches of it that are done. Trainer would divide its step by today's epoch length."""
+        estimate = super()._init_training_state(max_steps, *args, **kwargs)
+        if not (self._loader and self._has_resumed):
+            return estimate
+        done = 0 if self.args.ignore_data_skip else self._loader.batches_done
+        return self._loader.epoch, done - done % self.args.gradient_accumulation_steps
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The one hook that all ranks pass with the checkpoint's folder."""
+        super()._save_rng_state(output_dir)
+        if self._loader:
+            step, before = self._before_step or (None, None)
+            # A checkpoint on SIGTERM may come between fetching a step's batches and training on them.
+            states = all_states(self._loader, before if step == self.state.global_step else None)
+            if self.args.should_save:
+                write_states(Path(output_dir, STATE_FILE), states)
+
+    def _resume(self, loader: Loader, file: Path) -> bool:
+        if not file.exists():
+            if self.args.ignore_data_skip:
+                return False
+            raise StateError(
+                f"Cannot resume the data: {file} is missing. Use a checkpoint that this Trainer saved without "
+                "save_only_model, or set ignore_data_skip=True to start the data anew."
+            )
+        resume(loader, read_states(file))
+        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+            self.args.ignore_data_skip = True  # Older versions have no other way not to skip batches on top of ours.
+        self._warn_if_steps_changed(loader, file.with_name("trainer_state.json"))
+        return True
+
+    def _warn_if_steps_changed(self, loader: Loader, file: Path) -> None:
+        if self.args.max_steps > 0 or not file.exists():
+            return
+        planned = json.loads(file.read_bytes())["max_steps"]
+        per_epoch = -(-len(loader) // self.args.gradient_accumulation_steps)
+        if abs(per_epoch * self.args.num_train_epochs - planned) >= 1:
+            warnings.warn(
+                f"The run was planned for {planned} steps, and is now for {per_epoch * self.args.num_train_epochs:g}. "
+                "The data goes on exactly, but Trainer's schedule and its last step count from the saved step. If the "
+                "world size changed, change the batch size to keep the global batch.",
+                stacklevel=4,
+            )
+
+    def _adopt_batch_size(self, loader: Loader) -> None:
+        """Trainer's own number feeds its throughput figures and DeepSpeed's config."""
+        rows, name = loader._layout.batch_size, "per_device_train_batch_size"
+        if loader._config.evaluate:
+            raise ConfigError("train_dataset has evaluate=True, so it is not shuffled. Use epoch_mode='pass'.")
+        if self.args.auto_find_batch_size:
+            raise ConfigError("auto_find_batch_size cannot change a Loader's batches. Set the loader's batch_size.")
+        if rows is None or rows == self.args.train_batch_size:
+            return
+        if getattr(self.args, name) != getattr(type(self.args), name) or self.is_deepspeed_enabled:
+            raise ConfigError(
+                f"{name} asks for batches of {self.args.train_batch_size}, but the loader makes batches of {rows}. "
+                "Set both to the same number."
+            )
+        self.args.per_device_train_batch_size, self._train_batch_size = max(1, rows // max(1, self.args.n_gpu)), rows
+
+
+class Trainer(LoaderMixin):
+    """`transformers.Trainer`, whose `train_dataset` and `eval_dataset` may be loaders."""

@@ -1,0 +1,189 @@
+"""The adapters in one process: what they refuse, and the options that a resumed job does not reach."""
+
+import importlib
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+from flamingo_data import Loader
+from flamingo_data.errors import ConfigError, StateError
+from tests.support.shards import caption_shards, jpeg, write_shards
+from tests.support.streams import number_shards
+from tests.support.token_rows import language_model, token_loader
+
+pytestmark = pytest.mark.frameworks
+
+
+def adapter(name):
+    """Imported late, so that collecting the tests stays quick and needs no framework."""
+    return importlib.import_module(f"flamingo_data.integrations.{name}")
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return number_shards(tmp_path / "numbers", [8] * 4)
+
+
+@pytest.fixture
+def make_trainer(tmp_path, shards):
+    from transformers import TrainingArguments
+
+    def make(loader=None, model=None, kind=None, keys=(), **options):
+        options = {"max_steps": 3, "use_cpu": True, "report_to": [], "disable_tqdm": True, **options}
+        model, seen = model or language_model(), []
+        model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs), with_kwargs=True)
+        trainer = (kind or adapter("transformers").Trainer)(
+            model=model,
+            args=TrainingArguments(tmp_path / "run", **options),
+            train_dataset=loader or token_loader(shards, batches_per_epoch=4),
+            **dict(keys),
+        )
+        trainer.seen = seen
+        return trainer
+
+    return make
+
+
+def rows(trainer):
+    return [inputs["input_ids"][:, 0].tolist() for inputs in trainer.seen]
+
+
+def test_no_framework_is_imported_until_it_is_used():
+    code = "import sys, flamingo_data.integrations.torch_checkpoint; from flamingo_data import *; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
+    assert not {"accelerate", "lightning", "open_clip", "transformers.trainer"} & set(modules)
+
+
+def test_each_call_of_train_starts_from_the_beginning(make_trainer):
+    trainer = make_trainer()
+    trainer.train()
+    trainer.train()
+    assert rows(trainer)[:3] == rows(trainer)[3:]
+    assert trainer.args.per_device_train_batch_size == 4
+
+
+def test_a_checkpoint_without_the_position_is_refused(make_trainer, tmp_path):
+    first = make_trainer()
+    first.train()
+    (tmp_path / "run/checkpoint-3/loader_state.json").unlink()
+    with pytest.raises(StateError, match="ignore_data_skip"):
+        make_trainer(max_steps=4).train(resume_from_checkpoint=True)
+    anew = make_trainer(max_steps=4, ignore_data_skip=True)
+    anew.train(resume_from_checkpoint=True)
+    assert rows(anew) == rows(first)[:1]
+
+
+def test_a_checkpoint_between_fetching_and_training_loses_no_batch(make_trainer):
+    from transformers import TrainerCallback
+
+    class SavesAsOnSigterm(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 1:
+                first._save_checkpoint(first.model, trial=None)
+
+    options = {"save_strategy": "no", "gradient_accumulation_steps": 2}
+    first, second = make_trainer(keys={"callbacks": [SavesAsOnSigterm()]}, **options), make_trainer(**options)
+    first.train()
+    second.train(resume_from_checkpoint=True)
+    assert rows(second) == rows(first)[2:]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"per_device_train_batch_size": 2}, "batches of 4"), ({"auto_find_batch_size": True}, "auto_find")],
+)
+def test_a_batch_size_that_would_be_ignored_is_refused(make_trainer, options, message):
+    with pytest.raises(ConfigError, match=message):
+        make_trainer(**options).train()
+
+
+def test_a_model_gets_normalised_pixels_or_is_refused(make_trainer, captions, tokenizer):
+    class Looks(torch.nn.Linear):
+        def forward(self, images, labels):
+            return {"loss": super().forward(images.mean((-1, -2))).mean()}
+
+    def loader(**keys):
+        return Loader(sources=captions, task="caption", tokenizer=tokenizer, batch_size=2, batches_per_epoch=3, **keys)
+
+    trainer = make_trainer(loader(uint8_images=True, workers=0), Looks(3, 1))
+    trainer.train()
+    torch.testing.assert_close([each["images"] for each in trainer.seen], [b["images"] for b in loader(workers=0)])
+    with pytest.raises(ConfigError, match="no argument 'images'"):
+        make_trainer(loader(workers=0)).train()
+
+
+def test_evaluation_takes_a_dict_of_passes_and_no_training_loader(make_trainer, shards):
+    trainer = make_trainer()
+    passes = {"small": token_loader(shards, evaluate=True, batch_size=5), "large": token_loader(shards, evaluate=True)}
+    metrics = trainer.evaluate(passes)
+    assert metrics["eval_small_loss"] == pytest.approx(metrics["eval_large_loss"], rel=1e-5)
+    assert (trainer.predict(passes["small"]).label_ids[:, -1] - 7).tolist() == list(range(32))
+    with pytest.raises(ConfigError, match="evaluate=True"):
+        trainer.evaluate(token_loader(shards, batches_per_epoch=2))
+
+
+def test_the_mixin_serves_the_trainers_of_trl(shards, tmp_path, tokenizer):
+    trl = pytest.importorskip("trl")
+
+    class Mine(adapter("transformers").LoaderMixin, trl.SFTTrainer):
+        pass
+
+    def train(steps, resume):
+        options = {"use_cpu": True, "bf16": False, "report_to": [], "max_steps": steps, "disable_tqdm": True}
+        loader, val = token_loader(shards, batches_per_epoch=4), token_loader(shards, evaluate=True)
+        args = trl.SFTConfig(str(tmp_path / "run"), **options)
+        trainer = Mine(language_model(), args, train_dataset=loader, eval_dataset=val, processing_class=tokenizer)
+        trainer.train(resume)
+        assert trainer.evaluate(val)["eval_loss"] == trainer.evaluate()["eval_loss"] > 0
+        return loader
+
+    train(2, resume=False)
+    resumed = train(3, resume=True)
+    assert (resumed.batches_done, resumed.stats()["batches"]) == (3, 1)
+
+
+def test_a_loader_on_another_rank_than_the_framework_is_refused(shards):
+    from accelerate import Accelerator
+
+    with pytest.raises(ConfigError, match="rank 1 of 2"):
+        adapter("accelerate").prepare(Accelerator(cpu=True), token_loader(shards, evaluate=True, rank=1, world_size=2))
+
+
+def test_lightning_takes_no_loader_that_was_made_before_its_ranks(shards):
+    with pytest.raises(ConfigError, match="function that makes"):
+        adapter("lightning").DataModule(token_loader(shards, batches_per_epoch=4))
+
+
+def clip_data(*words, epoch=0):
+    import open_clip
+    from open_clip_train.params import parse_args
+
+    args = parse_args([*map(str, words), "--workers", "0", "--batch-size", "8"])
+    args.rank, args.world_size = 0, 1
+    transforms, tokenizer = [open_clip.image_transform(16, is_train=False)] * 2, open_clip.get_tokenizer("ViT-B-32")
+    data = adapter("open_clip").get_data(args, transforms, epoch=epoch, tokenizer=tokenizer)
+    return data, lambda ids: tokenizer.decode(ids[1:2].tolist()).strip()
+
+
+def test_upsampling_factors_multiply_shares_as_in_open_clip(tmp_path):
+    def animals(name, sizes):
+        return write_shards(tmp_path / name, sizes, lambda _: {"jpg": jpeg(), "alt": name})
+
+    shards = f"{animals('cat', [8] * 6)}::{animals('dog', [8] * 2)}"
+    words = ["--train-data", shards, "--train-num-samples", 72, "--text-key", "alt", "--dataset-resampled"]
+    data, first_word = clip_data(*words, "--train-data-upsampling-factors", "1::6")
+    counts = Counter(first_word(ids) for batch in data["train"].dataloader for ids in batch["text"])
+    assert counts == pytest.approx({"cat": 24, "dog": 48}, abs=4)
+
+
+def test_what_open_clip_asks_for_and_cannot_get_is_said(tmp_path):
+    words = ["--train-data", caption_shards(tmp_path, [4, 4]), "--train-num-samples", 8]
+    with pytest.raises(ConfigError, match="json_text_key"):
+        clip_data(*words, "--json-text-key", "caption")
+    with pytest.raises(ConfigError, match="--train-num-samples"):
+        clip_data(*words[:2])
+    with pytest.warns(UserWarning, match=r"epoch_2\.data\.json is missing"):
+        clip_data(*words, "--resume", tmp_path / "epoch_2.pt", epoch=2)

@@ -1,0 +1,45 @@
+"""Loaders in real process groups."""
+
+import os
+
+import pytest
+import torch
+
+from tests.support.jobs import launcher
+from tests.support.streams import number_shards
+
+
+@pytest.fixture(scope="module")
+def run():
+    with launcher("tests.support.rank_checks") as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return number_shards(tmp_path_factory.mktemp("numbers"), [12] * 8)
+
+
+@pytest.mark.distributed
+def test_a_loader_made_too_early_and_ranks_that_disagree_are_refused(run, shards):
+    assert run("refusals", 2, shards=shards) == [0] * 2
+
+
+@pytest.mark.distributed
+def test_the_data_parallel_group_gives_the_rank_and_the_states(run, shards):
+    assert run("model_parallel", 4, shards=shards) == [0] * 4
+
+
+@pytest.mark.distributed
+def test_a_distributed_checkpoint_resumes_on_another_world_size(run, shards, tmp_path):
+    assert run("save_checkpoint", 2, shards=shards, folder=tmp_path) == [0] * 2
+    assert run("load_checkpoint", 4, shards=shards, folder=tmp_path) == [0] * 4
+    assert run("load_bare_checkpoint", 1, shards=shards, folder=tmp_path) == [0]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_states_are_gathered_over_nccl(shards):
+    ranks = min(2, torch.cuda.device_count())  # NCCL allows one rank on a device.
+    with launcher("tests.support.rank_checks", CUDA_VISIBLE_DEVICES=os.getenv("CUDA_VISIBLE_DEVICES", "0,1")) as run:
+        assert run("over_nccl", ranks, shards=shards) == [0] * ranks

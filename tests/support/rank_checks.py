@@ -1,0 +1,96 @@
+"""What the ranks of test_groups.py run. An assertion that fails becomes an exit code."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import checkpoint
+from torch.distributed.device_mesh import init_device_mesh
+
+from flamingo_data import gather_states
+from flamingo_data.errors import ConfigError, StateError
+from flamingo_data.integrations.torch_checkpoint import LoaderState
+from flamingo_data.runtime.ranks import all_ranks, can_communicate
+from tests.support.streams import number_loader, numbers, take
+
+
+def refusals(shards):
+    rank = int(os.environ.pop("RANK"))
+    del os.environ["WORLD_SIZE"]  # As under torch.multiprocessing.spawn.
+    early, own = number_loader(shards), number_loader(shards, world_size=1)
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    with pytest.raises(ConfigError, match="after init_process_group"):
+        take(early, 1)
+    take(own, 1)
+
+    if rank == 0:  # Neither waits for the other rank, nor is mistaken for one of its loaders.
+        take(number_loader(shards, seed=5), 1)
+    two = [{"shards": shards}, {"shards": shards.replace("000..", "001.."), "weight": 1 + rank}]
+    for name, keys in ("seed", {"seed": rank}), ("shards", two[rank]), ("weight", {"shards": two}):
+        loader = number_loader(**{"shards": shards, **{key: keys[key] for key in keys if key != "weight"}})
+        if rank == 0:
+            take(loader, 1)
+        dist.barrier()
+        if rank == 1:
+            with pytest.raises(ConfigError, match=f"disagree on .*{name}"):
+                take(loader, 1)
+        with pytest.raises(ConfigError, match=f"disagree on .*{name}"):
+            gather_states(loader)
+    take(number_loader(shards), 1)
+
+
+def model_parallel(shards):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    replica = dist.get_rank() // 2
+    for group in mesh, mesh["dp"], mesh.get_group("dp"):
+        loader, expected = number_loader(shards, group=group), number_loader(shards, rank=replica, world_size=2)
+        assert take(loader, 3) == take(expected, 3)
+        states = gather_states(loader)
+        assert len(states) == 2
+        assert states[replica] == loader.state_dict() != states[1 - replica]
+        assert can_communicate(group, 2)
+        assert all_ranks(dist.get_rank() != 3, group) == (dist.get_rank() % 2 == 0)
+    assert not can_communicate(None, 2)
+    with pytest.raises(ConfigError, match=r"mesh\['dp'\]"):
+        number_loader(shards, group=mesh["tp"])
+
+
+def save_checkpoint(shards, folder):
+    dist.init_process_group("gloo")
+    loader, resumed, bare = (number_loader(shards) for _ in range(3))
+    take(loader, 3)
+    checkpoint.save({"data": LoaderState(loader), "bare": loader}, checkpoint_id=folder)
+    checkpoint.load({"data": LoaderState(resumed), "bare": bare}, checkpoint_id=folder)
+    batches = take(loader, 4)
+    assert take(resumed, 4) == take(bare, 4) == batches
+    steps = [sorted(numbers(step)) for step in zip(*gather_states(batches))]
+    if dist.get_rank() == 0:
+        torch.save(steps, f"{folder}/steps")
+
+
+def load_checkpoint(shards, folder):
+    dist.init_process_group("gloo")
+    loader = number_loader(shards, batch_size=2)
+    checkpoint.load({"data": LoaderState(loader)}, checkpoint_id=folder)
+    steps = [sorted(numbers(step)) for step in zip(*gather_states(take(loader, 4)))]
+    assert steps == torch.load(f"{folder}/steps", weights_only=True)
+
+
+def load_bare_checkpoint(shards, folder):
+    with pytest.raises(StateError, match="LoaderState"):
+        checkpoint.load({"bare": number_loader(shards, batch_size=8)}, checkpoint_id=folder)
+
+
+def over_nccl(shards):
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl", rank=rank, world_size=ranks, **({} if ranks > 1 else {"store": dist.HashStore()}))
+    loader, resumed = number_loader(shards), number_loader(shards)
+    take(loader, 3)
+    states = gather_states(loader)
+    assert (len(states), states[rank]) == (ranks, loader.state_dict())
+    resumed.load_state_dict(states)
+    assert take(resumed, 3) == take(loader, 3)
+    assert (all_ranks(True), all_ranks(rank != 0)) == (True, False)
+    dist.destroy_process_group()
