@@ -1,0 +1,190 @@
+"""Lists and tables: every way to save one, and one index on a machine whatever happens."""
+
+import gzip
+import multiprocessing
+import os
+import random
+import signal
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+
+from flamingo_data.curation import shelf
+from flamingo_data.curation.shelf import SideFiles
+from flamingo_data.curation.side_files import Wanted
+from flamingo_data.errors import ConfigError
+from flamingo_data.limits import Limits
+from tests.curation.test_curation import curated, table
+from tests.support import servers
+from tests.support.commands import put
+from tests.support.shards import write_tar
+
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    """As `tar -C folder .` and img2dataset name their members."""
+    members = [(f"./{n:05d}.txt", "text") for n in range(6)]
+    return write_tar(tmp_path_factory.mktemp("listed") / "0.tar", members)
+
+
+def index_of(location, columns=None, storage_options=None):
+    return SideFiles([str(location)], Wanted(("key", "__key__"), columns), Limits(), storage_options).index()
+
+
+def saved(path, array):
+    np.save(path, array)
+    return path
+
+
+WAYS = {
+    "text": lambda at: put(at / "a.txt", "00000\n00003\n"),
+    "windows": lambda at: put(at / "a [1].txt", "\ufeff00000 \r\n\r\n./00003"),
+    "utf-16": lambda at: put(at / "a.txt", "00000\r\n00003\r\n".encode("utf-16")),
+    "gzip": lambda at: put(at / "a.txt.gz", gzip.compress(b"00003\n00000\n00003\n")),
+    "csv": lambda at: put(at / "a.csv", "why,Key\nx,00000\ny,00003\nz,\n"),
+    "jsonl": lambda at: put(at / "a.jsonl", '{"key": 0}\n{"key": 3}\n'),
+    "parquet": lambda at: table(at / "a.parquet", anything=["00000", None, "00003"]),
+    "parquet of pandas": lambda at: {"file": table(at / "a.parquet", id=[0.0, None, 3.0], x=[1, 2, 3]), "column": "id"},
+    "numbers": lambda at: saved(at / "a.npy", np.array([3, 0])),
+    "texts": lambda at: saved(at / "a.npy", np.array(["00003", "00000"])),
+    "several": lambda at: [put(at / "a.txt", "00000"), saved(at / "b.npy", [3]), put(at / "none.txt", "")],
+    "glob": lambda at: [put(at / "a.txt", "00000"), put(at / "b.txt", "00003")] and f"{at}/*.txt",
+    "braces": lambda at: [put(at / "0.txt", "00000"), put(at / "1.txt", "00003")] and f"{at}/{{0..1}}.txt",
+    "folder": lambda at: [table(at / f"{n}.parquet", key=[n]) for n in (0, 3)] and at,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_list_reads_however_it_was_saved(shard, tmp_path, way):
+    (folder := tmp_path / "lists").mkdir()
+    assert sorted(curated(shard, exclude=WAYS[way](folder))[0]) == [1, 2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda at: {"exclude": put(at / "a.txt", "00001.txt")}, "has no suffix. Write '00001'"),
+        (lambda at: {"exclude": put(at / "a.csv", "00001\n00002\n")}, "no column 'key'"),
+        (lambda at: {"exclude": put(at / "a.bin", b"\xff\x00\x81")}, "no list of keys"),
+        (lambda at: {"exclude": put(at / "a.parquet", b"PAR1 cut short")}, "not a whole Parquet file"),
+        (lambda at: {"exclude": saved(at / "a.npy", [0.5])}, "holds float64"),
+        (lambda at: {"exclude": saved(at / "a.npy", np.array([{}]))}, "Python objects"),
+        (lambda at: {"exclude": table(at / "a.parquet", key=[[1]])}, "texts or whole numbers"),
+        (lambda at: {"join": table(at / "a.parquet", key=[1, 2, 1], x=[1, 2, 3])}, "different rows for the key '1'"),
+        (
+            lambda at: {"join": table(at / "a.parquet", key=[1], text=["a"]), "members": {"txt": "join[txet]"}},
+            "no column 'txet'. Did you mean 'text'",
+        ),
+    ],
+)
+def test_a_file_that_cannot_be_honoured_is_refused(shard, tmp_path, indexes, make, message):
+    with pytest.raises(ConfigError, match=message):
+        curated(shard, **make(tmp_path))
+    assert not list(indexes.glob("*/partial"))
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 65, 20_000])
+def test_an_index_agrees_with_a_dict(tmp_path, count):
+    rng = random.Random(count)
+    rows = {f"é{rng.random()}": f"line\n{number}" for number in range(count)}
+    keys = [*rows, *list(rows)[:9]]
+    path = table(tmp_path / "a.parquet", key=keys, text=[rows[key] for key in keys])
+    listed, joined = index_of(path), index_of(path, ("text",))
+    for key, text in rows.items():
+        assert listed.find(key.encode()) == b""
+        assert joined.find(key.encode()) == b'{"text":"%s"}' % text.replace("\n", "\\n").encode()
+    assert not any(index.find(b"%d" % n) is not None for n in range(2000) for index in (listed, joined))
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """How many indexes any process has begun."""
+    log, write_index = tmp_path / "builds", shelf.write_index
+
+    def logged(*arguments, **options):
+        with open(log, "a") as file:
+            file.write(".")
+        write_index(*arguments, **options)
+
+    monkeypatch.setattr(shelf, "write_index", logged)
+    return lambda: len(log.read_text())
+
+
+def finds_seven(path):
+    return index_of(path).find(b"7") is not None
+
+
+def test_ranks_that_race_make_one_index(tmp_path, builds):
+    path = put(tmp_path / "a.txt", "\n".join(map(str, range(200_000))))
+    with ProcessPoolExecutor(4, FORK) as ranks:
+        assert all(ranks.map(finds_seven, [path] * 4))
+    assert builds() == 1
+
+
+def test_a_kill_in_mid_build_leaves_nothing_behind(tmp_path, indexes, monkeypatch):
+    def die_after_one(*arguments):
+        yield next(read_pieces(*arguments))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    path, read_pieces = put(tmp_path / "a.txt", "\n".join(map(str, range(300_000, 0, -1)))), shelf.read_pieces
+    with monkeypatch.context() as patch:
+        patch.setattr(shelf, "read_pieces", die_after_one)
+        (victim := FORK.Process(target=finds_seven, args=[path])).start()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    assert list(indexes.glob("*/partial/*"))
+    assert finds_seven(path)
+    assert sorted(path.name for path in indexes.glob("*/*/*")) == ["entries", "rows", "summary"]
+
+
+def test_a_changed_file_is_indexed_again_and_a_running_job_keeps_its_own(tmp_path, indexes):
+    old = index_of(path := put(tmp_path / "a.txt", "7"))
+    assert not finds_seven(put(path, "88"))
+    assert old.find(b"7") is not None
+    del old
+    assert finds_seven(put(path, "7\n9"))
+    assert len(list(indexes.glob("*/*/summary"))) == 1
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+def test_a_file_in_a_store_is_indexed_once_for_each_version(tmp_path, builds, has_versions):
+    def respond(request):
+        status, headers, body = servers.files(tmp_path)(request)
+        return status, {name: value for name, value in headers.items() if has_versions or name != "ETag"}, body
+
+    server = servers.Server(respond)
+    try:
+        for key, count in [(7, 1), (7, 1), (8, 2)]:
+            table(tmp_path / "a.parquet", key=[key])
+            assert (finds_seven(f"{server.url}/a.parquet?signature=x"), builds()) == (key == 7, count)
+        with pytest.raises(ConfigError, match=r"Cannot read .*absent\.txt: HTTP 404"):
+            index_of(f"{server.url}/absent.txt")
+    finally:
+        server.stop()
+
+
+@pytest.mark.servers
+def test_a_table_in_parts_on_s3(shard, tmp_path, builds):
+    (tmp_path / "bucket" / "new").mkdir(parents=True)
+    for number in (1, 4):
+        table(tmp_path / "bucket" / "new" / f"{number}.parquet", key=[number], text=[f"new {number}"])
+    s3 = servers.S3(tmp_path)
+    front = servers.Server(s3.forward)
+    options = {"endpoint_url": front.url, "key": servers.S3_KEY, "secret": servers.S3_SECRET}
+    try:
+        for _ in range(2):
+            keys = {"join": "s3://bucket/new/*.parquet", "members": {"txt": "join[text]"}, "storage_options": options}
+            assert curated(shard, **keys) == ({1: "new 1", 4: "new 4"}, {"not_joined": 4})
+        assert builds() == 1
+    finally:
+        front.stop()
+        s3.stop()
+
+
+def test_a_folder_that_cannot_be_written_names_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLAMINGO_DATA_INDEXES", str(path := put(tmp_path / "a.txt", "7")))
+    with pytest.raises(ConfigError, match="Set FLAMINGO_DATA_INDEXES"):
+        index_of(path)
