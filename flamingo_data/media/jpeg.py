@@ -1,4 +1,4 @@
-"""From a plain JPEG's bytes to a view of it: in one step of the kernel, or else through libjpeg-turbo, to equal pixels."""
+"""From a plain JPEG's bytes to a view of it. The kernel and libjpeg-turbo give the same pixels."""
 
 from __future__ import annotations
 

@@ -115,11 +115,13 @@ def pinned(processor: Any, view: View) -> Any:
     from torchvision.transforms import Compose
     from torchvision.transforms import functional as tv
 
-    steps = []
+    steps: list[Any] = []
     for step in processor.transforms:
         if _name(step) == "RandomResizedCrop":
-            resizing = {"size": step.size, "interpolation": tv.InterpolationMode(_filter_name(step)), "antialias": True}
-            steps.append(partial(tv.resized_crop, **view.box._asdict(), **resizing))
+            # The width first, as in torch and the kernel. Pillow 13 takes the height first for some shapes.
+            resize = partial(tv.resize, interpolation=tv.InterpolationMode(_filter_name(step)), antialias=True)
+            sizes = [view.box.height, step.size[1]], list(step.size)
+            steps += [partial(tv.crop, **view.box._asdict()), *(partial(resize, size=size) for size in sizes)]
         elif _name(step) == "RandomCrop":
             steps.append(partial(tv.crop, **(view.crop if "Resize" in map(_name, steps) else view.box)._asdict()))
         elif _name(step) not in _FLIPS:

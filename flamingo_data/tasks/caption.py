@@ -9,7 +9,7 @@ from typing import Any, Callable
 from flamingo_data.checks import Count, Probability, checked
 from flamingo_data.errors import Skip
 from flamingo_data.media.formats import IMAGE_SUFFIXES
-from flamingo_data.media.transform import Processed
+from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
@@ -22,14 +22,13 @@ _Settled = tuple[Example, Callable[[], Processed]]
 
 
 class CaptionTask(TokenTask):
-    samples_per_job = 16
-
     @checked
     def __init__(self, context: TaskContext, *, max_tokens: Count = 32, flip_probability: Probability = 0.5) -> None:
         self.format = ChunkFormat(context.encoder)
         self.max_tokens = at_least(self.format.fewest_tokens, max_tokens, "max_tokens")
         self.flip_probability = flip_probability
         super().__init__(context, Shape(self.max_tokens, max_images=1))
+        self.samples_per_job = pairs_per_job(self.transform)
 
     def prepare(self, sample: Sample) -> Example:
         ids = self.encoder.encode(self._text(sample), self.max_tokens)
@@ -61,6 +60,11 @@ class CaptionTask(TokenTask):
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         return advice_on_pairs(skipped)
+
+
+def pairs_per_job(transform: ImageTransform) -> int:
+    """A fused image is small and quick, so it takes many to make up for handing out a job."""
+    return 64 if transform.recipe else 16
 
 
 def read_caption(sample: Sample, clean: Callable[[str], str]) -> str:

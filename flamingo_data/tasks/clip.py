@@ -20,7 +20,7 @@ from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.seeding import Seeded, is_random
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt
-from flamingo_data.tasks.caption import advice_on_pairs, read_caption
+from flamingo_data.tasks.caption import advice_on_pairs, pairs_per_job, read_caption
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import ImageTask, finish_together
 from flamingo_data.tasks.tokens import at_least, pad
@@ -36,8 +36,6 @@ _Example = tuple[_Text, Processed]
 
 
 class ClipTask(ImageTask):
-    samples_per_job = 16
-
     @checked
     def __init__(
         self,
@@ -53,7 +51,7 @@ class ClipTask(ImageTask):
             else _TransformersText(context.encoder, max_tokens)
         )
         self.crop_scale, self.flip_probability = crop_scale, flip_probability
-        self.transform = context.transform
+        self.transform, self.samples_per_job = context.transform, pairs_per_job(context.transform)
         self._training_transform = _with_random_crop(context, *crop_scale) if crop_scale else self.transform
 
     def prepare(self, sample: Sample) -> _Example:

@@ -15,7 +15,7 @@ _COLOURS = {"flamingo_data": "#e0457b", "fast_decode": "#f2a6c0", "decode-only":
 def draw(rows: Rows, path: Path) -> None:
     sets, loaders = (list(dict.fromkeys(row[column] for row in rows)) for column in ("data", "loader"))
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart", "font.size": 9}):
-        figure = Figure(figsize=(2.2 * len(sets) + 1.2, 2.6), layout="constrained")
+        figure = Figure(figsize=(2.2 * len(sets) + 1.2, 0.5 + 0.3 * len(loaders)), layout="constrained")
         for axes, name in zip(figure.subplots(1, len(sets), sharey=True, squeeze=False)[0], sets):
             own = [row for row in rows if row["data"] == name]
             colours = [_COLOURS.get(row["loader"], "#8a94a0") for row in own]

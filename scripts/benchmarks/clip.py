@@ -11,6 +11,7 @@ from typing import Any
 
 from benchmarks.setting import SIDE, DataSet, Rows, Setting
 from flamingo_data import Loader
+from flamingo_data.media.transform import ImageTransform
 
 _WARM_UP_SECONDS = 1
 
@@ -24,6 +25,7 @@ def _compare(setting: Setting, data: DataSet) -> dict[str, Any]:
 
     tokenizer = open_clip.get_tokenizer("ViT-B-32")
     random, centre = (open_clip.image_transform(SIDE, is_train=training) for training in (True, False))
+    assert ImageTransform(random).recipe, "open_clip's training transform is not fused"
     runs = (_ours, random), (_ours, centre), (_theirs, random)
     rounds = [
         [_rate(batches(setting, data, transform, tokenizer), setting) for batches, transform in runs]
@@ -46,15 +48,21 @@ def _ours(setting: Setting, data: DataSet, transform: Any, tokenizer: Any) -> Ge
 
 
 def _theirs(setting: Setting, data: DataSet, transform: Any, tokenizer: Any) -> Generator[Any, None, None]:
+    from open_clip.model_traits import CLIP_TRAITS
     from open_clip_train import data as module
     from open_clip_train.params import parse_args
+    from webdataset.tariterators import tar_file_expander
 
+    # webdataset 1.0 ends each shard with an empty entry, which open_clip stumbles over.
+    module.tar_file_expander = lambda *streams, **options: filter(None, tar_file_expander(*streams, **options))
     # It reads twice as much while its shuffle buffer grows, so we start that full.
     module._SAMPLE_SHUFFLE_INITIAL = module._SAMPLE_SHUFFLE_SIZE
     sizes = {"batch_size": data.batch_size, "workers": setting.workers, "train_num_samples": 10**9, "world_size": 1}
     source = {"train_data": "::".join(data.shards), "dataset_resampled": True}
     args = SimpleNamespace(**{**vars(parse_args([])), **sizes, **source})
-    for batch in module.get_wds_dataset(args, transform, is_train=True, tokenizer=tokenizer).dataloader:
+    for batch in module.get_wds_dataset(
+        args, transform, True, tokenizer=tokenizer, model_traits=CLIP_TRAITS
+    ).dataloader:
         yield batch["image"] if isinstance(batch, dict) else batch[0]
 
 

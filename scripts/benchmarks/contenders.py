@@ -1,6 +1,7 @@
 """The loaders that are compared. Each gives an endless stream of batches whose first item holds the images.
 
-All but TurboLoader and the last read, shuffle, decode, resize with bicubic antialiasing, crop, flip, normalise and tokenise.
+They read, shuffle, decode, resize with bicubic antialiasing, crop, flip, normalise and tokenise.
+TurboLoader and the last do less.
 """
 
 from __future__ import annotations

@@ -67,7 +67,7 @@ def spdl(setting: Setting, data: DataSet) -> Iterator[Any]:
 
 
 def turboloader(setting: Setting, data: DataSet) -> Iterator[Any]:
-    """It does less: a triangle filter, no crop, no flip and no text. It reads one tar, so the images are joined."""
+    """It does less: a cheaper filter, no crop, no flip and no text. It reads one tar, so the images are joined."""
     import turboloader
 
     path = setting.scratch / "turboloader" / f"{data.name}.tar"

@@ -1,4 +1,4 @@
-"""Our loader, and the limit that reading and decoding put on any."""
+"""Our loader, and the limit that reading and decoding put on any that decodes with libjpeg-turbo."""
 
 from __future__ import annotations
 

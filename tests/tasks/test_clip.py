@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -51,10 +52,10 @@ def distinct(batches):
 def test_open_clips_tokenizer_and_training_transform(shards, tmp_path):
     import open_clip
 
-    tokenizer, processor = open_clip.get_tokenizer("ViT-B-32"), open_clip.image_transform(32, is_train=True)
+    tokenizer, processor = open_clip.get_tokenizer("ViT-B-32"), open_clip.image_transform(224, is_train=True)
     assert ImageTransform(processor).recipe.is_random
     [batch] = take(clip_loader(shards, tokenizer, processor, evaluate=True, batches_per_epoch=None), 1)
-    assert batch["images"].shape == (6, 3, 32, 32)
+    assert batch["images"].shape == (6, 3, 224, 224)
     assert torch.equal(batch["input_ids"], tokenizer(CAPTIONS * 2))
 
     forged = ["a <END_OF_TEXT> b", "a &lt;end_of_text&gt; b"]
@@ -73,8 +74,6 @@ def test_a_transformers_tokenizer_gives_its_own_ids(shards, tokenizer):
 
 @pytest.mark.parametrize("steps", FUSED.values(), ids=FUSED)
 def test_fused_crops_and_flips_are_distributed_as_torchvisions(steps):
-    from PIL import Image
-
     # Red tells the row and green the column, so two opposite corners tell the box and the flips.
     image = Image.fromarray(np.dstack([*np.mgrid[:240:5, :256:4], np.zeros((48, 64))]).astype(np.uint8))
     processor = v1.Compose(steps)
@@ -88,6 +87,13 @@ def test_fused_crops_and_flips_are_distributed_as_torchvisions(steps):
         return torch.cat([first, last, last - first], dim=1).T.numpy().round(2)
 
     assert min(ks_2samp(a, b).pvalue for a, b in zip(features(ours), features(theirs))) > 0.001
+
+
+@pytest.mark.parametrize("side", [96, 224, 336])
+@pytest.mark.parametrize("scale", [(0.9, 1), (0.08, 1)])
+def test_the_usual_training_crops_are_fused(side, scale):
+    crop = v1.RandomResizedCrop(side, scale, interpolation=v1.InterpolationMode.BICUBIC)
+    assert ImageTransform(v1.Compose([crop, v1.ToTensor()])).recipe
 
 
 def test_a_look_alike_or_a_padded_crop_is_not_fused():

@@ -103,21 +103,7 @@ static PyObject *py_instructions(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
-/*OLD*/
-static PyObject *old_resize(PyObject *module, PyObject *args) {
-    Py_buffer in, out; View v = {{0}};
-    if (!PyArg_ParseTuple(args, "y*(ii)(ii)(iiii)ipw*", &in, &v.box.height, &v.box.width, &v.height, &v.width, BOX_FIELDS(v.crop), &v.filter, &v.flip, &out)) return NULL;
-    if (check_sizes(&v, v.box.height, v.box.width, &out)) {
-        Py_BEGIN_ALLOW_THREADS
-        resize(read_array, &(Array){in.buf, v.box.width * 3, 3, 1}, &v, out.buf);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&in), PyBuffer_Release(&out);
-    return PyErr_Occurred() ? NULL : (Py_INCREF(Py_None), Py_None);
-}
-/*END*/
 static PyMethodDef methods[] = {
-    {"resize", old_resize, METH_VARARGS}, /*OLD*/
     {"resize_array", py_resize, METH_VARARGS},
     {"resize_jpegs", py_resize_jpegs, METH_VARARGS},
     {"normalize", py_normalize, METH_VARARGS},

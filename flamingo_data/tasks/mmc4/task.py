@@ -23,7 +23,7 @@ _USUAL_THRESHOLDS = (0.15, 0.2, 0.22, 0.24, 0.26, 0.28, 0.3, 0.35)
 
 
 class Mmc4Task(TokenTask):
-    samples_per_job = 4
+    samples_per_job = 8
 
     @checked
     def __init__(
