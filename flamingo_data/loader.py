@@ -209,7 +209,8 @@ class Loader:
         assert self._context.transform.recipe
         result = self._context.transform.recipe.normalization(images)
         if num_images is not None:
-            empty = torch.arange(images.shape[1], device=images.device) >= num_images.to(images.device)[:, None]
+            counts = num_images.to(images.device, non_blocking=images.device.type != "cpu")
+            empty = torch.arange(images.shape[1], device=images.device) >= counts[:, None]
             result.masked_fill_(empty.view(*empty.shape, *[1] * (images.ndim - 2)), 0)
         return result
 

@@ -51,6 +51,8 @@ def _yield(found: Yield) -> Iterator[str]:
     yield from (
         f"  {count:>9,}         {note}, in samples that are kept" for note, count in sorted(found.tally.notes.items())
     )
+    if tokens := found.tokens_per_image:
+        yield "  tokens for each image: {least:,} to {most:,}, mean {mean:,.1f}".format(**tokens)
     if rows := found.thresholds():
         yield "  threshold   yield  images per document"
         for row in rows:

@@ -14,8 +14,10 @@ from typing import Any
 import numpy as np
 
 from flamingo_data.errors import WorkerError
+from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import SharedMemory
 from flamingo_data.runtime.worker import CHANNELS_PER_WORKER, Role, coordinate, run_child, work
+from flamingo_data.stores.waiting import answered_stores
 from flamingo_data.stream.pipeline import Assignment
 
 SECONDS_TO_EXIT = 5
@@ -32,6 +34,9 @@ class Children:
         workers, processes = assignment.spec.workers, assignment.spec.processes
         with ExitStack() as handed_over, ExitStack() as on_failure:
             on_failure.callback(self.end)
+            self._logs, relay = LogPipe.open()
+            handed_over.callback(relay.start)
+            handed_over.enter_context(self._logs.connection)
             ends = []
             for index in range(processes if processes > 1 else 0):
                 threads = len(range(index, workers, processes))
@@ -80,7 +85,7 @@ class Children:
 
     def _start(self, role: Role, connections: Any) -> None:
         handled = [int(number) for number in signal.valid_signals() if callable(signal.getsignal(number))]
-        arguments = role, self._assignment, connections, self._memory, handled
+        arguments = role, self._assignment, connections, self._memory, handled, self._logs, set(answered_stores)
         process = self._context.Process(target=run_child, args=arguments, name="flamingo_data", daemon=True)
         try:
             # The pool is all the parallelism there is, and the tokenizer's own threads would not survive a fork.

@@ -12,7 +12,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Callable
@@ -22,8 +22,10 @@ import torch
 from flamingo_data.errors import FlamingoDataError, WorkerError
 from flamingo_data.runtime.channel import Channel, Unpicklable
 from flamingo_data.runtime.heap import Heap
+from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import Segment, SharedMemory
 from flamingo_data.runtime.pool import Pool
+from flamingo_data.stores.waiting import answered_stores
 from flamingo_data.stream.pipeline import Assignment, produce
 from flamingo_data.stream.spec import LoaderSpec
 
@@ -40,9 +42,14 @@ def run_child(
     connections: Sequence[Connection],
     memory: SharedMemory,
     handled_signals: list[int],
+    logs: LogPipe,
+    stores: set[Hashable],
 ) -> None:
     """Unless the process was forked, its assignment waits pickled in shared memory."""
     _settle_in(handled_signals)
+    logs.take_over()
+    buffers.allocate = memory.allocate
+    answered_stores.update(stores)
     channels = [Channel(connection, memory) for connection in connections]
     try:
         if not isinstance(assignment, Assignment):

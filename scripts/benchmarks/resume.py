@@ -30,7 +30,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
 
     with setting.loader(large) as loader:
         for _ in loader:
-            if loader.stats()["bytes_read"] > _DEPTH * _LANES * size or _has_left_first_shard(loader.state_dict()):
+            if loader.stats()["bytes_read"] > _DEPTH * _LANES * size:
                 break
             state, depth = loader.state_dict(), loader.stats()["bytes_read"] / _LANES
         following = next(iter(_resumed(setting, large, loader.state_dict())))
@@ -46,10 +46,6 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
     shutil.rmtree(folder)
     sizes = {"shard MB": size / MB, "read before MB": depth / MB}
     return {"data": data.name, **sizes, "cold s": cold, "resumed s": deep, "ratio": deep / cold}
-
-
-def _has_left_first_shard(state: dict[str, Any]) -> bool:
-    return any(lane[3] >= _LANES for lane in state["lanes"].values())
 
 
 def _resumed(setting: Setting, data: DataSet, state: Any) -> Any:

@@ -1,0 +1,58 @@
+"""What the order asks of S3 on loopback: bytes and requests, and memory, threads and files with many sources."""
+
+from __future__ import annotations
+
+from itertools import islice
+from typing import Any
+
+import psutil
+
+from benchmarks.generated import Keys, write_set
+from benchmarks.setting import Rows, Setting
+from benchmarks.stores import _KEY, _SECRET, _server
+from flamingo_data import Loader, sum_stats
+from flamingo_data.limits import MB
+
+_RANKS, _RANKS_RUN = 8, 2
+
+
+def measure(setting: Setting) -> Rows:
+    root, rows = setting.scratch / "traffic", []
+    sets = {30_000: [2000] * 4, 500_000: [500] * 4}
+    for size, counts in sets.items():
+        write_set(root / f"size{size}", counts, size)
+    with _server("s3", root, "--auth-key", f"{_KEY},{_SECRET}") as endpoint:
+        options = {"endpoint_url": endpoint, "key": _KEY, "secret": _SECRET}
+        for size, counts in sets.items():
+            keys = {"task": Keys(), "storage_options": options, "workers": 2}
+            shards = f"s3://size{size}/{{00000..00003}}.tar"
+            rows.append({"kB": size // 1000, "sources": 1, **_fetched(keys, shards, sum(counts))})
+            rows += [{"kB": size // 1000, "sources": count, **_held(keys, shards, count)} for count in (25, 200)]
+    return rows
+
+
+def _fetched(keys: dict[str, Any], shards: str, samples: int) -> dict[str, float]:
+    stats = []
+    for rank in range(_RANKS_RUN):
+        sizes = {"batch_size": 8, "batches_per_epoch": samples // (8 * _RANKS), "rank": rank, "world_size": _RANKS}
+        with Loader.from_config({**keys, **sizes}, sources=shards) as loader:
+            list(loader)
+            stats.append(loader.stats())
+    total = sum_stats(stats)
+    return {
+        "fetched / used": total["bytes_fetched"] / total["bytes_read"],
+        "requests / GB": total["requests"] / total["bytes_read"] * 1e9,
+    }
+
+
+def _held(keys: dict[str, Any], shards: str, count: int) -> dict[str, float]:
+    sources, others = (
+        [{"name": str(number), "shards": shards} for number in range(count)],
+        set(psutil.Process().children()),
+    )
+    peaks = []
+    with Loader.from_config(keys, sources=sources, batch_size=64, batches_per_epoch=10**6) as loader:
+        for _ in islice(loader, 30):
+            [child] = set(psutil.Process().children()) - others
+            peaks.append((child.memory_full_info().uss / MB, child.num_threads(), child.num_fds()))
+    return dict(zip(("coordinator MB", "threads", "open files"), map(max, zip(*peaks))))
