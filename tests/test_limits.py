@@ -212,7 +212,7 @@ def test_a_large_sizes_file_is_refused(tmp_path):
 @pytest.mark.parametrize(("limit", "first_bad"), [("skips_at_start", 0), ("skips_in_a_row", 1)])
 def test_a_long_run_of_skips_is_an_error(tmp_path, limit, first_bad):
     shards = number_shards(tmp_path, [40], is_bad=lambda number: first_bad <= number < first_bad + 30)
-    options = {"batch_size": 1, "window_samples": 1}
+    options = {"batch_size": 1, "window_samples": 1, "shuffle": "shards"}
     assert len(list(number_loader(shards, limits={limit: 31}, **options))) == 5
     with pytest.raises(NoUsableDataError, match=rf"(?s)30 samples in a row \(limits\.{limit}\).*bad: 30"):
         list(number_loader(shards, limits={limit: 30}, **options))
