@@ -20,6 +20,7 @@ from typing import Any, Callable
 import torch
 
 from flamingo_data.errors import FlamingoDataError, WorkerError
+from flamingo_data.media import buffers
 from flamingo_data.runtime.channel import Channel, Unpicklable
 from flamingo_data.runtime.heap import Heap
 from flamingo_data.runtime.logs import LogPipe

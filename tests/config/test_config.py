@@ -194,6 +194,7 @@ def test_a_users_task_gets_renamed_members_resume_and_statistics(tmp_path):
         "task": {"type": f"{__name__}:Classify", "size": 6},
         "sources": [source],
         "batch_size": 1,
+        "shuffle": "shards",
         "batches_per_epoch": 10,
     }
     first, second = Loader.from_config(keys), Loader.from_config(keys)
