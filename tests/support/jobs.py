@@ -1,5 +1,6 @@
 """Real jobs of several processes on loopback. They are forked from one that has done the slow imports."""
 
+import faulthandler
 import gc
 import importlib
 import json
@@ -41,6 +42,7 @@ def _rank(function, rank, ranks, port, arguments):
         variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "GROUP_RANK": 0}
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "test"}
         os.environ.update({name: str(value) for name, value in variables.items()})
+    faulthandler.dump_traceback_later(SECONDS / ranks - 1)  # Says where a job hangs.
     function(**arguments)
 
 
