@@ -75,11 +75,10 @@ def resize(
     box: Crop | None = None,
     filter: Filter = "bicubic",
     flip: bool = False,
-    cubic: bool = True,
 ) -> Pixels:
     """Resize `box` of (H, W, 3) pixels to `size` with antialiasing, crop the result, and return it as (3, h, w)."""
     box, crop = box or Crop(0, 0, *pixels.shape[:2]), crop or Crop(0, 0, *size)
-    return View(box, size, crop, filter if cubic else "bilinear", flip).of(pixels)
+    return View(box, size, crop, filter, flip).of(pixels)
 
 
 def _in_torch(pixels: Pixels, view: View) -> Pixels:

@@ -60,9 +60,8 @@ def _theirs(setting: Setting, data: DataSet, transform: Any, tokenizer: Any) -> 
     sizes = {"batch_size": data.batch_size, "workers": setting.workers, "train_num_samples": 10**9, "world_size": 1}
     source = {"train_data": "::".join(data.shards), "dataset_resampled": True}
     args = SimpleNamespace(**{**vars(parse_args([])), **sizes, **source})
-    for batch in module.get_wds_dataset(
-        args, transform, True, tokenizer=tokenizer, model_traits=CLIP_TRAITS
-    ).dataloader:
+    dataset = module.get_wds_dataset(args, transform, is_train=True, tokenizer=tokenizer, model_traits=CLIP_TRAITS)
+    for batch in dataset.dataloader:
         yield batch["image"] if isinstance(batch, dict) else batch[0]
 
 

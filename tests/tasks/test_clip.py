@@ -104,6 +104,7 @@ def test_a_look_alike_or_a_padded_crop_is_not_fused():
         assert not ImageTransform(v1.Compose([step, v1.ToTensor()])).recipe
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["clip", "caption"])
 @pytest.mark.parametrize("processor", [v1.Compose(FUSED["v1"]), JITTER, noisy], ids=["fused", "jitter", "noisy"])
 def test_a_resumed_run_is_the_same_at_other_numbers_of_workers(shards, tokenizer, processor, task):
