@@ -16,9 +16,9 @@ from flamingo_data.randomness import hash64, permuted
 
 _FEWEST_SLOTS, _MOST_SLOTS = 16, 64
 # Entering a block wastes about one sample's bytes.
-_FEWEST_SAMPLES, _ENOUGH_SAMPLES = 4, 8
-# Blocks differ a little, so lanes are only level if each has several windows of them in a pass.
-_WINDOWS_PER_PASS = 4
+_FEWEST_SAMPLES, _ENOUGH_SAMPLES = 6, 16
+# Blocks differ a little, so lanes are only level if each has more than one window of them in a pass.
+_WINDOWS_PER_PASS = 2
 _BYTES_WORTH_A_REQUEST = 1 * MB
 
 

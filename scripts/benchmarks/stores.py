@@ -25,8 +25,7 @@ def _compare(setting: Setting, data: DataSet) -> Rows:
     root = setting.scratch / "stores" / data.name
     shards = data.repeated(1, root / "bucket").shards
     names = [f"bucket/{Path(shard).name}" for shard in shards]
-    with _server("http", root) as web, _server("s3", root, "--auth-key", f"{_KEY},{_SECRET}") as endpoint:
-        keys = {"endpoint_url": endpoint, "key": _KEY, "secret": _SECRET}
+    with _server("http", root) as web, s3_server(root) as keys:
         s3 = {"shards": [f"s3://{name}" for name in names], "storage_options": keys}
         cache = {"dir": setting.scratch / "cache", "max_bytes": 2 * sum(Path(each).stat().st_size for each in shards)}
         sources: dict[str, dict[str, Any]] = {
@@ -50,6 +49,13 @@ def _loader(setting: Setting, data: DataSet, source: dict[str, Any], **options: 
     return Loader(
         sources=[source], task="caption", batch_size=data.batch_size, workers=setting.workers, **parts, **options
     )
+
+
+@contextmanager
+def s3_server(root: Path) -> Iterator[dict[str, str]]:
+    """Each folder of `root` is a bucket. Gives the client's options."""
+    with _server("s3", root, "--auth-key", f"{_KEY},{_SECRET}") as endpoint:
+        yield {"endpoint_url": endpoint, "key": _KEY, "secret": _SECRET}
 
 
 def _rate(setting: Setting, data: DataSet, source: dict[str, Any]) -> float:

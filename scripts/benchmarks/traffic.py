@@ -9,7 +9,7 @@ import psutil
 
 from benchmarks.generated import Keys, write_set
 from benchmarks.setting import Rows, Setting
-from benchmarks.stores import _KEY, _SECRET, _server
+from benchmarks.stores import s3_server
 from flamingo_data import Loader, sum_stats
 from flamingo_data.limits import MB
 
@@ -21,8 +21,7 @@ def measure(setting: Setting) -> Rows:
     sets = {30_000: [2000] * 4, 500_000: [500] * 4}
     for size, counts in sets.items():
         write_set(root / f"size{size}", counts, size)
-    with _server("s3", root, "--auth-key", f"{_KEY},{_SECRET}") as endpoint:
-        options = {"endpoint_url": endpoint, "key": _KEY, "secret": _SECRET}
+    with s3_server(root) as options:
         for size, counts in sets.items():
             keys = {"task": Keys(), "storage_options": options, "workers": 2}
             shards = f"s3://size{size}/{{00000..00003}}.tar"
