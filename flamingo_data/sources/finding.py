@@ -17,7 +17,14 @@ from flamingo_data.limits import Limits
 from flamingo_data.sources.jsonl import JsonSource
 from flamingo_data.sources.loose_files import locate
 from flamingo_data.sources.parquet import ParquetSource
-from flamingo_data.sources.patterns import JSON_SUFFIXES, ShardSpec, expand_braces, expand_shards, patterns_of
+from flamingo_data.sources.patterns import (
+    JSON_SUFFIXES,
+    ShardSpec,
+    expand_braces,
+    expand_patterns,
+    expand_shards,
+    patterns_of,
+)
 from flamingo_data.sources.rows import RowMapping
 from flamingo_data.sources.sizes import INFO_FILE, recorded_splits
 from flamingo_data.sources.source import FileSource, TarSource
@@ -74,7 +81,7 @@ class _Finder:
         for pattern in patterns_of(spec):
             found = self._from_info(pattern)
             if found is None:
-                found = expand_shards(pattern, self._limits, self._storage_options)
+                found = expand_patterns([pattern], self._limits, self._storage_options)
                 is_searched |= _is_search(pattern, found)
             if self._is_list(found[0]):
                 found = [location for each in found for location in self._from_list(each)]

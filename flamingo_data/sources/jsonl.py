@@ -13,6 +13,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+import orjson
+
 from flamingo_data.errors import BadSample, ConfigError, ShardError
 from flamingo_data.files import encoding_of
 from flamingo_data.limits import MB, Limits
@@ -20,7 +22,6 @@ from flamingo_data.sources.records import Record
 from flamingo_data.sources.rows import RowMapping
 from flamingo_data.sources.source import FileSource, unpacked
 from flamingo_data.stores.streams import ByteSource, ReadContext, Stream, changed_error
-from flamingo_data.text.parsing import parse_json
 
 #: An offset, and the text of the record there or the reason that there is none.
 _Texts = Iterator[tuple[int, "bytes | BadSample"]]
@@ -121,7 +122,7 @@ class JsonSource(FileSource):
             try:
                 if isinstance(text, BadSample):
                     raise text
-                if not isinstance(row := parse_json(text, reading.limits), dict):
+                if not isinstance(row := _parsed(text), dict):
                     raise BadSample("malformed_json", f"a record must be an object with named fields, not {row!r:.40}")
             except BadSample as problem:
                 yield maker.broken(offset, BadSample(problem.reason, problem.detail))
@@ -155,6 +156,15 @@ def _as_utf8(source: ByteSource, head: bytes) -> tuple[ByteSource, bytes]:
     if head.lstrip(_BLANK).startswith((b"<", b"version https://git-lfs", b"PAR1")):
         raise ShardError("damaged", f"it is not JSON, and starts with {head[:24]!r}; fetch it again")
     return source, head
+
+
+def _parsed(text: bytes) -> Any:
+    with suppress(orjson.JSONDecodeError):
+        return orjson.loads(text)
+    try:  # The standard library is slower, but also reads the NaN that it writes.
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadSample("malformed_json", str(error)) from None
 
 
 def _has_lines(head: bytes) -> bool:

@@ -37,8 +37,13 @@ def expand_shards(spec: ShardSpec, limits: Limits, storage_options: Mapping[str,
 
     Local names come back absolute, so no name found in a folder can pass for a `pipe:` command.
     """
+    return expand_patterns(patterns_of(spec), limits, storage_options)
+
+
+def expand_patterns(patterns: Iterable[str], limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """Takes what `patterns_of` gave, so that a path's name is never searched for `::` or variables."""
     locations: list[str] = []
-    for pattern in patterns_of(spec):
+    for pattern in patterns:
         if "{" in pattern and not os.path.exists(pattern):
             names = expand_braces(pattern, limits, already=len(locations))
         else:

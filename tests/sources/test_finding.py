@@ -102,6 +102,11 @@ def test_a_wrong_list_is_refused(tmp_path, content, message):
         names(put(tmp_path / "shards.txt", content))
 
 
+def test_a_web_folder_without_info_cannot_be_listed(web):
+    with pytest.raises(ConfigError, match="cannot be listed"):
+        names(f"{web}/")
+
+
 def test_keys_that_could_have_no_effect_are_refused(tmp_path):
     with pytest.raises(ConfigError, match="no split 'train'"):
         names(touch(tmp_path, "0.tar"), split="train")

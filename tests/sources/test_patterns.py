@@ -101,7 +101,7 @@ def test_ranges_are_expanded_without_asking_a_store(pattern, locations):
         (".", r"for shards in subfolders write 'folder/\*\*/\*\.tar'"),
         ("${NOWHERE}/00.tar", "neither NOWHERE nor WDS_NOWHERE is set"),
         ("http://127.0.0.1/*.tar", "cannot be listed"),
-        ("http://127.0.0.1/shards/", "cannot be listed"),
+        ("http://127.0.0.1/shards/*", "cannot be listed"),
     ],
     ids=str,
 )
