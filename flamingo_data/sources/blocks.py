@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
 from hashlib import blake2b
 from typing import NamedTuple
@@ -80,11 +80,12 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
                     head.append(record)
                     if len(head) > _MOST_HEAD_SAMPLES or sum(each.size for each in head) > _MOST_HEAD_BYTES:
                         break
+    digest = _first_digest(source, shard, head[0], reading) if head else ""
     if not (length and head):
-        return Probe(length, _digest(head[:1]))
+        return Probe(length, digest)
     ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
     samples = tuple((end - record.offset, record.size) for record, end in zip(head, ends))
-    return Probe(length, _digest(head[:1]), samples, source.grain(shard, reading))
+    return Probe(length, digest, samples, source.grain(shard, reading))
 
 
 def typical_sample(probes: Mapping[int, Probe]) -> tuple[float, float] | None:
@@ -100,10 +101,14 @@ def _spread(count: int, most: int) -> list[int]:
     return sorted({(2 * step + 1) * count // (2 * most) for step in range(most)})
 
 
-def _digest(records: Iterable[Record]) -> str:
-    for record in records:
-        with suppress(Skip):
-            members, state = record.read(), blake2b(record.key.encode(errors="surrogatepass"), digest_size=4)
+def _first_digest(source: Source, shard: int, first: Record, reading: ReadContext) -> str:
+    """A run may resume with other filters, members or limits, so none of them may show in it."""
+    with suppress(Skip, ShardError):
+        if (whole := source.with_every_column()) is not source:
+            with closing(whole.read(shard, 0, reading)) as records:
+                first = next(records)
+        if not first.problem:  # A member past a limit is left out.
+            members, state = first.read(), blake2b(first.key.encode(errors="surrogatepass"), digest_size=4)
             # A manifest's row and its clip's path change when the data moves.
             for suffix in sorted(set(members) - {"json", "path"}) or sorted(set(members) - {"path"}):
                 state.update(members[suffix])

@@ -56,6 +56,9 @@ class JsonSource(FileSource):
         self._layouts: dict[int, _Layout] = {}
         self._starts: dict[int, array[int]] = {}
 
+    def with_every_column(self) -> JsonSource:
+        return JsonSource(self.locations, self.storage_options, RowMapping(self._mapping.media_root))
+
     def is_local(self, shard: int) -> bool:
         return False
 

@@ -70,6 +70,10 @@ class Source(ABC):
         """The shortest range that is worth a `scan` of its own, such as a row group."""
         return 1
 
+    def with_every_column(self) -> Source:
+        """The same shards, with records that do not depend on the task or on the fields that the config names."""
+        return self
+
     def paths(self) -> list[str]:
         """What tells each shard from the others when some are added or removed. They are saved, so hold no secret."""
         return [self.label(shard) for shard in range(len(self))]

@@ -20,6 +20,8 @@ def read_text(sample: Sample) -> str:
     record = sample.json() if "json" in sample and "txt" not in sample else None
     text = record.get("text") if isinstance(record, dict) else None
     if not isinstance(text, str):
+        if isinstance(record, dict) and "text" in record:
+            raise Skip("no_text", f"its field 'text' holds {text!r:.40}, which is not a text")
         if isinstance(record, dict):
             raise Skip("no_text", f"it has no field 'text'; its fields are {', '.join(list(record)[:12]):.200}")
         text = sample.text(sample.find(["txt", "text"], "no_text"))

@@ -34,7 +34,12 @@ def test_a_split_document_loses_nothing(words):
 
 @pytest.mark.parametrize(
     ("members", "message"),
-    [({"txt": b" <image>\n"}, "empty_text"), ({"json": b'{"body": "a"}'}, "no_text.*body"), ({"jpg": b""}, "no_text")],
+    [
+        ({"txt": b" <image>\n"}, "empty_text"),
+        ({"json": b'{"body": "a"}'}, "no_text.*body"),
+        ({"json": b'{"text": 1984}'}, "no_text.*holds 1984"),
+        ({"jpg": b""}, "no_text"),
+    ],
 )
 def test_a_sample_without_text_is_skipped(members, message):
     with pytest.raises(Skip, match=message):

@@ -43,6 +43,9 @@ class ParquetSource(FileSource):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tables": {}}
 
+    def with_every_column(self) -> ParquetSource:
+        return ParquetSource(self.locations, self.storage_options, RowMapping(self._mapping.media_root))
+
     def is_local(self, shard: int) -> bool:
         return False
 

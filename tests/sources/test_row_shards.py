@@ -1,0 +1,57 @@
+"""Parquet and JSON lines keep the promises that tars do."""
+
+import json
+
+import pytest
+
+from flamingo_data import Loader
+from flamingo_data.errors import StateError
+from tests.support.commands import picture, put, run_json
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+
+ROWS = 24
+
+
+def write(folder, suffix, word="cat"):
+    for shard, numbers in enumerate((range(10), range(10, ROWS))):
+        rows = [{"id": n, "text": f"{word} {n}.", "alt": "fox", "score": n, "image": "a.jpg"} for n in numbers]
+        path = put(folder / f"{shard}.{suffix}", "\n".join(map(json.dumps, rows)))
+        put(folder / "a.jpg", picture(0))
+        if suffix == "parquet":
+            pq.write_table(pa.Table.from_pylist([{**row, "image": picture(0)} for row in rows]), path, row_group_size=4)
+    return f"{folder}/{{0..1}}.{suffix}"
+
+
+def loader(tokenizer, source, **keys):
+    keys = {"task": "text", "batch_size": 4, "lanes": 1, "workers": 0, "image_processor": {"size": 16}, **keys}
+    return Loader(sources=[source], tokenizer=tokenizer, **keys)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_other_columns_at_a_resume_are_not_taken_for_other_data(tmp_path, tokenizer, suffix):
+    shards, keys = write(tmp_path, suffix), {"batches_per_epoch": 4, "on_change": "continue"}
+    with loader(tokenizer, {"shards": shards}, **keys) as first:
+        next(iter(first))
+        state = first.state_dict()
+    changed = {"shards": shards, "members": {"txt": "alt"}, "filter": {"score": {"min": 1}}}
+    with loader(tokenizer, changed, **keys) as resumed:
+        resumed.load_state_dict(state)
+        assert ["fox" in tokenizer.decode(batch["input_ids"][0]) for batch in resumed] == [True] * 3
+    write(tmp_path, suffix, "dog")
+    with loader(tokenizer, changed, **keys) as other, pytest.raises(StateError, match="holds other data"):
+        other.load_state_dict(state)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_pass_gives_each_row_once(tmp_path, tokenizer, suffix):
+    with loader(tokenizer, {"shards": write(tmp_path, suffix)}, epoch_mode="pass") as passing:
+        assert sorted(int(key) for batch in passing for key in batch["keys"]) == list(range(ROWS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_validate_writes_the_sizes(tmp_path, suffix):
+    run_json("validate", write(tmp_path, suffix), "--write-sizes", "--jobs", "1")
+    assert json.loads((tmp_path / "sizes.json").read_text()) == {f"0.{suffix}": 10, f"1.{suffix}": 14}
