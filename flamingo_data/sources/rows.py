@@ -13,8 +13,7 @@ from typing import Any
 import orjson
 
 from flamingo_data.errors import BadSample
-from flamingo_data.media.formats import IMAGE_SUFFIXES
-from flamingo_data.sources.loose_files import VIDEO_SUFFIXES, LooseFiles, file_name, locate
+from flamingo_data.sources.loose_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LooseFiles, file_name, locate
 from flamingo_data.sources.records import Record
 from flamingo_data.stores.locations import beside, name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
