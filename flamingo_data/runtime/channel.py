@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from flamingo_data.errors import BadSample, FlamingoDataError, Skip
-from flamingo_data.runtime.memory import Memory, Segment, SharedMemory
-from flamingo_data.runtime.tensors import as_array, as_tensor
+from flamingo_data.runtime.memory import Segment, SharedMemory
+from flamingo_data.runtime.tensors import NUMERIC_KINDS, as_array, as_tensor
 
 _SMALLEST_LENT_BYTES = 8 * 1024
-
-_Loan = tuple[int, Segment]  # The arrays of one message in one segment.
+_NEXT_SEGMENT = pickle.PickleBuffer(bytearray(1))
 
 
 class WorkerTraceback(Exception):
@@ -41,48 +41,55 @@ class Channel:
     def __init__(self, connection: Connection, memory: SharedMemory) -> None:
         self.connection, self._memory = connection, memory
         self._numbers, self._sending = itertools.count(), threading.Lock()
-        self._lent: dict[_Loan, list[Memory]] = {}
-        self._dropped: deque[_Loan] = deque()
+        self._lent: dict[tuple[int, Segment], list[NDArray[Any]]] = {}
+        self._dropped: deque[tuple[int, Segment]] = deque()
 
     def send(self, value: Any) -> None:
-        number, places, file = next(self._numbers), [], io.BytesIO()
-        lent: dict[_Loan, list[Memory]] = {}
-
-        def stays_in_message(buffer: pickle.PickleBuffer) -> bool:
-            array = np.frombuffer(buffer.raw(), np.uint8)
-            if len(array) < _SMALLEST_LENT_BYTES:
-                return True
-            while not (place := self._memory.find(array)):
-                array, private = self._memory.allocate(len(array)), array
-                array[:] = private
-            lent.setdefault((number, place[0]), []).append(array)
-            places.append((*place, len(array)))
-            return False
-
+        number, file = next(self._numbers), io.BytesIO()
+        pickler = _Pickler(file, self._memory)
         try:
-            _Pickler(file, 5, buffer_callback=stays_in_message).dump(value)
+            pickler.dump(value)
         except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise Unpicklable(str(error)) from error
         with self._sending:
-            self._lent.update(lent)
+            self._lent.update({(number, segment): loan.arrays for segment, loan in pickler.loans.items()})
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            self.connection.send_bytes(pickle.dumps((number, places, dropped, file.getvalue())))
+            self.connection.send_bytes(pickle.dumps((number, list(pickler.loans), dropped, file.getvalue())))
 
     def receive(self) -> Any:
-        number, places, dropped, message = pickle.loads(self.connection.recv_bytes())
+        number, segments, dropped, message = pickle.loads(self.connection.recv_bytes())
         for loan in dropped:
             del self._lent[loan]
-        views = {segment: self._memory.view(segment) for segment in {place[0] for place in places}}
-        for segment, view in views.items():
+        views = [self._memory.view(segment) for segment in segments]
+        for segment, view in zip(segments, views):
             weakref.finalize(view, self._dropped.append, (number, segment)).atexit = False
-        return pickle.loads(message, buffers=[views[segment][start : start + size] for segment, start, size in places])
+        return pickle.loads(message, buffers=views)
+
+
+class _Loan:
+    """The arrays of one message in one segment. It is unpickled as the receiver's view of that segment."""
+
+    def __init__(self) -> None:
+        self.arrays: list[NDArray[Any]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (_NEXT_SEGMENT,)
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, memory: SharedMemory) -> None:
+        super().__init__(file, 5, buffer_callback=lambda buffer: buffer is not _NEXT_SEGMENT)
+        self._memory, self.loans = memory, dict[Segment, _Loan]()
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is np.ndarray:  # NumPy hands out only contiguous memory.
-            return NotImplemented if value.flags.c_contiguous else np.ascontiguousarray(value).__reduce_ex__(5)
+        if kind is np.ndarray and value.nbytes >= _SMALLEST_LENT_BYTES and value.dtype.kind in NUMERIC_KINDS:
+            while not (place := value.flags.c_contiguous and self._memory.find(value)):
+                private, value = value, self._memory.allocate(value.nbytes).view(value.dtype).reshape(value.shape)
+                value[...] = private
+            loan = self.loans.get(place[0]) or self.loans.setdefault(place[0], _Loan())
+            loan.arrays.append(value)
+            return np.ndarray, (value.shape, value.dtype, loan, place[1])
         if kind is torch.Tensor and (array := as_array(value)) is not None:
             return as_tensor, (array, value.dtype)
         if isinstance(value, Skip):  # A user's subclass may take other arguments.

@@ -63,7 +63,7 @@ class SharedMemory:
                 self._by_address = sorted([*self._by_address, (address, segment)])
             return np.frombuffer(self._maps[segment], np.uint8)
 
-    def find(self, array: Memory) -> tuple[Segment, int] | None:
+    def find(self, array: NDArray[Any]) -> tuple[Segment, int] | None:
         """The segment that holds `array`, and its offset there."""
         address, known = _address(array), self._by_address
         if index := bisect.bisect(known, (address + 1,)):
@@ -126,5 +126,5 @@ def _inherited(duplicate: Any) -> SharedMemory:
     return SharedMemory(duplicate.detach())
 
 
-def _address(array: Memory) -> int:
+def _address(array: NDArray[Any]) -> int:
     return array.__array_interface__["data"][0]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from flamingo_data.media.buffers import BufferPool, Deferred
 
-_NUMERIC_KINDS = "biufc"
+NUMERIC_KINDS = "biufc"
 
 
 def finish(batch: Any, pool: BufferPool) -> Any:
@@ -21,7 +21,7 @@ def finish(batch: Any, pool: BufferPool) -> Any:
     def visit(value: Any, keeps_arrays: bool) -> Any:
         kind = type(value)
         if kind is np.ndarray:
-            return value if keeps_arrays or value.dtype.kind not in _NUMERIC_KINDS else pool.copy_of(value)
+            return value if keeps_arrays or value.dtype.kind not in NUMERIC_KINDS else pool.copy_of(value)
         if kind is torch.Tensor and (array := as_array(value)) is not None:
             return pool.copy_of(array).view(value.dtype)
         if kind is list or kind is tuple:

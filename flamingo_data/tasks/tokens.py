@@ -33,6 +33,9 @@ class Example:
     #: In the order of their placeholders.
     images: list[Processed]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Example, (self.key, self.ids, self.labels, self.images)  # Cheaper than the default.
+
 
 @dataclass(frozen=True)
 class Shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from typing import Any
 
@@ -17,9 +18,8 @@ def measure(setting: Setting) -> Rows:
     folder = setting.scratch / "planning"
     models = write_set(folder / "models", [1000] * 5, 500_000)
     shards = [str(folder / f"{number:06d}.tar") for number in range(_SHARDS)]
-    if not (folder / f"{_SHARDS - 1:06d}.tar").exists():
-        for number in range(_SHARDS):
-            (folder / f"{number:06d}.tar").symlink_to(models[number % len(models)])
+    for number in range(len(os.listdir(folder)) - 1, _SHARDS):
+        os.symlink(f"models/{os.path.basename(models[number % len(models)])}", shards[number])
 
     def loader(sources: Any, world_size: int) -> Loader:
         keys = {"task": Keys(), "batch_size": 64, "batches_per_epoch": 10**6, "workers": 0, "on_change": "continue"}

@@ -13,7 +13,9 @@ from tests.support.shards import caption_shards, mmc4_shards, write_shards
 from tests.support.streams import take
 
 ROOT = Path(__file__).parents[2]
-CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if path.name != "prepare.yaml")
+# The others need a model, and have tests of their own.
+NOT_HERE = ("prepare.yaml", "qwen-vl.yaml", "smolvlm.yaml")
+CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if path.name not in NOT_HERE)
 
 
 @pytest.fixture(scope="module")

@@ -235,7 +235,7 @@ def test_a_tokenizers_template_takes_a_system_prompt_if_it_can():
         (lambda: ConversationTask(context(), template="tokenizer"), "no chat template"),
         (lambda: ConversationTask(context(), template="mistral", system="S"), "no system prompt"),
         (lambda: ConversationTask(context(), template={"begin": ""}), "Unknown key 'begin'"),
-        (lambda: ConversationTask(context(), template={"start": [1]}), "template.start must be text"),
+        (lambda: ConversationTask(context(), template={"start": [1.5]}), "template.start must be text"),
         (
             lambda: ConversationTask(context(tokenizer=chat_tokenizer(markers=["<image>"])), template="nvgpt"),
             "extra_id",
