@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import default_collate
 
 from flamingo_data.curation import Curation
-from flamingo_data.curation.fields import Field, as_member
+from flamingo_data.curation.fields import as_member
 from flamingo_data.descriptions import Row
 from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip, StoreError, TaskError
 from flamingo_data.limits import Limits
@@ -240,14 +240,12 @@ def run_task(
     task: Task,
     inputs: Sequence[TaskInput],
     *,
-    curation: Curation | None = None,
-    members: Mapping[str, Sequence[str]] | None = None,
+    curation: Curation,
     limits: Limits,
     training: bool,
     skip_errors: bool,
 ) -> list[Result]:
     """What `task.prepare` makes of each record that `curation` leaves."""
-    curation = curation or Curation(aliases={k: list(map(Field.parse, v)) for k, v in (members or {}).items()})
     curated = [each.record.problem or _curate(curation, each, limits, training) for each in inputs]
     examples = iter(task.prepare_all([sample for sample in curated if isinstance(sample, Sample)]))
     results = []

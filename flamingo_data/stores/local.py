@@ -109,12 +109,12 @@ def _look_at(path: str, reading: ReadContext) -> tuple[int, int, int]:
     try:
         try:
             file = _Descriptor(path)
+            status = os.fstat(file.number)
         except OSError as error:
             if error.errno not in _PASSING_ERRORS:
                 raise
             reading.retries += 1
-            _ReopeningFile(path, reading, ()).read(0, 1)  # Waits for the mount to come back.
-            file = _Descriptor(path)
+            status = _ReopeningFile(path, reading, ()).wait_for_status()
     except StoreError:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -122,7 +122,6 @@ def _look_at(path: str, reading: ReadContext) -> tuple[int, int, int]:
     except OSError as error:
         check_open_files(error, path)
         raise _cannot_open(path, error) from None
-    status = os.fstat(file.number)
     if not stat.S_ISREG(status.st_mode):
         raise ShardError("damaged", "it is not a regular file; read a stream with 'pipe:cat NAME'")
     return status.st_size, status.st_mtime_ns, status.st_ino
@@ -139,18 +138,24 @@ class _ReopeningFile(RetryingStream):
         super().__init__(path, reading)
         self._check_version(*version[:2])
 
+    def wait_for_status(self) -> os.stat_result:
+        self._next_piece(1)
+        return self._status
+
     def _skip_to(self, offset: int) -> None:
         self.position = offset
 
     def _try_piece(self, most: int) -> bytes:
         try:
             with open(self.location, "rb", buffering=0) as file:
-                piece, status = os.pread(file.fileno(), most, self.position), os.fstat(file.fileno())
-                self._check_version(status.st_size, status.st_mtime_ns)
+                piece, self._status = os.pread(file.fileno(), most, self.position), os.fstat(file.fileno())
+                self._check_version(self._status.st_size, self._status.st_mtime_ns)
                 return piece
         except StoreError:
             raise
         except FileNotFoundError:
+            if not self.facts.version:
+                raise
             raise changed_error(self.location) from None
         except OSError as error:
             check_open_files(error, self.label)

@@ -15,7 +15,9 @@ from flamingo_data import Loader, PackableTask, Sample, Skip, Task
 from flamingo_data.errors import ConfigError, StateError, TaskError
 from flamingo_data.stores.local import LocalFile
 from tests.support.clips import clip
-from tests.support.commands import put, run, run_json
+from tests.support.commands import put, read_samples, refusal, run, run_json
+from tests.support.encoders import save_umt5
+from tests.support.preparing import write_config
 from tests.support.shards import jpeg, write_shards, write_tar
 from tests.support.streams import take
 
@@ -290,3 +292,13 @@ def test_buckets_hold_curated_clips(tmp_path):
     task = {"type": "video", "buckets": {"small": {4: [1, 2]}}, "bucket_shapes": {"small": [[30, 50]]}}
     with Loader(task=task, sources={**source, "map": shout}, evaluate=True, workers=1) as loader:
         assert sorted(text for batch in loader for text in batch["text"]) == sorted(f"CLIP {n}" for n in range(6, 12))
+
+
+def test_prepare_encodes_what_is_left_and_refuses_to_mix_curations(shards, tmp_path):
+    umt5, source = save_umt5(tmp_path / "umt5"), {"shards": shards, **every_key(tmp_path)}
+    result = run_json("prepare", write_config(tmp_path, source, umt5))
+    assert (result["samples"], result["skipped"]) == (18, {"filter": 20, "excluded": 2})
+    texts = {int(key): json.loads(members["json"])["text"] for key, members in read_samples(tmp_path / "out").items()}
+    assert texts == {n: f"NEW {n}" for n in ALL[::2] if n not in (4, 8)}
+    every_key(tmp_path, excluded="4\n")
+    assert "exclude" in refusal("prepare", write_config(tmp_path, source, umt5))

@@ -15,7 +15,7 @@ from flamingo_data.limits import MB
 from flamingo_data.stores.cache import Cache, storage_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ObjectFacts, ReadContext
-from tests.stores.kinds import SHARDS, STORES, asks_for_bytes, with_stores
+from tests.stores.kinds import S3, SHARDS, STORES, asks_for_bytes, with_stores
 from tests.support import servers
 from tests.support.checksums import Checksums
 
@@ -65,6 +65,20 @@ def test_a_second_run_fetches_nothing(store, folder, cache):
     batches, _ = read_run(f"{store.root}/{SHARDS}", cache, storage_options=store.options, **shuffled)
     assert batches == read_run(f"{folder}/{SHARDS}", None, **shuffled)[0]
     assert not fetches(store.server)
+
+
+@with_stores("http", S3)
+def test_a_second_pass_in_another_order_of_blocks_fetches_nothing(store, cache):
+    options = {"evaluate": False, "epoch_mode": "pass", "shuffle": "blocks", "storage_options": store.options}
+    first, _ = read_run(f"{store.root}/{SHARDS}", cache, seed=1, **options)
+    assert any(request.start for request in fetches(store.server))
+    store.server.requests.clear()
+    second, stats = read_run(f"{store.root}/{SHARDS}", cache, seed=2, **options)
+    orders = [[example[:2] for batch in batches for example in batch] for batches in (first, second)]
+    assert orders[0] != orders[1]
+    assert len(set(orders[0]) & set(orders[1])) == 96
+    assert not fetches(store.server)
+    assert stats["bytes_fetched"] <= 4
 
 
 @with_stores(*STORES)
@@ -184,3 +198,17 @@ def test_a_full_disk_costs_only_speed(web, folder, cache, caplog):
 def test_a_wrong_setting_is_an_error(web, cache, change, message):
     with pytest.raises(ConfigError, match=message):
         read_run(f"{web.url}/{SHARDS}", {**cache, **change})
+
+
+def test_a_source_has_its_own_cache_or_the_loaders(web, cache, tmp_path):
+    own = {"dir": tmp_path / "own", "max_bytes": 4 * MB}
+    sources = [
+        {"shards": f"{web.url}/000.tar", "cache": own},
+        {"shards": f"{web.url}/001.tar", "storage_options": {"anon": True}},
+    ]
+    for _ in range(2):
+        web.requests.clear()
+        with Loader(sources=sources, task=Checksums(), batch_size=4, evaluate=True, workers=0, cache=cache) as loader:
+            assert len(list(loader)) == 12
+    assert not fetches(web)
+    assert all(400_000 < bytes_on_disk(each) < 700_000 for each in (own, cache))

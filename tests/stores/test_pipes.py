@@ -35,6 +35,11 @@ def script(folder, text):
     return "pipe:sh fetch"
 
 
+def local_batches():
+    """Pipes cannot be cut into blocks, so they keep the shard order."""
+    return read_epoch("{000..003}.tar", shuffle="shards")[0]
+
+
 def fault_of(stats):
     ((reason, (example,)),) = stats["shard_error_examples"].items()
     return reason, example["detail"]
@@ -45,7 +50,7 @@ def fault_of(stats):
 )
 def test_a_pipe_gives_the_batches_of_local_files(command):
     batches, stats = read_epoch(f"pipe:{command}")
-    assert batches == read_epoch("{000..003}.tar")[0]
+    assert batches == local_batches()
     assert (stats["retries"], stats["shard_errors"]) == (0, {})
 
 
@@ -53,7 +58,7 @@ def test_a_pipe_gives_the_batches_of_local_files(command):
 def test_a_pipe_that_dies_or_stalls_is_run_again_to_the_same_batches(tmp_path, ending):
     command = script(tmp_path, f'[ $RUN -ge 2 ] && exec cat "$1"; head -c $((RUN * 200000 + 99999)) "$1"; {ending}')
     shards, limits = f"{command} {{000..003}}.tar", {"stall_seconds": 0.5, "pipe_retries": 10}
-    expected = read_epoch("{000..003}.tar")[0]
+    expected = local_batches()
     batches, stats = read_epoch(shards, limits=limits)
     assert batches == expected
     assert stats["retries"] >= 8
@@ -61,7 +66,7 @@ def test_a_pipe_that_dies_or_stalls_is_run_again_to_the_same_batches(tmp_path, e
 
     for runs in tmp_path.glob("*.runs"):
         runs.unlink()
-    assert read_epoch(shards, state_after(17, "{000..003}.tar"), limits=limits)[0] == expected[17:]
+    assert read_epoch(shards, state_after(17, "pipe:cat {000..003}.tar"), limits=limits)[0] == expected[17:]
 
 
 @pytest.mark.parametrize("retries", [0, 3])
@@ -141,7 +146,7 @@ def test_a_commands_secrets_are_never_shown(caplog, command):
 
 def test_a_state_outlives_a_token():
     state = state_after(5, "pipe:TOKEN=old cat {000..003}.tar")
-    assert read_epoch("pipe:TOKEN=new cat ./{000..003}.tar", state)[0] == read_epoch("{000..003}.tar")[0][5:]
+    assert read_epoch("pipe:TOKEN=new cat ./{000..003}.tar", state)[0] == local_batches()[5:]
 
 
 ODD_NAMES = ["pipe:touch ran #.tar", "$(touch ran).tar", "a::pipe:touch ran #.tar", "{pipe:touch ran #,b}.tar"]

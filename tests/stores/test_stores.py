@@ -89,7 +89,8 @@ def test_progress_renews_the_retries(web, folder):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
-def test_a_server_that_ignores_range_gives_the_same_batches(serve, folder, expected, chunked):
+def test_a_server_that_ignores_range_gives_the_shard_order(serve, folder, chunked):
+    expected, _ = read_epoch(f"{folder}/{SHARDS}", shuffle="shards")
     server = serve(servers.files(folder, ranges=False, chunked=chunked))
     server.fail_in_turn(["cut", "abort", "cut", "cut", 503, "cut"])
     shards = f"{server.url}/{SHARDS}"
@@ -98,15 +99,16 @@ def test_a_server_that_ignores_range_gives_the_same_batches(serve, folder, expec
 
 
 @with_stores("gs")
-def test_an_object_store_that_ignores_range_gives_the_same_batches(store, expected):
+def test_an_object_store_that_ignores_range_gives_the_shard_order(store, folder):
     respond = store.server.respond
     store.server.respond = lambda request: respond(request._replace(headers={}))
-    assert store.read()[0] == expected
+    assert store.read()[0] == read_epoch(f"{folder}/{SHARDS}", shuffle="shards")[0]
 
 
 @pytest.mark.parametrize("kind", ["files", "gzip", "pipe", "gzip pipe"])
 @pytest.mark.parametrize("steps", [3, 14, 25])
-def test_resume_in_mid_epoch(folder, expected, kind, steps):
+def test_resume_in_mid_epoch(folder, kind, steps):
+    expected, _ = read_epoch(f"{folder}/{SHARDS}", shuffle="blocks" if kind == "files" else "shards")
     if "gzip" in kind:
         for shard in folder.iterdir():
             shard.write_bytes(gzip.compress(shard.read_bytes(), 1))
@@ -117,9 +119,9 @@ def test_resume_in_mid_epoch(folder, expected, kind, steps):
 @with_stores(*STORES)
 def test_resume_in_mid_epoch_from_a_store_even_after_a_move(store, folder, expected):
     state = state_after(14, f"{store.root}/{SHARDS}", storage_options=store.options)
-    assert state == state_after(14, f"{folder}/{SHARDS}")
+    assert read_epoch(f"{folder}/{SHARDS}", state)[0] == expected[14:]
     store.server.fail_in_turn(["cut", 503, "abort"], asks_for_bytes)
-    assert store.read(state=state)[0] == expected[14:]
+    assert store.read(state=state_after(14, f"{folder}/{SHARDS}"))[0] == expected[14:]
 
 
 @with_stores(*STORES)
@@ -206,12 +208,12 @@ def test_a_file_that_shrinks_while_it_is_read_is_an_error(folder):
             list(batches)
 
 
-@pytest.mark.parametrize("call", ["open", "pread"])
+@pytest.mark.parametrize("call", ["open", "pread", "fstat"])
 def test_a_mount_that_fails_for_a_moment_changes_no_batch(folder, expected, monkeypatch, call):
     real, turns = getattr(os, call), iter(range(10**6))
 
     def stale_at_times(*arguments):
-        if next(turns) in (0, 30, 31, 32):
+        if next(turns) in (0, 1, 2, 30, 31, 32):
             raise OSError(errno.ESTALE, "Stale file handle")
         return real(*arguments)
 
@@ -296,10 +298,11 @@ def test_a_fault_that_does_not_pass_is_an_error(web, fault, message):
 
 
 def test_iterating_again_after_an_outage_loses_nothing(web, expected):
-    def second_pass_fails(request):
-        return 503 if sum(earlier.path == request.path for earlier in web.requests) > 1 else None
-
-    web.fault, batches, shards = second_pass_fails, [], f"{web.url}/{SHARDS}"
+    shards, batches = f"{web.url}/{SHARDS}", []
+    read_epoch(shards, batches_per_epoch=18)
+    most = len(web.requests)
+    web.requests.clear()
+    web.fault = lambda request: 503 if len(web.requests) > most else None
     with checksum_loader(shards, limits=HASTY, workers=1, start_method="fork") as loader:
         with pytest.raises(StoreError, match="HTTP 503"):
             batches.extend(loader)
