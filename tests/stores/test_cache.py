@@ -78,7 +78,7 @@ def test_a_second_pass_in_another_order_of_blocks_fetches_nothing(store, cache):
     assert orders[0] != orders[1]
     assert len(set(orders[0]) & set(orders[1])) == 96
     assert not fetches(store.server)
-    assert stats["bytes_fetched"] <= 4
+    assert stats["bytes_fetched"] <= len(store.server.requests)
 
 
 @with_stores(*STORES)
