@@ -51,7 +51,7 @@ def test_it_packs_alone_and_with_captions(tmp_path, tokenizer, captions, with_ca
     lines = (json.dumps({"id": f"text{number}", "text": " dog" * (3 + 9 * number)}) for number in range(12))
     sources = [{"shards": put(tmp_path / "a.jsonl", "\n".join(lines)), "task": {"type": "text", "max_tokens": 48}}]
     sources += [{"shards": captions, "task": "caption"}] * with_captions
-    sizes = {"batch_size": 4, "batches_per_epoch": 4, "lanes": 1, "workers": 0, "image_processor": {"size": 16}}
+    sizes = {"batch_size": 4, "batches_per_epoch": 16, "lanes": 1, "workers": 0, "image_processor": {"size": 16}}
     kinds, markers = set(), tokenizer.convert_tokens_to_ids("<image>")
     with Loader(sources=sources, tokenizer=tokenizer, packing={"split_documents": True}, **sizes) as loader:
         for batch in loader:
