@@ -109,8 +109,8 @@ def _ours(setting: Setting, shards: list[str], batch_size: int) -> Generator[Any
 
 def _theirs(setting: Setting, shards: list[str], batch_size: int) -> Generator[Any, None, None]:
     """The same work: the image processor for each image, and the tokenizer for each batch."""
-    import datasets
     import torch
+    from datasets.packaged_modules.parquet.parquet import Parquet
     from PIL import Image
 
     tokenizer, transform = load_tokenizer(setting.tokenizer), processor()
@@ -126,7 +126,7 @@ def _theirs(setting: Setting, shards: list[str], batch_size: int) -> Generator[A
         return torch.stack(images), tokenizer(texts, max_length=32, padding=True, truncation=True, return_tensors="pt")
 
     # By its class, since `load_dataset` reports each use over the network.
-    builder = datasets.packaged_modules.parquet.parquet.Parquet(data_files=shards, cache_dir=str(setting.scratch))
+    builder = Parquet(data_files=shards, cache_dir=str(setting.scratch))
     rows = builder.as_streaming_dataset("train").decode(False).shuffle(seed=0).repeat(None)
     for images, _ in torch.utils.data.DataLoader(rows, batch_size, num_workers=setting.workers, collate_fn=collate):
         yield images
