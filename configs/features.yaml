@@ -1,4 +1,4 @@
-# Trains from what configs/prepare.yaml wrote. docs/features.md describes the batches.
+# Trains from what configs/prepare.yaml wrote. docs/reference/features.md describes the batches.
 task:
   type: features
   buckets: 16  # batches of one shape; or by bucket, as {240p: {1: 64, 17: 16}, 480p: {1: 16, 17: 4}}

@@ -1,4 +1,4 @@
-# Captions and documents in one stream, packed into full rows. docs/configs.md explains mixing and packing.
+# Captions and documents in one stream, packed into full rows. docs/guides/mixing.md explains mixing and packing.
 tokenizer:
   name: openai-community/gpt2
   special_tokens: ["<|endofchunk|>", "<image>"]

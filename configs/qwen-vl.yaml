@@ -1,4 +1,4 @@
-# Packed chats about images and videos for Qwen2-VL, Qwen2.5-VL or Qwen3-VL. docs/processors.md explains every option.
+# Packed chats about images and videos for Qwen2-VL, Qwen2.5-VL or Qwen3-VL. docs/guides/processors.md explains every option.
 task:
   type: conversation
   video:

@@ -1,4 +1,4 @@
-# Packed chats for SmolVLM, from Parquet such as the_cauldron's. docs/processors.md explains every option.
+# Packed chats for SmolVLM, from Parquet such as the_cauldron's. docs/guides/processors.md explains every option.
 task: conversation
 processor:
   name: HuggingFaceTB/SmolVLM-256M-Instruct

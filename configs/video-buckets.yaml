@@ -1,4 +1,4 @@
-# Clips and images of many sizes, read in place from a manifest. docs/video.md explains every option.
+# Clips and images of many sizes, read in place from a manifest. docs/reference/video.md explains every option.
 task:
   type: video
   buckets:  # resolution: {frames: [probability, batch size]}

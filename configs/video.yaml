@@ -1,4 +1,4 @@
-# Text-to-video at one size, from shards of KEY.mp4 and KEY.txt. docs/video.md explains every option.
+# Text-to-video at one size, from shards of KEY.mp4 and KEY.txt. docs/reference/video.md explains every option.
 task:
   type: video
   num_frames: 16

@@ -30,7 +30,7 @@ from flamingo_data.stream.stats import Statistics, logger
 
 
 class Loader:
-    """Iterating gives one epoch of batches. docs/configs.md describes every keyword."""
+    """Iterating gives one epoch of batches. docs/reference/config.md describes every keyword."""
 
     def __init__(
         self,

@@ -70,7 +70,7 @@ def test_reading_shards_needs_no_torch():
 
 
 def test_every_public_name_imports_and_is_in_the_manual():
-    manual = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parent.parent / "docs/reference/api.md").read_text(encoding="utf-8")
     for name in flamingo_data.__all__:
         assert getattr(flamingo_data, name).__name__ == name
         assert f"`{name}" in manual

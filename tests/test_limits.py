@@ -246,6 +246,6 @@ def test_a_wrong_limit_is_an_error(limits, message):
 
 
 def test_the_manual_states_every_default(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/bad-data.md").read_text()
+    page = (pytestconfig.rootpath / "docs/reference/bad-data.md").read_text()
     for name, default in vars(Limits()).items():
         assert f"| `{name}` | {f'{default // MB:,} MiB' if name.endswith('_bytes') else f'{default:,}'} |" in page

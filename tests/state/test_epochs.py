@@ -1,4 +1,4 @@
-"""One test for each row of the table in docs/resume.md."""
+"""One test for each row of the table in docs/reference/states.md."""
 
 import warnings
 

@@ -31,7 +31,7 @@ def make_features_task(
     max_magnitude: Optional[Positive] = 1000.0,
     allow_pickle: Flag = False,
 ) -> Task:
-    """docs/features.md explains the options."""
+    """docs/reference/features.md explains the options."""
     stored.safetensors()
     converted = None if dtype is None else float_dtype("dtype", dtype)
     task = FeaturesTask(scale_latents, sample_latents, cfg, max_length, converted, max_magnitude, allow_pickle)

@@ -46,7 +46,7 @@ def make_video_task(
     cfg: Probability = 0.1,
     max_tokens: Union[Count, list[Optional[Count]], None] = None,
 ) -> Task:
-    """docs/video.md explains the options. Those that default to None are refused where they would have no effect."""
+    """See docs/reference/video.md. Options that default to None are refused where they would have no effect."""
     load_av()
     clean_text("", cleaning)  # A missing extra should show now, not in a worker.
     if cleaning != "canonicalize":
