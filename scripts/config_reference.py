@@ -45,7 +45,7 @@ PAGES = {
     "equal_steps": "../guides/passes.md#filler",
     "evaluate": "../guides/passes.md#evaluation",
     "fast_decode": "../performance.md",
-    "filter": "../guides/curation.md",
+    "filter": "curation.md",
     "group": "../guides/frameworks/distributed.md",
     "image_processor": "tasks.md#image-processors",
     "lanes": "order.md#lanes",
