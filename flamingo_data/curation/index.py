@@ -12,7 +12,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
-from math import isqrt
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,8 @@ from flamingo_data.errors import StoreError
 _HALVES = struct.Struct("=QQ").unpack
 # Entries are sorted in this many parts, by their first bits, so that making an index takes little memory.
 _PART_BITS = 6
+# Entries on either side of a corrected guess, which is off by about ten among 100 million.
+_REACH = 64
 
 
 class RepeatedKeyError(Exception):
@@ -56,9 +57,13 @@ class Index:
     def _find(self, key: bytes) -> bytes | None:
         high, low = _HALVES(xxh3_128_digest(key))
         words, highs = self._entries
-        # Hashes are spread evenly, so the place is known to within a few standard deviations: a few pages to touch.
-        count, guess, reach = len(highs), high * len(highs) >> 64, 2 * isqrt(len(highs))
-        first, last = max(0, guess - reach), min(count, guess + reach)
+        if not (count := len(highs)):
+            return None
+        # Hashes are spread evenly, so each one read tells how far off a guess is: about two pages to touch.
+        guess = high * count >> 64
+        for _ in range(2):
+            guess = min(max(0, guess + ((high - highs[guess]) * count >> 64)), count - 1)
+        first, last = max(0, guess - _REACH), min(count, guess + _REACH)
         if (place := bisect_left(highs, high, first, last)) in (first, last):
             place = bisect_left(highs, high)
         while place < count and highs[place] == high:
