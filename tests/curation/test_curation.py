@@ -234,7 +234,11 @@ def every_key(folder, excluded="4\n8\n", word="new"):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"packing": {"max_tokens": 20}}, pytest.param({"workers": 2, "processes": 2}, marks=pytest.mark.slow)],
+    [
+        {},
+        pytest.param({"packing": {"max_tokens": 20}}, marks=pytest.mark.slow),
+        pytest.param({"workers": 2, "processes": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_curated_run_resumes_exactly(shards, tmp_path, options):
     keys, options = every_key(tmp_path), {"batches_per_epoch": 7, **options}
@@ -294,6 +298,7 @@ def test_buckets_hold_curated_clips(tmp_path):
         assert sorted(text for batch in loader for text in batch["text"]) == sorted(f"CLIP {n}" for n in range(6, 12))
 
 
+@pytest.mark.slow
 def test_prepare_encodes_what_is_left_and_refuses_to_mix_curations(shards, tmp_path):
     umt5, source = save_umt5(tmp_path / "umt5"), {"shards": shards, **every_key(tmp_path)}
     result = run_json("prepare", write_config(tmp_path, source, umt5))

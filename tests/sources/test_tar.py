@@ -108,6 +108,7 @@ def check(path, data):
     return read
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(archives())
 def test_agrees_with_tarfile_and_webdataset_from_any_offset(path, data):

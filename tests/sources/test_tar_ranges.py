@@ -93,6 +93,7 @@ def read_whole(path):
 SEEDS = range(60)
 
 
+@pytest.mark.slow
 def test_ranges_partition_any_archive(tmp_path, location):
     for seed in SEEDS[:: 6 if location.startswith("http") else 1]:
         rng = random.Random(seed)

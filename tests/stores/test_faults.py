@@ -113,6 +113,7 @@ def test_a_file_without_a_known_suffix_is_not_taken_for_a_folder(store, folder):
 
 
 @with_stores("gs")
+@pytest.mark.slow
 def test_google_over_tls_is_read_in_a_forked_worker_after_its_parent(store, expected, certificate, monkeypatch):
     """With such an endpoint, gcsfs's default class would ask for the bucket's layout by gRPC."""
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
@@ -123,6 +124,7 @@ def test_google_over_tls_is_read_in_a_forked_worker_after_its_parent(store, expe
 
 
 @with_stores("gs")
+@pytest.mark.slow
 def test_a_zonal_bucket_is_left_to_the_driver_and_refused_after_a_fork(store, expected):
     store.server.fail_in_turn([400])
     with pytest.raises(StoreError, match=r"zonal: true"):

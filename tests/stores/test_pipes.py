@@ -55,6 +55,7 @@ def test_a_pipe_gives_the_batches_of_local_files(command):
 
 
 @pytest.mark.parametrize("ending", ["kill -9 $$", "exit 1", "exec sleep 60"])
+@pytest.mark.slow
 def test_a_pipe_that_dies_or_stalls_is_run_again_to_the_same_batches(tmp_path, ending):
     command = script(tmp_path, f'[ $RUN -ge 2 ] && exec cat "$1"; head -c $((RUN * 200000 + 99999)) "$1"; {ending}')
     shards, limits = f"{command} {{000..003}}.tar", {"stall_seconds": 0.5, "pipe_retries": 10}

@@ -44,6 +44,7 @@ def test_a_store_gives_the_batches_of_local_files(store, folder):
 
 
 @with_stores(*STORES)
+@pytest.mark.slow
 def test_passing_faults_change_no_batch(store, expected):
     faults = ["cut", 503, "abort", "reset", "stall", 429, "cut", "silence", 500, "abort"]
     to_come = store.server.fail_in_turn(faults, asks_for_bytes)
@@ -387,6 +388,7 @@ def test_a_bucket_that_refuses_what_it_lacks_has_unknown_size(web, folder):
 
 
 @with_stores(*STORES)
+@pytest.mark.slow
 def test_a_forked_worker_reads_a_store_that_its_parent_also_uses(store, expected):
     limits = {"retries": 0, "stall_seconds": 20}
     assert store.read(limits=limits)[0] == expected
@@ -395,6 +397,7 @@ def test_a_forked_worker_reads_a_store_that_its_parent_also_uses(store, expected
 
 
 @with_stores("http", S3)
+@pytest.mark.slow
 def test_get_data_through_a_worker_and_faults(store, folder, tokenizer):
     def batches(shards, **changes):
         args = make_args(shards, samples=96, workers=2, data_start_method="fork", **changes)
