@@ -101,7 +101,7 @@ def _write(data: DataSet, folder: Path) -> None:
 def _ours(setting: Setting, shards: list[str], batch_size: int) -> Generator[Any, None, None]:
     from flamingo_data import Loader
 
-    sizes = {"batch_size": batch_size, "batches_per_epoch": 10**6, "workers": setting.workers}
+    sizes: dict[str, Any] = {"batch_size": batch_size, "batches_per_epoch": 10**6, "workers": setting.workers}
     parts = {"tokenizer": load_tokenizer(setting.tokenizer), "image_processor": processor()}
     with Loader(task="caption", sources=shards, **parts, **sizes) as loader:
         yield from (batch["images"] for batch in loader)

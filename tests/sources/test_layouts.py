@@ -27,6 +27,16 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def unbroken(folder):
+    """Each layout's batches."""
+    batches = {}
+    for name in LAYOUTS:
+        with trainer(name, folder, None) as loader:
+            batches[name] = list(map(summary, loader))
+    return batches
+
+
 @pytest.fixture(params=["file", "http", pytest.param("s3", marks=pytest.mark.servers)])
 def store(request, folder):
     """The root of the layouts, and its storage options."""
@@ -55,20 +65,21 @@ def test_each_sample_arrives_with_its_own_text_and_images(folder, tokenizer, nam
     assert sorted(numbers) == list(range(SAMPLES))
 
 
-def test_a_killed_run_resumes_with_the_batches_of_an_unbroken_one(folder, store, tmp_path):
+@pytest.mark.timeout(400)
+def test_a_killed_run_resumes_with_the_batches_of_an_unbroken_one(unbroken, store, tmp_path):
     root, options = store
     command = [sys.executable, "-m", "tests.support.layouts", root, json.dumps(options), tmp_path / "saved.json"]
     assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == -signal.SIGKILL
     for name, (before, state) in json.loads((tmp_path / "saved.json").read_text()).items():
-        with trainer(name, folder, None) as unbroken, trainer(name, root, options) as resumed:
+        with trainer(name, root, options) as resumed:
             resumed.load_state_dict(state)
-            assert before + list(map(summary, resumed)) == list(map(summary, unbroken)), name
+            assert before + list(map(summary, resumed)) == unbroken[name], name
 
 
 @pytest.mark.parametrize("name", ["cauldron", "llama_factory_lines", "text_zstd"])
-def test_worker_processes_change_nothing(folder, name):
-    with trainer(name, folder, None) as plain, trainer(name, folder, None, workers=2, processes=2) as spread:
-        assert list(map(summary, spread)) == list(map(summary, plain))
+def test_worker_processes_change_nothing(folder, unbroken, name):
+    with trainer(name, folder, None, workers=2, processes=2) as spread:
+        assert list(map(summary, spread)) == unbroken[name]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -141,7 +141,7 @@ def layout_config(name, root, **keys):
 
 
 def trainer(name, root, storage_options, **keys):
-    keys = layout_config(name, root, batches_per_epoch=8, storage_options=storage_options, **keys)
+    keys = layout_config(name, root, batches_per_epoch=6, lanes=2, storage_options=storage_options, **keys)
     return Loader(tokenizer=make_tokenizer(), **keys)
 
 
