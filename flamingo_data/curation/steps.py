@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple, Protocol
+from typing import Any, Callable, Protocol
 
 import orjson
 
@@ -29,7 +29,8 @@ class Step(Protocol):
         """Raise a `Skip`, or change `sample.members`, or neither."""
 
 
-class Lookup(NamedTuple):
+@dataclass(frozen=True)
+class Lookup:
     """A list or a table, and the field of a sample that is looked for in it."""
 
     index: Index
