@@ -33,6 +33,8 @@ from flamingo_data.stream.spec import LoaderSpec
 #: Each worker thread has one job running and one waiting, so that it never waits for the coordinator.
 CHANNELS_PER_WORKER = 2
 _SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER = 0.5
+# Windows of records live long, and at the default of 700 the collector walks them again and again.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 Role = Callable[[Assignment, Sequence[Channel]], None]
 
@@ -109,6 +111,7 @@ def _settle_in(handled_signals: list[int]) -> None:
     for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, *handled_signals):
         signal.signal(number, signal.SIG_DFL if number == signal.SIGCHLD else signal.SIG_IGN)
     gc.freeze()  # A collection would touch, and so copy, every page inherited from the trainer.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     torch.set_num_threads(1)
     threading.Thread(target=_keep_watch, args=(os.getppid(), Heap()), daemon=True).start()
 
