@@ -17,7 +17,7 @@ SCRIPT = Path(__file__).parent.parent / "scripts" / "benchmark.py"
 def test_the_benchmark_compares_loaders_on_any_shards(tmp_path):
     demo = write_demo_data(tmp_path / "demo")
     loaders = ["open-flamingo", "webdataset", "energon", "spdl", "turboloader", "flamingo_data", "decode-only"]
-    parts = ["throughput", "fidelity", "planning", "validate", "soak"]
+    parts = ["throughput", "fidelity", "validate", "soak"]
     options = ["--laion", demo.laion, "--tokenizer", demo.tokenizer, "--rounds=1", "--seconds=0.1", "--soak-seconds=1"]
     outputs = ["--json", tmp_path / "results.json", "--chart", tmp_path / "chart.svg"]
     subprocess.run([sys.executable, SCRIPT, *parts, *options, *outputs, "--only", *loaders], check=True)

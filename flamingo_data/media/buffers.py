@@ -6,7 +6,6 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Callable
 
 import numpy as np
@@ -16,8 +15,13 @@ from numpy.typing import NDArray
 _SMALLEST_POOLED_BYTES = 1 << 20
 _MOST_IDLE_BLOCKS = 4
 
+
+def _private_bytes(size: int) -> NDArray[np.uint8]:
+    return np.empty(size, np.uint8)
+
+
 #: Gives the bytes for finished images. A worker process puts memory here that the trainer can read as it is.
-allocate: Callable[[int], NDArray[np.uint8]] = partial(np.empty, dtype=np.uint8)
+allocate: Callable[[int], NDArray[np.uint8]] = _private_bytes
 
 
 class BufferPool:

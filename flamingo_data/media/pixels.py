@@ -87,7 +87,7 @@ def _in_torch(pixels: Pixels, view: View) -> Pixels:
         image = torch.from_numpy(_lanczos(_lanczos(pixels.swapaxes(0, 1), width).swapaxes(0, 1), height))
         image = image.permute(2, 0, 1)
     else:
-        image = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+        image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         image = torch.nn.functional.interpolate(image, view.size, mode=view.filter, antialias=True)[0]
     image = image[(slice(None), *view.crop.slices)]
     return (image.flip(-1) if view.flip else image).contiguous().numpy()

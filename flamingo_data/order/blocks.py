@@ -106,8 +106,10 @@ def choose_grid(extent: Extent, lanes: int, allowance: Allowance, resampled: boo
         runs = _runs(_apportioned([extent.lengths[shard] for shard in range(extent.shards)], per_lane * lanes))
     else:
         runs = [[extent.shards, max(1, round(per_lane * lanes / extent.shards))]]
-    # Twice the usual block, so that few are split, and one from a much larger shard is still held in pieces.
-    held = min(max(samples, lane_samples / per_lane), room / slots)
+    # A window is twice the usual block, so that few are split, and one from a much larger shard is held in pieces.
+    # Where the grain makes every block larger than that, all windows are full, and have to fit as they are.
+    usual = max(samples, lane_samples / per_lane)
+    held = room / slots / 2 if usual > 2 * room / slots else min(usual, room / slots)
     return BlockGrid(runs, slots, math.ceil(2 * room / slots), math.ceil(2 * held * extent.sample_bytes), resampled)
 
 

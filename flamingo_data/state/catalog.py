@@ -32,8 +32,11 @@ def new_numbers(catalog: Sequence[Any], paths: Sequence[str]) -> list[int]:
     """For each shard of the catalog, its place in `paths`, or `REMOVED`. The data may have moved as well."""
     folder, names = catalog[0], list[str]()
     for entry in catalog[1:]:
-        head, first, count, tail = [entry, "", 0, ""] if isinstance(entry, str) else entry
-        names += [f"{head}{int(first) + step:0{len(first)}}{tail}" for step in range(count)] or [head]
+        if isinstance(entry, str):
+            names.append(entry)
+        else:
+            head, first, count, tail = entry
+            names += [f"{head}{int(first) + step:0{len(first)}}{tail}" for step in range(count)]
     numbers = _matched([f"{folder}/{name}" for name in names], paths)
     return numbers if max(numbers) != REMOVED else _matched(names, paths)
 

@@ -78,7 +78,8 @@ class Preparer:
 
     def fetch(self, address: SampleAddress) -> Callable[[], Item]:
         """Start to prepare one sample again, out of turn."""
-        _, visit, offset, shard, _ = address
+        _, visit, offset, shard, piece = address
+        origin = Provenance(self._source, visit, offset, shard, piece, key="")
         shards = self._spec.sources[self._source].shards
 
         def read() -> Callable[[], Item]:
@@ -86,10 +87,10 @@ class Preparer:
                 with closing(shards.read(shard, offset, ReadContext(self._spec.limits))) as records:
                     record = next(records)
             except ShardError as error:
-                lost = Item(BadSample("lost_with_shard", str(error)), (Provenance(*address, ""),))
+                lost = Item(BadSample("lost_with_shard", str(error)), (origin,))
                 return lambda: lost
             wait = self._workers.submit(_prepare, self._source, [(record, shard, self._order.random_key(visit, shard))])
-            return lambda: Item(wait()[0][0], (Provenance(*address, record.key),))
+            return lambda: Item(wait()[0][0], (origin._replace(key=record.key),))
 
         wait_for_record = self._workers.read(read)
         return lambda: wait_for_record()()
@@ -131,7 +132,7 @@ class Preparer:
             steps: deque[_Step] = deque()
             inputs = []
             while len(steps) < self._job_size and (may_wait or reader.is_ready()) and (step := reader.take()):
-                if type(step) is SliceEnd:
+                if isinstance(step, SliceEnd):
                     steps.append((step, False, reader.cursor(), step.traffic))
                 else:
                     record, part, random_key, traffic = step

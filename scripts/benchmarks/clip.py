@@ -41,7 +41,7 @@ def _compare(setting: Setting, data: DataSet) -> dict[str, Any]:
 
 
 def _ours(setting: Setting, data: DataSet, transform: Any, tokenizer: Any) -> Generator[Any, None, None]:
-    sizes = {"batch_size": data.batch_size, "batches_per_epoch": 10**6, "workers": setting.workers}
+    sizes: dict[str, Any] = {"batch_size": data.batch_size, "batches_per_epoch": 10**6, "workers": setting.workers}
     parts = {"tokenizer": tokenizer, "image_processor": transform}
     with Loader(task="clip", sources=data.shards, resampled=True, **parts, **sizes) as loader:
         yield from (batch["images"] for batch in loader)
@@ -57,7 +57,12 @@ def _theirs(setting: Setting, data: DataSet, transform: Any, tokenizer: Any) -> 
     module.tar_file_expander = lambda *streams, **options: filter(None, tar_file_expander(*streams, **options))
     # It reads twice as much while its shuffle buffer grows, so we start that full.
     module._SAMPLE_SHUFFLE_INITIAL = module._SAMPLE_SHUFFLE_SIZE
-    sizes = {"batch_size": data.batch_size, "workers": setting.workers, "train_num_samples": 10**9, "world_size": 1}
+    sizes: dict[str, Any] = {
+        "batch_size": data.batch_size,
+        "workers": setting.workers,
+        "train_num_samples": 10**9,
+        "world_size": 1,
+    }
     source = {"train_data": "::".join(data.shards), "dataset_resampled": True}
     args = SimpleNamespace(**{**vars(parse_args([])), **sizes, **source})
     dataset = module.get_wds_dataset(args, transform, is_train=True, tokenizer=tokenizer, model_traits=CLIP_TRAITS)

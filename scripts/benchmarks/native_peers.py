@@ -48,7 +48,7 @@ def spdl(setting: Setting, data: DataSet) -> Iterator[Any]:
     buffers = itertools.cycle([torch.empty(data.batch_size, 3, SIDE, SIDE) for _ in range(in_flight)])
 
     def make_batch(job: tuple[torch.Tensor, list[tuple[_Member, _Member]]]) -> Any:
-        (out, chosen), texts = job, []
+        (out, chosen), texts = job, list[str]()
         for image, caption in chosen:
             try:
                 pixels, text = transform(os.pread(*image)), os.pread(*caption).decode().strip()

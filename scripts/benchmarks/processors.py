@@ -38,10 +38,11 @@ def measure(setting: Setting) -> Rows:
             keys = {"batch_size": batch_size, "batches_per_epoch": sys.maxsize, "workers": setting.workers}
             task = {"type": "conversation", "caption_prompts": PROMPT}
             collate = partial(_collate, processor)
-            theirs = DataLoader(pairs * 1000, batch_size, num_workers=setting.workers, collate_fn=collate)
+            dataset: Any = pairs * 1000
+            theirs = DataLoader(dataset, batch_size, num_workers=setting.workers, collate_fn=collate)
             rates = []
             for _ in range(setting.rounds):
-                with Loader(sources=data.shards, task=task, processor=processor, **keys) as ours:
+                with Loader.from_config(keys, sources=data.shards, task=task, processor=processor) as ours:
                     rate = _rate(ours, setting.seconds)
                 rates.append((rate, _rate(theirs, setting.seconds)))
             fused, called = (batch_size * statistics.median(each) for each in zip(*rates))

@@ -118,7 +118,9 @@ class Adapter:
         """The first field in which the loader's batch is not the processor's."""
         pictures = [Picture(partial(_as_file, image), Limits()) for image in probe.images]
         try:
-            drafts = self.writer.drafts(Transcript(probe.text), pictures, Budget(*[sys.maxsize] * 3), [].append)
+            drafts = self.writer.drafts(
+                Transcript(probe.text), pictures, Budget(*[sys.maxsize] * 3), list[str]().append
+            )
             example = next(drafts).finish()
             ours = finish(self.collator.padded([example]), BufferPool())
         except Exception as error:  # Processors are many, and their settings more.

@@ -67,7 +67,7 @@ class Cards:
         def figure(number: int, label: str) -> Html:
             image = images[number]
             if image is not None and is_picture(image):
-                shown = picture(image, transform and self._levels(transform))
+                shown = picture(image, self._levels(transform) if transform else None)
             else:
                 shown = tag("code.shape", "as the processor made it" if image is None else tuple(image.shape))
             return tag("figure", shown, tag("figcaption", label))
