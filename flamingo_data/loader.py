@@ -24,6 +24,7 @@ from flamingo_data.runtime.supply import Supply
 from flamingo_data.state.epochs import Epochs
 from flamingo_data.state.folder import StateDir
 from flamingo_data.state.positions import Position
+from flamingo_data.stream.bottleneck import Bottleneck
 from flamingo_data.stream.pipeline import Assignment, Delivery, Samples
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stats import Statistics, logger
@@ -86,6 +87,7 @@ class Loader:
         self._epochs.set(epoch)
         world_size = self._layout.world_size
         self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
+        self._bottleneck = Bottleneck()
         self._has_warned, self._samples, self._real_rows = False, Samples(), 0
         #: The tokenizer that was given, or the one that the config names.
         self.tokenizer = self._context.tokenizer
@@ -245,7 +247,9 @@ class Loader:
         while self._keeper.planner.readings:
             delivery.tally.traffic(self._keeper.planner.readings.pop())
         delivery.tally.filler_rows += sum(self.filler) if self._spec.fills else 0
-        self._statistics.record(delivery.tally, int(delivery.batch is not None), time.perf_counter() - began)
+        now = time.perf_counter()
+        self._statistics.record(delivery.tally, int(delivery.batch is not None), now - began)
+        self._bottleneck.record(now, now - began, delivery.tally.seconds)
         return delivery.batch, self._epochs.progress.finished
 
     def _advance(self, spec: LoaderSpec) -> Delivery:

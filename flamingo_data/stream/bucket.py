@@ -66,7 +66,7 @@ class Bucketer:
             self._last = group._replace(jobs=[])
             self.tally.add(tally)
             for job in jobs:
-                self._keep(self._finished, job(), bucket)
+                self._keep(self._finished, self.tally.timed("prepare", job), bucket)
             batch = self._finished.pop_full(bucket)
         if not batch:
             self.tally.add(self._examples.tally.drain())

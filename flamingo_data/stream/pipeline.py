@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any, Callable, NamedTuple
 
@@ -154,7 +154,7 @@ class _Pipeline:
         if not rows:
             return Delivery(None, position, tally, [], 0)
         self._last_row = rows[-1] if self._spec.fills else None
-        batch, samples = self._batch(rows, self._last_row)
+        batch, samples = tally.timed("collate", partial(self._batch, rows, self._last_row))
         return Delivery(batch, position, tally, samples, len(rows))
 
     def _batch(self, rows: list[Item], filler: Item | None) -> tuple[Any, Samples]:

@@ -123,7 +123,7 @@ class Preparer:
             return False
         self._steps, wait = self._jobs.popleft()
         self._submit(may_wait=False)
-        self._results = deque(wait())
+        self._results = deque(self.tally.timed("prepare", wait))
         return True
 
     def _submit(self, may_wait: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Optional
 
 from flamingo_data.errors import ShardError
@@ -55,7 +56,7 @@ class Reader:
         if not self._open:
             return None
         slot, numbers = self._open[0], self._numbers
-        window = slot.window or self._load(slot, wait=True)
+        window = slot.window or self.tally.timed("read", partial(self._load, slot, wait=True))
         assert window
         records, part, traffic, slot.traffic = window.records, slot.scan.part, slot.traffic, None
         if not records:

@@ -6,10 +6,12 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from flamingo_data.errors import BadSample, ShardError, Skip
 from flamingo_data.stores.streams import ReadContext
+
+T = TypeVar("T")
 
 logger = logging.getLogger("flamingo_data")
 
@@ -36,6 +38,8 @@ class Tally:
         self.incidents: dict[str, list[Incident]] = {}
         self.shard_errors: dict[str, tuple[str, str]] = {}
         self.bytes_read = self.bytes_fetched = self.requests = self.retries = self.filler_rows = 0
+        #: What the stages have waited for, or spent, by kind of work.
+        self.seconds: dict[str, float] = {}
 
     def skip(self, skip: Skip, shard: str, key: str) -> None:
         self.skipped[skip.reason] += 1
@@ -45,6 +49,12 @@ class Tally:
 
     def shard_error(self, error: ShardError) -> None:
         self.shard_errors[error.shard] = error.reason, error.detail
+
+    def timed(self, kind: str, work: Callable[[], T]) -> T:
+        began = time.perf_counter()
+        result = work()
+        self.seconds[kind] = self.seconds.get(kind, 0) + time.perf_counter() - began
+        return result
 
     def traffic(self, reading: ReadContext) -> None:
         self.bytes_fetched += reading.bytes_fetched
@@ -64,6 +74,8 @@ class Tally:
         self.bytes_fetched += other.bytes_fetched
         self.requests += other.requests
         self.retries += other.retries
+        for kind, seconds in other.seconds.items():
+            self.seconds[kind] = self.seconds.get(kind, 0) + seconds
         self.filler_rows += other.filler_rows
 
     def drain(self) -> Tally:

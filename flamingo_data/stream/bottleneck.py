@@ -1,0 +1,38 @@
+"""Says once which stage the trainer waits for, if it waits much."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+from flamingo_data.stream.stats import logger
+
+_MOST_WAITING = 0.1
+_FEWEST_SECONDS, _FEWEST_BATCHES = 60, 20
+_ADVICE = {
+    "read": "reading shards. Set cache, raise window_bytes, or move the data nearer",
+    "prepare": "the task. Raise workers, or processes if the task is mostly Python; for large JPEGs set fast_decode",
+    "collate": "the task's collate, which runs on one thread. Move its work into prepare",
+    "finish": "normalising in the trainer's process. Set uint8_images",
+}
+
+
+class Bottleneck:
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._batches, self._waited, self._has_spoken = 0, 0.0, False
+        self._by_stage: Counter[str] = Counter()
+
+    def record(self, now: float, waited: float, stage_seconds: Mapping[str, float]) -> None:
+        """The first batch is left out: it waits for everything to start."""
+        if self._began is None or self._has_spoken:
+            self._began = now
+            return
+        self._batches, self._waited = self._batches + 1, self._waited + waited
+        self._by_stage.update(stage_seconds)
+        elapsed = now - self._began
+        if elapsed >= _FEWEST_SECONDS and self._batches >= _FEWEST_BATCHES and self._waited > _MOST_WAITING * elapsed:
+            stage, seconds = max(self._by_stage.items(), key=lambda item: item[1], default=("finish", 0))
+            advice = _ADVICE[stage if seconds > self._waited / 2 else "finish"]
+            share, self._has_spoken = 100 * self._waited / elapsed, True
+            logger.warning("The trainer has waited for batches %.0f%% of its time, mostly for %s.", share, advice)
