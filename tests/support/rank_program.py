@@ -13,7 +13,8 @@ from tests.support.tokenizers import make_tokenizer
 
 def captions(shards, tokenizer):
     """Several short epochs that add up to one pass over 96 samples."""
-    data = get_data(make_args(shards, samples=24, workers=1, world_size=2), clip_processor(), tokenizer, "image_text")
+    args = make_args(shards, samples=24, workers=1, world_size=2, data_shuffle="shards")  # Its lanes are exactly level.
+    data = get_data(args, clip_processor(), tokenizer, "image_text")
     epochs = []
     for epoch in range(4):
         data.set_epoch(epoch)
