@@ -78,6 +78,9 @@ class HeldBytes(ByteSource):
 
     def fetch(self, address: tuple[int, int]) -> bytes:
         offset, size = address
+        base, chunk = self._chunks[0]
+        if base <= offset <= base + len(chunk) - size:
+            return chunk[offset - base : offset - base + size]
         pieces, end = [], min(offset + size, self._size)
         while offset < end:
             for base, chunk in self._chunks:

@@ -43,6 +43,7 @@ _LOOK_BACK_BYTES = 4 * BLOCK
 _TRUST_BYTES = 64 * 1024
 _TRUST_MEMBERS, _TRUST_LOCAL_MEMBERS = 4, 16
 _SEARCH_BYTES = 32 * 1024
+_SPARE_PART = 24
 # Each process walks a local shard once. These are the members that it may pass so, in a source and at least in a shard.
 _WALKED_MEMBERS, _WALKED_MEMBERS_OF_A_SHARD = 100_000, 128
 _MOST_MARKS = 2048
@@ -147,6 +148,13 @@ class TarRange:
         else:
             self._bytes.prefetch_end = end
 
+    def _beyond(self) -> int:
+        """How far past the range's end to fetch with it. A long range spends a few bytes to save a second request."""
+        sample, length = self._layout.sample_bytes, self._end - self._start
+        if not self._layout.ends_with_largest:
+            return min(2 * sample, length // _SPARE_PART) if length > _SPARE_PART * sample else 0
+        return max(min(sample * 3 // 4, length // 5), min(3 * sample, length // _SPARE_PART))
+
     def _walked(self) -> Iterator[Member]:
         """The members from a little before the range."""
         offsets, gap = self._profile.marks.offsets, max(_TRUST_BYTES, self._profile.size // _MOST_MARKS)
@@ -160,7 +168,7 @@ class TarRange:
                     if offset >= self._start:
                         break
         offset = offsets[bisect(offsets, self._start) - 1]
-        self._expect(self._start if self._file else offset, self._end)
+        self._expect(self._start if self._file else offset, self._end + (0 if self._file else self._beyond()))
         return self._members(offset)
 
     def _entered(self) -> Iterator[Member] | None:
@@ -168,7 +176,7 @@ class TarRange:
         layout, start, end = self._layout, self._start, self._end
         # If the anchor's sample is large and still to come, a short range spends a request or two to jump over it.
         jumps = not self._file and layout.ends_with_largest and end - start < 10 * layout.sample_bytes
-        beyond = min(layout.sample_bytes * 3 // 4, (end - start) // 5) if layout.ends_with_largest else 0
+        beyond = self._beyond()
         self._expect(0, 0 if jumps else end + beyond)
         with suppress(ShardError):
             if (found := self._search(start, end, (end - start) // 16 - layout.ahead if jumps else 0)) is None:
