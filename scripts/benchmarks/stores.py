@@ -1,4 +1,7 @@
-"""The same shards from a disk, from rclone's HTTP and S3 servers on loopback, and from a warm cache."""
+"""The same shards from a disk, from rclone's HTTP and S3 servers on loopback, and from a warm cache.
+
+Each is read in blocks, the default, and in turn with that in whole shards, the order of state format 1.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,11 @@ import socket
 import statistics
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import product
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +21,7 @@ from benchmarks.setting import DataSet, Rows, Setting, load_tokenizer, processor
 from flamingo_data import Loader
 
 _LOOPBACK, _KEY, _SECRET = "127.0.0.1", "madeupkey", "madeupsecret"
+_WARM_UP_SECONDS = 1
 
 
 def measure(setting: Setting) -> Rows:
@@ -36,11 +43,22 @@ def _compare(setting: Setting, data: DataSet) -> Rows:
         }
         with _loader(setting, data, sources["S3, warm cache"], evaluate=True) as loader:
             list(map(len, loader))
-        rounds = [[_rate(setting, data, source) for source in sources.values()] for _ in range(setting.rounds)]
-    rates = list(map(statistics.median, zip(*rounds)))
+        rates: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for _, name, shuffle in product(range(setting.rounds), sources, ("blocks", "shards")):
+            rates[name, shuffle].append(_rate(setting, data, sources[name], shuffle))
+
+    def ratio(name: str, *other: str) -> float:
+        return statistics.median(map(truediv, rates[name, "blocks"], rates[other]))
+
     return [
-        {"data": data.name, "store": name, "samples/s": rate, "of disk": rate / rates[0]}
-        for name, rate in zip(sources, rates)
+        {
+            "data": data.name,
+            "store": name,
+            "samples/s": statistics.median(rates[name, "blocks"]),
+            "of disk": ratio(name, "disk", "blocks"),
+            "of whole shards": ratio(name, name, "shards"),
+        }
+        for name in sources
     ]
 
 
@@ -58,14 +76,15 @@ def s3_server(root: Path) -> Iterator[dict[str, str]]:
         yield {"endpoint_url": endpoint, "key": _KEY, "secret": _SECRET}
 
 
-def _rate(setting: Setting, data: DataSet, source: dict[str, Any]) -> float:
-    with _loader(setting, data, source, batches_per_epoch=10**6) as loader:
-        batches, count = iter(loader), 0
+def _rate(setting: Setting, data: DataSet, source: dict[str, Any], shuffle: str) -> float:
+    with _loader(setting, data, source, batches_per_epoch=10**6, shuffle=shuffle) as loader:
+        batches = iter(loader)
         next(batches)
-        start = time.perf_counter()
-        while (seconds := time.perf_counter() - start) < setting.seconds:
-            next(batches)
-            count += data.batch_size
+        for length in (_WARM_UP_SECONDS, setting.seconds):
+            count, start = 0, time.perf_counter()
+            while (seconds := time.perf_counter() - start) < length:
+                next(batches)
+                count += data.batch_size
     return count / seconds
 
 
