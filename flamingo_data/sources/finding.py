@@ -146,7 +146,7 @@ class _Finder:
         splits = [self._split_of(location) for location in locations]
         found = sorted(set().union(*splits))
         split = self._split or _TRAIN
-        if not self._split and all(each == splits[0] for each in splits if each):
+        if not self._split and all(each == splits[0] for each in splits):
             return locations
         if split not in found:
             others = f"Its splits are {', '.join(found)}" if found else f"Neither {INFO_FILE} nor the names give any"

@@ -68,6 +68,13 @@ def test_a_file_of_no_split_is_left_out_only_when_a_split_is_named(tmp_path):
     assert names(tmp_path, split="train") == ["train.jsonl"]
 
 
+@pytest.mark.parametrize("other", ["chats.jsonl", "web.jsonl"])
+def test_a_test_split_beside_files_of_no_split_is_refused(tmp_path, other):
+    touch(tmp_path, "test.jsonl", other)
+    with pytest.raises(ConfigError, match="no split 'train'"):
+        names(tmp_path)
+
+
 def test_a_folder_gives_tars_before_tables(tmp_path):
     assert names(touch(tmp_path, "0.jsonl.gz", "README.md", "0_stats.json")) == ["0.jsonl.gz"]
     assert names(touch(tmp_path, "0.tar.zst", "0.parquet")) == ["0.tar.zst"]
