@@ -105,12 +105,12 @@ class TarSourceConfig(SourceConfig):
     def _row_mapping(self, task: TaskSetting) -> RowMapping:
         fields = self.fields()
         kind = task.type if isinstance(task, TaskConfig) and isinstance(task.type, str) else ""
-        reads_all = self.runs_code or any(field.member == "json" and not field.path for field in fields)
         return RowMapping(
             self.media_root,
-            task_members=None if reads_all else _MEMBERS_OF_TASKS.get(kind),
+            task_members=_MEMBERS_OF_TASKS.get(kind),
             fields=frozenset(str(field.path[0]).lower() for field in fields if field.member == "json" and field.path),
             members=frozenset(field.member for field in fields if field.member != "json"),
+            is_read_whole=self.runs_code or any(field.member == "json" and not field.path for field in fields),
         )
 
     @property

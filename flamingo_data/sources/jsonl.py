@@ -8,7 +8,7 @@ import json
 import re
 import threading
 from array import array
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -19,8 +19,8 @@ from flamingo_data.errors import BadSample, ConfigError, ShardError
 from flamingo_data.files import encoding_of
 from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows import RowMapping
-from flamingo_data.sources.source import FileSource, unpacked
+from flamingo_data.sources.rows import RowSource
+from flamingo_data.sources.source import unpacked
 from flamingo_data.stores.streams import ByteSource, ReadContext, Stream, changed_error
 
 #: An offset, and the text of the record there or the reason that there is none.
@@ -42,25 +42,13 @@ class _Layout(NamedTuple):
     head: bytes
 
 
-class JsonSource(FileSource):
+class JsonSource(RowSource):
     """Lines are entered anywhere. A list is read through once, to learn where its records start."""
 
-    def __init__(
-        self,
-        locations: Sequence[str],
-        storage_options: Mapping[str, Any] | None = None,
-        mapping: RowMapping | None = None,
-    ) -> None:
-        super().__init__(locations, storage_options)
-        self._mapping = mapping or RowMapping()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._layouts: dict[int, _Layout] = {}
         self._starts: dict[int, array[int]] = {}
-
-    def with_every_column(self) -> JsonSource:
-        return JsonSource(self.locations, self.storage_options, RowMapping(self._mapping.media_root))
-
-    def is_local(self, shard: int) -> bool:
-        return False
 
     def size(self, shard: int, reading: ReadContext) -> int | None:
         if shard not in self._layouts:
@@ -120,7 +108,7 @@ class JsonSource(FileSource):
             return self._starts[shard]
 
     def _records(self, shard: int, texts: _Texts, reading: ReadContext) -> Iterator[Record]:
-        maker = self._mapping.for_shard(self.locations[shard], reading, self.storage_options)
+        maker = self._maker(shard, reading)
         for offset, text in texts:
             try:
                 if isinstance(text, BadSample):
@@ -130,7 +118,7 @@ class JsonSource(FileSource):
             except BadSample as problem:
                 yield maker.broken(offset, BadSample(problem.reason, problem.detail))
             else:
-                yield maker.record(row, offset)
+                yield maker.record(row, offset, len(text))
 
 
 class _Transcoded(Stream):

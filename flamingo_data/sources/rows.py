@@ -15,6 +15,7 @@ import orjson
 from flamingo_data.errors import BadSample
 from flamingo_data.sources.loose_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LooseFiles, file_name, locate
 from flamingo_data.sources.records import Record
+from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import beside, name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 
@@ -53,29 +54,59 @@ class RowMapping:
     #: The columns that the config names inside `json`, and those that it names as members of their own.
     fields: frozenset[str] = frozenset()
     members: frozenset[str] = frozenset()
+    #: Whether a function of the user's, or a field, may want the whole row.
+    is_read_whole: bool = False
+
+    @property
+    def wants_all(self) -> bool:
+        return self.is_read_whole or self.task_members is None
 
     def needed(self, columns: Sequence[str], media: Collection[str]) -> set[str]:
         """All of them if one that is asked for is missing, so that the error can list those that exist."""
         names = {column.lower() for column in columns}
-        members = {member.partition(".")[0] for member in self.members - {"txt", *IMAGE_SUFFIXES}}
-        if self.task_members is None or not names >= self.fields | members:
+        named = self.fields | {member.partition(".")[0] for member in self.members - {"txt", *IMAGE_SUFFIXES}}
+        if self.wants_all or not names >= named or (not named and names.isdisjoint(TEXT_COLUMNS)):
             return set(columns)
-        wanted, read = {*_KEY_COLUMNS, *self.fields, *members}, self.task_members | self.members
-        if "txt" in read:
-            if names.isdisjoint(TEXT_COLUMNS) and not self.fields | members:
-                return set(columns)
-            wanted.update(TEXT_COLUMNS)
-        if not read.isdisjoint(IMAGE_SUFFIXES):
-            wanted.update(_IMAGE_COLUMNS, [_FILE_COLUMN], map(str.lower, _only_media(media)))
+        wanted = {*_KEY_COLUMNS, *named, *_columns_of(self.members, media)}
+        return {column for column in columns if column.lower() in wanted} | self.of_the_task(columns, media)
+
+    def of_the_task(self, columns: Sequence[str], media: Collection[str]) -> set[str]:
+        """Those that are read whatever the source's other keys say."""
+        if self.task_members is None:
+            return set(columns)
+        wanted = _columns_of(self.task_members, media)
         return {column for column in columns if column.lower() in wanted}
 
-    def for_shard(
-        self, location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None, media: Sequence[str] = ()
-    ) -> RecordMaker:
+
+class RowSource(FileSource):
+    """Files of rows."""
+
+    def __init__(
+        self,
+        locations: Sequence[str],
+        storage_options: Mapping[str, Any] | None = None,
+        mapping: RowMapping | None = None,
+    ) -> None:
+        super().__init__(locations, storage_options)
+        self._mapping = mapping or RowMapping()
+
+    def with_every_column(self) -> RowSource:
+        return type(self)(self.locations, self.storage_options, RowMapping(self._mapping.media_root))
+
+    def is_local(self, shard: int) -> bool:
+        return False
+
+    def _maker(self, shard: int, reading: ReadContext, media: Sequence[str] = ()) -> RecordMaker:
         """`media` are the columns that hold bytes."""
-        root = self.media_root or (None if scheme_of(location) == "pipe" else beside(location, ""))
+        location = self.locations[shard]
+        root = self._mapping.media_root or (None if scheme_of(location) == "pipe" else beside(location, ""))
         stem = _ENDING.sub("", name_of(location)).replace(".", "_")  # A tar could hold no key with a dot.
-        return RecordMaker(self, root, stem, media, LooseFiles(reading, storage_options))
+        return RecordMaker(self._mapping, root, stem, media, LooseFiles(reading, self.storage_options))
+
+
+def _columns_of(members: frozenset[str], media: Collection[str]) -> set[str]:
+    images = (*_IMAGE_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media)))
+    return {*(TEXT_COLUMNS if "txt" in members else ()), *(() if members.isdisjoint(IMAGE_SUFFIXES) else images)}
 
 
 def _only_media(media: Collection[str]) -> list[str]:
@@ -90,15 +121,18 @@ class RecordMaker:
         self._root, self._stem, self._files, self._members = root, stem, files, mapping.members
         self._media = {name.lower() for name in media}
         self._main = {*_IMAGE_COLUMNS, *_VIDEO_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media))}
-        self._has_json = mapping.task_members is None or bool(mapping.fields or mapping.members)
+        self._has_json = mapping.wants_all or bool(mapping.fields or mapping.members)
 
     def broken(self, offset: int, problem: BadSample) -> Record:
         return Record(f"{self._stem}/{offset}", offset, {}, 0, problem, None)
 
-    def record(self, row: dict[str, Any], offset: int) -> Record:
-        """Each file in `row` becomes a member, and gives way to that member's name."""
+    def record(self, row: dict[str, Any], offset: int, size: int) -> Record:
+        """Each file in `row` becomes a member, and gives way to that member's name.
+
+        Windows are cut by `size`. So that a resume finds the same ones, it must not depend on curation or on paths.
+        """
         columns = {name.lower(): name for name in row}
-        record = Record(f"{self._stem}/{offset}", offset, {}, 0, None, self._files)
+        record = Record(f"{self._stem}/{offset}", offset, {}, size, None, self._files)
         for column in _KEY_COLUMNS:
             if type(key := row.get(columns.get(column, ""))) in (str, int) and key != "":
                 record.key = str(key)
@@ -117,7 +151,6 @@ class RecordMaker:
                 break
         if self._has_json or "txt" not in record.members:
             record.members["json"] = as_json(row)
-        record.size = sum(map(len, record.members.values()))
         return record
 
     def _attach_all(self, record: Record, column: str, value: Any) -> Any:

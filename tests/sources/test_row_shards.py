@@ -47,6 +47,29 @@ def test_other_columns_at_a_resume_are_not_taken_for_other_data(tmp_path, tokeni
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+@pytest.mark.parametrize(
+    "change", [{"filter": {"score": {"min": 0}}}, {"members": {"txt": "alt"}}, {"map": lambda sample: sample}]
+)
+def test_curation_that_reads_other_columns_repeats_and_loses_nothing(tmp_path, tokenizer, suffix, change):
+    keys = {"window_bytes": 4000 if suffix == "parquet" else 700, "shuffle": "shards", "on_change": "continue"}
+    source = {"shards": write(tmp_path, suffix)}
+    first = loader(tokenizer, source, batches_per_epoch=1, **keys)
+    seen = [key for batch in first for key in batch["keys"]]
+    changed = loader(tokenizer, {**source, **change}, batches_per_epoch=5, **keys)
+    changed.load_state_dict(first.state_dict())
+    seen += [key for batch in changed for key in batch["keys"]]
+    assert sorted(map(int, seen)) == list(range(ROWS))
+
+
+def test_the_order_does_not_depend_on_the_folder_of_the_images(tmp_path, tokenizer):
+    def order(folder):
+        with loader(tokenizer, write(folder, "jsonl"), window_bytes=600, batches_per_epoch=6) as moved:
+            return [batch["keys"] for batch in moved]
+
+    assert order(tmp_path / "a") == order(tmp_path / ("long" * 50))
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
 def test_a_pass_gives_each_row_once(tmp_path, tokenizer, suffix):
     with loader(tokenizer, {"shards": write(tmp_path, suffix)}, epoch_mode="pass") as passing:
         assert sorted(int(key) for batch in passing for key in batch["keys"]) == list(range(ROWS))

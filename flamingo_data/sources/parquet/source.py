@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,8 +13,7 @@ from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
 from flamingo_data.limits import MB
 from flamingo_data.sources.parquet.table import Table
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows import RowMapping
-from flamingo_data.sources.source import FileSource
+from flamingo_data.sources.rows import RowSource
 from flamingo_data.stores.streams import ByteSource, ReadContext, changed_error
 
 # Row groups are divided only to give a source about so many ranges.
@@ -26,28 +25,16 @@ _FOOTER_READERS = 16
 _tables_lock = threading.Lock()
 
 
-class ParquetSource(FileSource):
-    def __init__(
-        self,
-        locations: Sequence[str],
-        storage_options: Mapping[str, Any] | None = None,
-        mapping: RowMapping | None = None,
-    ) -> None:
+class ParquetSource(RowSource):
+    def __init__(self, *arguments: Any) -> None:
         checks.import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
-        super().__init__(locations, storage_options)
-        self._mapping = mapping or RowMapping()
+        super().__init__(*arguments)
         self._tables: dict[int, Table] = {}
         #: The bytes and the rows of each shard that was opened.
         self._sizes: dict[int, tuple[int, int]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tables": {}}
-
-    def with_every_column(self) -> ParquetSource:
-        return ParquetSource(self.locations, self.storage_options, RowMapping(self._mapping.media_root))
-
-    def is_local(self, shard: int) -> bool:
-        return False
 
     def size(self, shard: int, reading: ReadContext) -> int:
         if shard not in self._sizes:
@@ -86,9 +73,9 @@ class ParquetSource(FileSource):
     def _records(
         self, shard: int, source: ByteSource, table: Table, start: int, end: int, reading: ReadContext
     ) -> Iterator[Record]:
-        maker = self._mapping.for_shard(self.locations[shard], reading, self.storage_options, list(table.media))
-        for offset, row in enumerate(table.rows(source, start, end, reading.limits), start):
-            yield maker.record(row, offset)
+        maker = self._maker(shard, reading, list(table.media))
+        for offset, (row, size) in enumerate(table.rows(source, start, end, reading.limits), start):
+            yield maker.record(row, offset, size)
 
     @contextmanager
     def _open(self, shard: int, reading: ReadContext) -> Iterator[tuple[ByteSource, Table]]:

@@ -56,6 +56,7 @@ class Table:
         }
         wanted = mapping.needed(schema.names, self.media)
         self._large = {name: (leaf, leaves[leaf]) for name, leaf in large.items() if name in wanted}
+        self._measured = self._large.keys() & mapping.of_the_task(schema.names, self.media)
         self._small = [
             leaf.path
             for number, leaf in enumerate(leaves)
@@ -85,19 +86,28 @@ class Table:
             parts = min(parts, max(_MOST_PARTS_WITH_REREADING, self.bytes // self._small_bytes))
         return int(-(-max(group.num_rows for group in self._groups) // parts))
 
-    def rows(self, source: ByteSource, start: int, end: int, limits: Limits) -> Iterator[dict[str, Any]]:
+    def rows(self, source: ByteSource, start: int, end: int, limits: Limits) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each with its size: that of the task's large values, and an equal share of all other columns."""
         for number in range(bisect.bisect(self.starts, start) - 1, bisect.bisect_left(self.starts, end)):
             base, top = self.starts[number : number + 2]
             if (first := max(start, base) - base) < (stop := min(end, top) - base):
                 rows = self._small_rows(source, number, first, stop)
                 streams = {name: self._stream(source, number, name, first, stop, limits) for name in self._large}
+                share = self._unmeasured_bytes(number) // (top - base)
                 for _ in range(first, stop):
-                    row = next(rows)
+                    row, size = next(rows), share
                     for name, kind in self._json_types.items():
                         row.update({name: _with_json(row[name], kind)} if name in row else {})
                     for name, cells in streams.items():
-                        row[name] = self._joined(name, row.get(name), next(cells))
-                    yield row
+                        row[name] = self._joined(name, row.get(name), cell := next(cells))
+                        if name in self._measured:
+                            size += sum(len(value) for value in cell if isinstance(value, bytes))
+                    yield row, size
+
+    def _unmeasured_bytes(self, number: int) -> int:
+        group, measured = self._groups[number], {self._large[name][0] for name in self._measured}
+        leaves = (leaf for leaf in range(group.num_columns) if leaf not in measured)
+        return sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
 
     def _stream(
         self, source: ByteSource, number: int, name: str, first: int, stop: int, limits: Limits
