@@ -14,7 +14,7 @@ from flamingo_data.checks import Model, NonNegative, Number, Object, PathText, T
 from flamingo_data.curation import Curation
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import KEY, Field
-from flamingo_data.curation.probe import check_fields
+from flamingo_data.curation.probe import check_fields, check_lookups
 from flamingo_data.curation.shelf import SideFiles
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.curation.steps import Lookup
@@ -169,6 +169,7 @@ class CurationConfig(Model):
             joins=list(map(table, self.join)),
         )
         check_fields(curation, shards, limits, where)
+        check_lookups(curation, shards, limits, where)
         return curation
 
     def _aliases(self) -> dict[str, list[Field]]:

@@ -14,6 +14,7 @@ from flamingo_data.config.curation import CurationConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.finding import open_shards
+from flamingo_data.sources.loose_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
 from flamingo_data.sources.rows import RowMapping
@@ -105,12 +106,16 @@ class TarSourceConfig(SourceConfig):
     def _row_mapping(self, task: TaskSetting) -> RowMapping:
         fields = self.fields()
         kind = task.type if isinstance(task, TaskConfig) and isinstance(task.type, str) else ""
+        aliases = self._aliases()
+        files = (each.inner or each for suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES for each in aliases.get(suffix, ()))
         return RowMapping(
             self.media_root,
             task_members=_MEMBERS_OF_TASKS.get(kind),
             fields=frozenset(str(field.path[0]).lower() for field in fields if field.member == "json" and field.path),
             members=frozenset(field.member for field in fields if field.member != "json"),
             is_read_whole=self.runs_code or any(field.member == "json" and not field.path for field in fields),
+            files=frozenset((path[0] if member == "json" and path else member).lower() for member, path in files),
+            image_suffix=next((suffix for suffix in IMAGE_SUFFIXES if suffix in aliases), None),
         )
 
     @property

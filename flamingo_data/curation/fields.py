@@ -12,6 +12,7 @@ import orjson
 from flamingo_data.errors import Skip
 from flamingo_data.limits import Limits
 from flamingo_data.sources.records import Members
+from flamingo_data.sources.rows import PATHS
 from flamingo_data.text.parsing import parse_json, parse_text
 
 KEY = "__key__"
@@ -62,6 +63,8 @@ class SampleFields:
             return parse_text(data, self._limits).strip()
         if (value := self._parsed.get(data)) is None:
             value = self._parsed[data] = parse_json(data, self._limits)
+            if isinstance(value, dict) and isinstance(paths := value.get(PATHS), dict):
+                value.update(paths)
         for step in field.path:
             if isinstance(value, dict):
                 value = value[step] if step in value else next((value[k] for k in value if k.lower() == step), None)

@@ -41,7 +41,7 @@ class Index:
         self.digest: str = summary["digest"]
         #: One of the keys.
         self.example: str = summary["example"]
-        self._are_numbers: bool = summary["are_numbers"]
+        self.are_numbers: bool = summary["are_numbers"]
         self._width: int = summary["width"]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ class Index:
     def find(self, key: bytes) -> bytes | None:
         """The key's row, which is empty in a list, or None."""
         row = self._find(key)
-        if row is None and self._are_numbers and key.startswith(b"0") and key.isdigit():
+        if row is None and self.are_numbers and key.startswith(b"0") and key.isdigit():
             return self._find(key.lstrip(b"0") or b"0")
         return row
 

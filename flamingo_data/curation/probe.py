@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
 
 from flamingo_data import checks
 from flamingo_data.curation.fields import KEY, SampleFields
-from flamingo_data.curation.steps import Curation
+from flamingo_data.curation.side_files import as_key
+from flamingo_data.curation.steps import Curation, Lookup
 from flamingo_data.errors import ConfigError, ShardError, Skip
 from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 
+logger = logging.getLogger("flamingo_data")
+
 _SHARDS = 16
+_KEYS_COMPARED = 16
 _MOST_BYTES_OF_A_SHARD = 64 * MB
 _MOST_NAMES = 100
 
@@ -52,6 +57,31 @@ def check_fields(curation: Curation, shards: Source, limits: Limits, where: str)
             f"{where} names the field {str(field)!r}, which none of {count:,} samples has. "
             f"{checks.suggestion(field, list(names)[:_MOST_NAMES])} If it is that rare, raise limits.skips_at_start."
         )
+
+
+def check_lookups(curation: Curation, shards: Source, limits: Limits, where: str) -> None:
+    """Warns of a list that seems to hold another kind of key. It would remove nothing, and nobody would notice."""
+    for each in (*curation.exclude, *(join for join in curation.joins if join.keeps_missing)):
+        if each.index.example and (key := _unlike_key(each, shards, limits)):
+            logger.warning(
+                f"{where}: a list or table may match no sample. Its keys look like {each.index.example!r}, but the "
+                f"field {str(each.field)!r} holds {key!r}. Write them alike, or name another field."
+            )
+
+
+def _unlike_key(lookup: Lookup, shards: Source, limits: Limits) -> str | None:
+    """One of the first samples' keys, if they all have one length, and the list's example has another."""
+    example, keys = lookup.index.example, list[bytes]()
+    with closing(_first_records(shards, limits)) as records:
+        for record in islice(records, _KEYS_COMPARED):
+            with suppress(Skip):
+                key = as_key(SampleFields(record.key, record.read().unpacking(limits), limits).get(lookup.field))
+                if key is None or lookup.index.find(key) is not None or len(key) == len(example.encode()):
+                    return None
+                if (lookup.index.are_numbers and key.isdigit()) or (keys and len(key) != len(keys[0])):
+                    return None
+                keys.append(key)
+    return keys[0].decode(errors="replace") if keys else None
 
 
 def _first_records(shards: Source, limits: Limits) -> Generator[Record, None, None]:

@@ -16,12 +16,14 @@ from flamingo_data.curation.side_files import as_key
 from flamingo_data.digests import digest
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.limits import Limits
+from flamingo_data.sources.loose_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.sources.records import Members, Record
 from flamingo_data.sources.tables.cells import is_blank
 
 _MOST_SPELLED_OUT = 200
 # A task that renames another kind of member, such as `nii.gz`, may unpack it itself.
 _NEVER_WANTED_PACKED = ("txt", "json", "jpg", "png")
+_MEDIA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 
 
 class Step(Protocol):
@@ -129,6 +131,8 @@ def _rename(aliases: Mapping[str, Sequence[Field]], sample: SampleFields) -> Non
             if not is_blank(value := sample.get(each)):
                 if suffix.endswith("txt") and isinstance(value, (list, dict)):
                     raise BadSample(f"wrong_type:{each}", f"it is {value!r:.60}, not text; name one of its items")
+                if suffix in _MEDIA and isinstance(value, str) and value in stored:  # A row names its files so.
+                    return stored[value]
                 return as_member(value)
         return None
 

@@ -26,6 +26,8 @@ _IMAGE_COLUMNS = ("image", "images", "img", "image_path", "image_bytes", *IMAGE_
 _VIDEO_COLUMNS = ("video", "videos", "video_path", *VIDEO_SUFFIXES)
 #: The hub's folder data sets name an image or a video in this column.
 _FILE_COLUMN = "file_name"
+#: In a row's JSON, the paths that gave way to members' names, of the columns that curation looks at.
+PATHS = "__paths__"
 
 _ENDING = re.compile(r"\.\w+(\.gz|\.zst)?$")
 _SIGNATURES = {
@@ -56,6 +58,9 @@ class RowMapping:
     members: frozenset[str] = frozenset()
     #: Whether a function of the user's, or a field, may want the whole row.
     is_read_whole: bool = False
+    #: The columns that `members` takes an image or a video from, and the suffix that it gives to an image.
+    files: frozenset[str] = frozenset()
+    image_suffix: str | None = None
 
     @property
     def wants_all(self) -> bool:
@@ -119,7 +124,8 @@ class RecordMaker:
         self, mapping: RowMapping, root: str | None, stem: str, media: Sequence[str], files: LooseFiles
     ) -> None:
         self._root, self._stem, self._files, self._members = root, stem, files, mapping.members
-        self._media = {name.lower() for name in media}
+        self._image_suffix, self._media = mapping.image_suffix, {*map(str.lower, media), *mapping.files}
+        self._keeps_paths = mapping.fields - self._media
         self._main = {*_IMAGE_COLUMNS, *_VIDEO_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media))}
         self._has_json = mapping.wants_all or bool(mapping.fields or mapping.members)
 
@@ -143,6 +149,8 @@ class RecordMaker:
                 record.problem, row[name] = value, None
             elif column in self._main or column in self._media:
                 row[name] = self._attach_all(record, column, value)
+                if column in self._keeps_paths:
+                    row.setdefault(PATHS, {})[name] = value
             elif column in self._members and value is not None:
                 record.members[column] = value if isinstance(value, bytes) else _as_member(value)
         for column in TEXT_COLUMNS:
@@ -178,7 +186,12 @@ class RecordMaker:
         if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
             # It keeps its place among the images or videos, and its decoder says what is wrong with it.
             suffix = "jpg" if column in _IMAGE_COLUMNS else "mp4" if column in _VIDEO_COLUMNS else None
-        name = f"{number}{suffix}"
+        # Whatever its format, the row's own image is what `members` replaces.
+        name = (
+            self._image_suffix
+            if self._image_suffix and suffix in IMAGE_SUFFIXES and not number
+            else f"{number}{suffix}"
+        )
         if not suffix or column not in self._main or name in record.members:
             name = f"{column}.{number}{suffix or ''}".rstrip(".")
         record.members[name] = content
@@ -188,7 +201,7 @@ class RecordMaker:
 
 
 def _as_member(value: Any) -> bytes:
-    return value.encode(errors="surrogatepass") if isinstance(value, str) else as_json(value)
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else as_json(value).strip(b'"')  # A date.
 
 
 def as_json(value: Any) -> bytes:

@@ -58,9 +58,16 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_list_reads_however_it_was_saved(shard, tmp_path, way):
+def test_a_list_reads_however_it_was_saved(shard, tmp_path, way, caplog):
     (folder := tmp_path / "lists").mkdir()
     assert sorted(curated(shard, exclude=WAYS[way](folder))[0]) == [1, 2, 4, 5]
+    assert "may match no sample" not in caplog.text
+
+
+@pytest.mark.parametrize("key", ["3", "0/00003", "00003,takedown", "0123456789abcdef" * 2])
+def test_a_list_of_another_kind_of_key_gets_a_warning(shard, tmp_path, key, caplog):
+    assert len(curated(shard, exclude=put(tmp_path / "a.txt", key))[0]) == 6
+    assert f"may match no sample. Its keys look like {key!r}, but the field '__key__' holds '00000'" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Parquet and JSON lines keep the promises that tars do."""
 
+import datetime
 import json
 
 import pytest
+from PIL import Image
 
 from flamingo_data import Loader
 from flamingo_data.errors import StateError
 from flamingo_data.media import formats
 from flamingo_data.sources import loose_files
 from tests.support.commands import picture, put, run_json
+from tests.support.shards import encode
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -73,6 +76,46 @@ def test_the_order_does_not_depend_on_the_folder_of_the_images(tmp_path, tokeniz
 def test_a_pass_gives_each_row_once(tmp_path, tokenizer, suffix):
     with loader(tokenizer, {"shards": write(tmp_path, suffix)}, epoch_mode="pass") as passing:
         assert sorted(int(key) for batch in passing for key in batch["keys"]) == list(range(ROWS))
+
+
+def shades(tokenizer, source):
+    """The grey of each sample's image, by its key."""
+    with loader(tokenizer, source, task="caption", evaluate=True, uint8_images=True) as passing:
+        return {key: int(image.median()) for batch in passing for key, image in zip(batch["keys"], batch["images"])}
+
+
+def grey(shade):
+    return encode(Image.new("RGB", (16, 16), (shade,) * 3), "PNG")
+
+
+def table_of_paths(folder):
+    for shade in range(4):
+        put(folder / f"{shade}.png", grey(shade))
+    rows = [{"id": n, "text": "cat", "image": f"{n}.png", "edited": "3.png" if n else None} for n in range(3)]
+    return put(folder / "0.jsonl", "\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize("field", ["edited", "json[edited]"])
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_members_takes_the_image_from_another_column_and_from_no_other(tmp_path, tokenizer, suffix, field):
+    shards = table_of_paths(tmp_path)
+    if suffix == "parquet":
+        columns = {"id": [0, 1, 2], "text": ["cat"] * 3, "image": [*map(grey, range(3))]}
+        pq.write_table(pa.table({**columns, "edited": [None, grey(3), grey(3)]}), shards := tmp_path / "0.parquet")
+    assert shades(tokenizer, {"shards": shards, "members": {"jpg": field}}) == {"1": 3, "2": 3}
+    assert shades(tokenizer, {"shards": shards, "members": {"jpg": [field, "jpg"]}}) == {"0": 0, "1": 3, "2": 3}
+
+
+def test_curation_sees_the_path_of_an_image(tmp_path, tokenizer):
+    listed = {"file": put(tmp_path / "gone.txt", "1.png"), "field": "json[image]"}
+    source = {"shards": table_of_paths(tmp_path), "exclude": listed, "filter": {"json[image]": {"not_in": ["2.png"]}}}
+    assert shades(tokenizer, source) == {"0": 0}
+
+
+def test_a_date_is_compared_as_its_text(tmp_path, tokenizer):
+    columns = {"id": [1, 2], "text": ["cat"] * 2, "image": [grey(1), grey(2)]}
+    pq.write_table(pa.table({**columns, "day": [datetime.date(2020, 1, n) for n in (1, 2)]}), tmp_path / "0.parquet")
+    assert shades(tokenizer, {"shards": tmp_path, "filter": {"day": {"not_in": ["2020-01-01"]}}}) == {"2": 2}
 
 
 @pytest.mark.slow
