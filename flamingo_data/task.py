@@ -15,9 +15,9 @@ from flamingo_data.curation import Curation
 from flamingo_data.curation.fields import as_member
 from flamingo_data.descriptions import Row
 from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip, StoreError, TaskError
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import decode_image
-from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Normalization
 from flamingo_data.media.seeding import DrawingFrom, seeded_generators
 from flamingo_data.randomness import uniform

@@ -27,7 +27,7 @@ LAYERS = [
     ["sources"],
     ["stores"],
 ]
-BASE = ["checkpoints", "checks", "digests", "errors", "files", "limits", "processes", "randomness"]
+BASE = ["checkpoints", "checks", "digests", "errors", "files", "formats", "limits", "processes", "randomness"]
 DEPTH = {name: depth for depth, names in enumerate([*LAYERS, BASE]) for name in names}
 
 

@@ -13,6 +13,10 @@ from flamingo_data.errors import BadSample
 
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT, _NO_DATA = 258, 262, 339, 42113
 _WHITE_IS_ZERO = 0
+# By a TIFF's format and bits. Pillow delivers their bytes as another type.
+_LACKING_TYPES: dict[Any, Any] = {((1,), (32,)): np.uint32, ((2,), (8,)): np.int8, ((3,), (16,)): np.float16}
+# GIS and netCDF tools mark holes with floats from this size on, and don't always say so.
+_FILL_VALUES = np.float32(1e30)
 # Cameras and scanners keep fewer bits in 16 or 32, and rarely say so.
 _USUAL_WHITES = (255, 1023, 4095, 65535)
 #: An image whose brightest value is below this share of its range would be nearly black.
@@ -31,21 +35,39 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 def to_8_bits(image: Image.Image) -> Image.Image:
     """Grey of over 8 bits, or of floats, as plain grey. Any other image stays as it is."""
-    if not image.mode.startswith(("I", "F")):
+    tags = getattr(image, "tag_v2", {})
+    stored = _LACKING_TYPES.get((tags.get(_SAMPLE_FORMAT, (1,)), tags.get(_BITS)))
+    if not (stored or image.mode.startswith(("I", "F"))):
         return image
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if tags.get(_BITS) == (32,) and tags.get(_SAMPLE_FORMAT, (1,)) == (1,):
-        values = values.view(np.uint32)  # Pillow has only signed integers.
-    clear = ~np.isfinite(values)
+    values = np.asarray(image)
+    if stored:
+        values = values.astype(values.dtype.newbyteorder("="), copy=False).view(stored)
+    is_float = values.dtype.kind == "f"
+    clear = ~(np.abs(values) < _FILL_VALUES) if is_float else np.zeros(values.shape, bool)
     with suppress(ValueError), np.errstate(over="ignore"):
         clear |= values == float(tags.get(_NO_DATA, image.info.get("transparency", "nan")))
-    if clear.all() and image.mode == "F":
+    if clear.all() and is_float:
         raise BadSample("corrupt_image", "none of its pixels is a number")
     grey = scaled(values, clear, white=4095 if tags.get(_BITS) == (12,) else None)
     if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
         np.invert(grey, out=grey)
     grey[clear] = 255
     return Image.fromarray(grey)
+
+
+def from_16_bits(values: NDArray[np.uint16], mode: str, transparent: tuple[int, ...] | None) -> Image.Image:
+    """Colour of shape (H, W, channels), which may use fewer of its bits. `RGBa` is premultiplied."""
+    has_alpha = mode in ("RGBA", "RGBa")
+    colours = values[..., :3] if has_alpha else values
+    clear = values[..., 3] == 0 if has_alpha else (values == (transparent or -1)).all(axis=2)
+    opaque = next(white for white in _USUAL_WHITES if white >= values.max())
+    pixels = scaled(colours, clear)
+    if has_alpha:
+        pixels = np.dstack([pixels, scaled(values[..., 3], clear, opaque)])
+    else:
+        pixels[clear] = 255
+    image = Image.frombytes(mode, values.shape[1::-1], pixels.tobytes())
+    return image.convert("RGBA") if has_alpha else image
 
 
 def scaled(values: NDArray[Any], clear: NDArray[np.bool_], white: float | None = None) -> NDArray[np.uint8]:

@@ -8,16 +8,16 @@ import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from flamingo_data.errors import BadSample
+from flamingo_data.formats import PILLOW_FORMATS
 from flamingo_data.media import png
-from flamingo_data.media.depths import TOO_DARK, scaled, to_8_bits, to_rgb
-from flamingo_data.media.formats import PILLOW_FORMATS
+from flamingo_data.media.depths import TOO_DARK, from_16_bits, to_8_bits, to_rgb
 from flamingo_data.media.orientation import (
     EXIF_MARK,
     ORIENTATION_TAG,
@@ -27,6 +27,7 @@ from flamingo_data.media.orientation import (
     swaps_sides,
     upright,
 )
+from flamingo_data.media.tiff import Tiff, raw_mode, with_raw_mode
 
 #: A larger image is converted a strip at a time, in place of several whole copies.
 _LARGE_PIXELS = 8_000_000
@@ -36,10 +37,7 @@ _GIANT_PIXELS = 64_000_000
 # With this many pixels left for each final one, shrinking first moves the result by about one grey level.
 _OVERSAMPLING = 8
 _WIDTH, _HEIGHT = 256, 257
-_BITS, _PLANES = 258, 284
-_DEEP_COLOUR = re.compile(r"RGB;16[BLN]")
-# libtiff hands over the machine's byte order, and Pillow would swap these again.
-_NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
+_DEEP_COLOUR = re.compile(r"(RGB[AXa]?|CMYK|LA|R);16[BLN]")
 
 _one_giant = threading.Lock()
 
@@ -98,7 +96,7 @@ class ImageFile:
         for name in PILLOW_FORMATS:
             factory, accepts = Image.OPEN.get(name, (None, None))
             if factory and accepts and accepts(head) is True:
-                image: Any = factory(io.BytesIO(self._data), "")
+                image: Any = (Tiff if name == "TIFF" else factory)(io.BytesIO(self._data), "")
                 if self._page:
                     if not (name == "TIFF" and 0 < self._page < image.n_frames):
                         raise BadSample("missing_image", f"the file has no page {self._page}, counted from 0")
@@ -120,23 +118,27 @@ class ImageFile:
     def _loaded(self) -> Image.Image:
         """With 8 bits for each channel."""
         image, self._image = self._image, None  # Its pixels are freed as soon as the caller is done with them.
-        if self.format == "TIFF":
-            _mend_tiff(image)
-        is_deep_colour = bool(image.tile and _DEEP_COLOUR.fullmatch(_raw_mode(image.tile[0])))
+        stored = raw_mode(image.tile[0]) if image.tile else ""
         image.load()
-        if is_deep_colour and ("transparency" in image.info or _brightest(image) < 256 * TOO_DARK):
-            return self._with_low_bytes(image)
-        return to_8_bits(image)
+        if not (_DEEP_COLOUR.fullmatch(stored) and ("transparency" in image.info or _is_faint(image))):
+            return to_8_bits(image)
+        if isinstance(image, Tiff) and image.has_deep_planes and not stored.startswith("R;"):
+            raise image.unsupported()  # libtiff never hands over their low bytes.
+        mode = "RGBa" if stored.startswith("RGBa") else image.mode
+        return from_16_bits(self._all_16_bits(stored), mode, image.info.get("transparency"))
 
-    def _with_low_bytes(self, high: Image.Image) -> Image.Image:
+    def _all_16_bits(self, stored: str) -> NDArray[np.uint16]:
         """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
-        low = self._open()
-        low.tile = [_with_raw_mode(tile, "RGB;16L" if _raw_mode(tile)[-1] == "B" else "RGB;16B") for tile in low.tile]
-        values = np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
-        clear = (values == high.info.get("transparency", -1)).all(axis=2)
-        pixels = scaled(values, clear)
-        pixels[clear] = 255
-        return Image.fromarray(pixels)
+
+        def read(mode_of: Callable[[str], str]) -> NDArray[np.uint16]:
+            image = self._open()
+            image.tile = [with_raw_mode(tile, mode_of(raw_mode(tile).replace("a", "A"))) for tile in image.tile]
+            return np.asarray(image).astype(np.uint16)
+
+        if stored.startswith("LA"):  # It has only one order, but its four bytes pass for RGBA.
+            both = read(lambda _: "RGBA")
+            return both[..., [0, 0, 0, 2]] << 8 | both[..., [1, 1, 1, 3]]
+        return read(str) << 8 | read(lambda mode: mode[:-1] + ("L" if mode[-1] == "B" else "B"))
 
     def _strips(self) -> Iterator[Image.Image]:
         """As stored, from the top, in RGB."""
@@ -171,22 +173,7 @@ def _shrunk(strips: Iterable[Image.Image], size: tuple[int, int], orientation: i
     return np.asarray(upright(narrow, orientation))
 
 
-def _brightest(image: Any) -> int:
-    return max(int(high) for _, high in image.getextrema())
-
-
-def _raw_mode(tile: Any) -> str:
-    arguments = tile[3]
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
-
-
-def _mend_tiff(image: Any) -> None:
-    if image.use_load_libtiff:
-        image.tile = [_with_raw_mode(tile, _NATIVE_MODES.get(_raw_mode(tile), _raw_mode(tile))) for tile in image.tile]
-    elif image.tag_v2.get(_PLANES) == 2 and len(image.getbands()) > 1 and max(image.tag_v2.get(_BITS, [1])) > 8:
-        raise BadSample("corrupt_image", "Pillow misreads deep colour in separate planes; save the TIFF compressed")
-
-
-def _with_raw_mode(tile: Any, mode: str) -> Any:
-    arguments = (mode, *tile[3][1:]) if isinstance(tile[3], tuple) else mode
-    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)  # Before Pillow 11.
+def _is_faint(image: Any) -> bool:
+    """Whether its colours or its opacity use so little of their range that they may have fewer bits."""
+    highs = [high for _, high in image.getextrema()]
+    return bool((min(max(highs[:3]), highs[3]) if image.mode == "RGBA" else max(highs)) < 256 * TOO_DARK)

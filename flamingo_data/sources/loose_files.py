@@ -13,9 +13,6 @@ from flamingo_data.stores.locations import beside, label_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ReadContext
 
-IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif", "jfif")
-VIDEO_SUFFIXES = ("mp4", "mov", "mkv", "webm", "avi", "m4v")
-
 
 class LooseFiles(NamedTuple):
     """The origin of members whose addresses are locations. Each is fetched whole once a task wants it."""

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from flamingo_data.errors import BadSample, ConfigError, StoreError
-from flamingo_data.sources.loose_files import VIDEO_SUFFIXES, LooseFiles, file_name, locate
+from flamingo_data.formats import VIDEO_SUFFIXES
+from flamingo_data.sources.loose_files import LooseFiles, file_name, locate
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.rows import as_json

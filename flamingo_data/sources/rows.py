@@ -13,7 +13,8 @@ from typing import Any
 import orjson
 
 from flamingo_data.errors import BadSample
-from flamingo_data.sources.loose_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LooseFiles, file_name, locate
+from flamingo_data.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from flamingo_data.sources.loose_files import LooseFiles, file_name, locate
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import beside, name_of, scheme_of

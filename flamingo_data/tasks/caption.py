@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from flamingo_data.checks import Count, Probability, checked
 from flamingo_data.errors import Skip
-from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat

@@ -15,8 +15,8 @@ from pydantic import Field
 from flamingo_data.checks import Count, Probability, checked
 from flamingo_data.descriptions import Row, Strip
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.crops import RandomArea
-from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.seeding import Seeded, is_random
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt

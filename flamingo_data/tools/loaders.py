@@ -14,8 +14,8 @@ from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import TokenizerConfig
 from flamingo_data.errors import ConfigError, MissingTokenizerError, ShardError, Skip
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.loader import Loader
-from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import logger

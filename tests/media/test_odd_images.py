@@ -70,7 +70,16 @@ def test_colour_in_16_bits(white):
     assert np.abs(pixels_of(data) - RAMP[..., None] * [255, 127.5, 0]).max() <= 1.5
 
 
-@pytest.mark.parametrize(("hole", "options"), [(np.nan, {}), (-9999, {"tiffinfo": {42113: "-9999"}})])
+@pytest.mark.parametrize(("white", "opaque"), [(255, 255), (4095, 4095), (4095, 65535), (65535, 65535)])
+@pytest.mark.parametrize(("colour_type", "colours"), [(4, 1), (6, 3)])
+def test_opacity_in_16_bits(white, opaque, colour_type, colours):
+    opacity = np.linspace(0, 1, 8)[:, None] + 0 * RAMP
+    values = np.dstack([RAMP * white] * colours + [opacity * opaque]).astype(">u2")
+    data = raw_png([row.tobytes() for row in values], 64, 16, colour_type)
+    assert np.abs(pixels_of(data)[..., 0] - 255 * (RAMP * opacity + 1 - opacity)).max() <= 2.5
+
+
+@pytest.mark.parametrize(("hole", "options"), [(np.nan, {}), (-3.4e38, {}), (-9999, {"tiffinfo": {42113: "-9999"}})])
 def test_pixels_without_a_value_are_white_and_leave_the_range_alone(hole, options):
     values = np.array([[hole, 0, 0.4]], np.float32)
     assert pixels_of(encode(Image.fromarray(values), "TIFF", **options))[0, :, 0].tolist() == [255, 0, 102]
@@ -156,13 +165,53 @@ def test_a_pngs_rotation_beside_large_and_faulty_metadata(before, turn):
     assert_upright(data[:place] + bad_checksum + turn + data[place:])
 
 
-@pytest.mark.parametrize(("dtype", "sample_format", "white"), [(">f4", 3, 1), (">i4", 2, 65535), (">i2", 2, 4095)])
-def test_a_compressed_big_endian_tiff(dtype, sample_format, white):
-    values = (RAMP * white).astype(dtype)
-    strip = zlib.compress(values.tobytes())
-    tags = {256: 64, 257: 8, 258: 8 * values.itemsize, 259: 8, 262: 1, 273: 110, 279: len(strip), 339: sample_format}
-    header = exif(*((tag, 3, 1, struct.pack(">H", value)) for tag, value in tags.items()), order=">")[6:]
-    assert np.abs(pixels_of(header + strip)[..., 0] - RAMP * 255).max() <= 1.5
+def raw_tiff(values, packed, planar=False, more=()):
+    """Of (H, W, channels), in their own type and byte order."""
+    (height, width, channels), order = values.shape, ">" if values.dtype.byteorder == ">" else "<"
+    strips = [plane.tobytes() for plane in (values.transpose(2, 0, 1) if planar else [values])]
+    strips = [zlib.compress(strip) for strip in strips] if packed else strips
+    tags = {256: [width], 257: [height], 258: [8 * values.itemsize] * channels, 259: [8 if packed else 1]}
+    tags.update({262: [1 if channels == 1 else 2], 277: [channels], 279: list(map(len, strips)), 284: [1 + planar]})
+    tags.update({273: np.cumsum([8, *tags[279][:-1]]), 339: ["uif".index(values.dtype.kind) + 1] * channels})
+    body, entries = b"".join(strips), []
+    for tag, numbers in sorted({**tags, **dict(more)}.items()):
+        field = struct.pack(f"{order}{len(numbers)}H", *numbers)
+        if len(field) > 4:
+            field, body = struct.pack(f"{order}I", 8 + len(body)), body + field
+        entries.append((tag, 3, len(numbers), field))
+    header = exif(*entries, order=order)[6:]
+    return header[:4] + struct.pack(f"{order}I", 8 + len(body)) + body + header[8:]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("f2", 0, 1), ("f4", 0, 1), ("f8", 0, 1), ("i1", -128, 127), ("i2", 0, 4095), ("i4", 0, 65535)],
+)
+def test_a_grey_tiff_of_any_type(packed, order, dtype, low, high):
+    values = (low + RAMP[..., None] * (high - low)).astype(order + dtype)
+    assert np.abs(pixels_of(raw_tiff(values, packed))[..., 0] - RAMP * 255).max() <= 1.5
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("white", [4095, 65535])
+@pytest.mark.parametrize(("packed", "planar"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_colour_tiff_in_16_bits(order, white, packed, planar, channels):
+    values = np.dstack([RAMP, RAMP / 2, 0 * RAMP, 1 + 0 * RAMP])[..., :channels] * white
+    data = raw_tiff(values.astype(order + "u2"), packed, planar, {338: [2]} if channels == 4 else {})
+    assert np.abs(pixels_of(data) - RAMP[..., None] * [255, 127.5, 0]).max() <= 1.5
+
+
+@pytest.mark.parametrize(
+    ("dtype", "planar", "words"),
+    [("f4", False, "3-channel TIFF of 32-bit floats"), ("u2", True, "16-bit unsigned integers in separate planes")],
+)
+def test_a_sound_tiff_that_cannot_be_read_is_named_for_what_it_is(dtype, planar, words):
+    with pytest.raises(BadSample, match=words) as caught:
+        pixels_of(raw_tiff(np.dstack([RAMP * 255] * 3).astype(dtype), True, planar))
+    assert caught.value.reason == "unsupported_pixels"
 
 
 def test_the_pages_of_a_tiff():

@@ -8,8 +8,6 @@ from PIL import Image
 
 from flamingo_data import Loader
 from flamingo_data.errors import StateError
-from flamingo_data.media import formats
-from flamingo_data.sources import loose_files
 from tests.support.commands import picture, put, run_json
 from tests.support.shards import encode
 
@@ -123,7 +121,3 @@ def test_a_date_is_compared_as_its_text(tmp_path, tokenizer):
 def test_validate_writes_the_sizes(tmp_path, suffix):
     run_json("validate", write(tmp_path, suffix), "--write-sizes", "--jobs", "1")
     assert json.loads((tmp_path / "sizes.json").read_text()) == {f"0.{suffix}": 10, f"1.{suffix}": 14}
-
-
-def test_a_row_may_name_every_kind_of_image_that_is_decoded():
-    assert loose_files.IMAGE_SUFFIXES == formats.IMAGE_SUFFIXES

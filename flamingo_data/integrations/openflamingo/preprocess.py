@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 
 from flamingo_data.errors import Skip
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.decoding import to_rgb
-from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.task import Sample
 from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext

@@ -11,7 +11,7 @@ from typing import Any, Callable, NamedTuple, Optional
 
 from flamingo_data.checks import Count, NonNegative, Number, Probability, checked
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.media.formats import IMAGE_SUFFIXES
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.task import Pieces, Sample, Task
 from flamingo_data.tasks.chunks import OPENING
 from flamingo_data.tasks.context import TaskContext

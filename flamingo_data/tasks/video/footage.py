@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flamingo_data.errors import BadSample
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import Pixels, check_size, decode_image, image_size
-from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.media.pixels import Crop, resize
 from flamingo_data.media.video import Clip, Content, fetch
 from flamingo_data.sources.manifest import VIDEO_SUFFIXES, LocalPath

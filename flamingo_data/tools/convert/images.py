@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any, Union
 
 from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import image_format
-from flamingo_data.media.formats import IMAGE_SUFFIXES
 from flamingo_data.sources.tables.cells import as_text, is_missing, structured
 
 IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
