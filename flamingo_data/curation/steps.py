@@ -15,8 +15,8 @@ from flamingo_data.curation.index import Index
 from flamingo_data.curation.side_files import as_key
 from flamingo_data.digests import digest
 from flamingo_data.errors import BadSample, Skip
+from flamingo_data.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.limits import Limits
-from flamingo_data.sources.loose_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.sources.records import Members, Record
 from flamingo_data.sources.tables.cells import is_blank
 
