@@ -24,7 +24,7 @@ class Arrangement(NamedTuple):
     images: list[int]
 
 
-class Document(ABC):
+class Article(ABC):
     images: list[StoredImage]
     #: Whether NeVA's format ends it with EOS.
     ends_with_eos: bool
@@ -33,7 +33,7 @@ class Document(ABC):
     def layout(self, max_images: int | None, without: Collection[int]) -> Arrangement: ...
 
 
-class Matched(Document):
+class Matched(Article):
     """Sentences, and for each image the index of the sentence that it goes before."""
 
     ends_with_eos = True
@@ -58,7 +58,7 @@ class Matched(Document):
         return Arrangement([texts[0], *(text.removeprefix(" ") for text in texts[1:])], kept)
 
 
-class Sequenced(Document):
+class Sequenced(Article):
     """Texts and images in the order of the page."""
 
     ends_with_eos = False
@@ -94,7 +94,7 @@ def _with_best_images(items: list[str | int], count: int) -> list[str | int]:
     return [item for place, item in enumerate(items) if isinstance(item, str) or place in best]
 
 
-def read_document(sample: Sample, clean: Callable[[str], str], eos: str) -> Document:
+def read_document(sample: Sample, clean: Callable[[str], str], eos: str) -> Article:
     record = sample.json()
     fields = record if isinstance(record, dict) else {}
     given, images, indices = fields.get("texts"), fields.get("images"), fields.get("matched_text_indices")

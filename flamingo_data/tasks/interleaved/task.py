@@ -13,7 +13,7 @@ from flamingo_data.media.transform import Processed
 from flamingo_data.task import Pieces, Sample
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import lay_out_and_load
-from flamingo_data.tasks.interleaved.documents import Document, read_document
+from flamingo_data.tasks.interleaved.documents import Article, read_document
 from flamingo_data.tasks.interleaved.formats import NevaFormat, OpenFlamingoFormat
 from flamingo_data.tasks.placeholders import NEVA_TOKENS, Cut, PlaceholderSetting, PlaceholderTask
 from flamingo_data.tasks.tokens import Example, Shape
@@ -61,7 +61,7 @@ class InterleavedTask(PlaceholderTask):
         examples = [Example(sample.key, cut.ids, cut.labels, list(islice(images, cut.images))) for cut in cuts]
         return Pieces(examples) if self.splits else examples[0]
 
-    def _expansions(self, document: Document, faults: dict[int, BadSample]) -> dict[int, list[int]]:
+    def _expansions(self, document: Article, faults: dict[int, BadSample]) -> dict[int, list[int]]:
         expansions = {}
         for image, stored in enumerate(document.images):
             try:
@@ -72,7 +72,7 @@ class InterleavedTask(PlaceholderTask):
         return expansions
 
     def _pieces(
-        self, document: Document, expansions: dict[int, list[int]], faults: dict[int, BadSample]
+        self, document: Article, expansions: dict[int, list[int]], faults: dict[int, BadSample]
     ) -> tuple[tuple[list[Cut], list[str]], list[int]]:
         """The pieces that have something to train on with notes of what was lost, and their images."""
         texts, images = document.layout(None if self.splits else self.shape.max_images, faults)

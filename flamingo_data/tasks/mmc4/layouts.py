@@ -91,6 +91,12 @@ class Chat:
         return MarkedText(OPENING.join(self._encoder.clean("".join(run)) for run in runs), images)
 
 
+def image_bytes(source: Page | Chat, image: int) -> bytes:
+    if (payload := source.payloads[image]) is None:
+        raise BadSample("missing_image", "a placeholder has no image in image_map")
+    return payload.decode()
+
+
 def _matrix(rows: Any, images: int, sentences: int, limits: Limits) -> NDArray[np.float64]:
     if images * sentences > limits.matrix_cells:
         raise BadSample("matrix_too_large", limits.exceeded("matrix_cells", f"the matrix is {images} by {sentences}"))

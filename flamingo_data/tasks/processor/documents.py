@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -10,21 +9,21 @@ from itertools import islice
 from typing import Any, Callable, NamedTuple, Optional
 
 from flamingo_data.checks import Count, NonNegative, Number, Probability, checked
-from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.errors import BadSample, Skip
 from flamingo_data.formats import IMAGE_SUFFIXES
-from flamingo_data.task import Pieces, Sample, Task
+from flamingo_data.task import Pieces, Sample
 from flamingo_data.tasks.chunks import OPENING
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.interleaved.documents import Arrangement, read_document
-from flamingo_data.tasks.mmc4.embedded import EmbeddedJson, Payload
-from flamingo_data.tasks.mmc4.layouts import Chat, Page
+from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
+from flamingo_data.tasks.mmc4.layouts import image_bytes
+from flamingo_data.tasks.mmc4.matching import Matching
 from flamingo_data.tasks.processor.base import ProcessorTask
 from flamingo_data.tasks.processor.visuals import Picture
 from flamingo_data.tasks.processor.writer import Draft, ModelExample
 from flamingo_data.tasks.text import read_text
 from flamingo_data.text.spans import Transcript
 
-_USUAL_THRESHOLDS = (0.15, 0.2, 0.22, 0.24, 0.26, 0.28, 0.3, 0.35)
 # Each broken image costs a new layout of the whole document.
 _MOST_BROKEN_IMAGES = 100
 
@@ -143,7 +142,7 @@ class PageTask(_DocumentTask):
         return _Content(pictures, document.layout)
 
 
-class MatchedPageTask(_DocumentTask):
+class MatchedPageTask(Matching, _DocumentTask):
     kind = "mmc4"
 
     @checked
@@ -159,46 +158,24 @@ class MatchedPageTask(_DocumentTask):
         flip_probability: Probability = 0.0,
         single_image_drop_probability: Probability = 0.0,
     ) -> None:
-        if min_num_images > max_num_images:
-            raise ConfigError(f"min_num_images ({min_num_images}) must not exceed max_num_images ({max_num_images}).")
+        self.match_by(sim_threshold, min_num_images, max_num_images, single_image_drop_probability)
         super().__init__(context, max_tokens, max_num_images, max_patches)
-        self.sim_threshold, self.fewest_images, self.splits = sim_threshold, min_num_images, context.split_documents
-        self.flip_probability, self.drop_probability = flip_probability, single_image_drop_probability
+        self.flip_probability, self.splits = flip_probability, context.split_documents
 
     def _read(self, sample: Sample) -> _Content:
-        record, encoder = EmbeddedJson.parse(sample.member(["json"], "no_json"), sample.limits), self.adapter.encoder
-        is_chat = "is_gpt" in record.fields
-        page = Chat(record, encoder) if is_chat else Page(record, encoder, sample.limits, self.sim_threshold)
+        record = EmbeddedJson.parse(sample.member(["json"], "no_json"), sample.limits)
+        page = self.source_of(record, self.adapter.encoder, sample.limits)
 
         def layout(max_images: int | None, without: Collection[int]) -> Arrangement:
             text, images = page.layout(max_images, without)
             return Arrangement(text.split(OPENING), images)
 
-        reads = [partial(_decoded, payload) for payload in page.payloads]
+        reads = [partial(image_bytes, page, image) for image in range(len(page.payloads))]
         return _Content([self._picture(read, sample, number) for number, read in enumerate(reads)], layout)
 
     def _check_images(self, count: int, sample: Sample, some_broke: bool) -> None:
         super()._check_images(count, sample, some_broke)
-        if count == 1 and sample.chance(self.drop_probability, "single_image"):
-            raise Skip("single_image_dropped")
-
-    def threshold_variants(self) -> dict[float, Task]:
-        variants = {threshold: copy.copy(self) for threshold in (self.sim_threshold, *_USUAL_THRESHOLDS)}
-        for threshold, variant in variants.items():
-            variant.sim_threshold = threshold
-        return {**variants}
+        self.check_count(count, sample)
 
     def options(self) -> dict[str, Any]:
-        own = {"sim_threshold": self.sim_threshold, "single_image_drop_probability": self.drop_probability}
-        return {**super().options(), **own, "min_num_images": self.fewest_images}
-
-    def advice(self, skipped: Mapping[str, int]) -> str:
-        if "low_similarity" in skipped:
-            return f"Lower sim_threshold, which is {self.sim_threshold:g}."
-        return super().advice(skipped)
-
-
-def _decoded(payload: Payload | None) -> bytes:
-    if payload is None:
-        raise BadSample("missing_image", "a placeholder has no image in image_map")
-    return payload.decode()
+        return {**super().options(), **self.matching_options()}
