@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from tests.state.test_changes import write_source
 from tests.support.jobs import launcher
 from tests.support.streams import number_shards
 
@@ -35,6 +36,15 @@ def test_a_distributed_checkpoint_resumes_on_another_world_size(run, shards, tmp
     assert run("save_checkpoint", 2, shards=shards, folder=tmp_path) == [0] * 2
     assert run("load_checkpoint", 4, shards=shards, folder=tmp_path) == [0] * 4
     assert run("load_bare_checkpoint", 1, shards=shards, folder=tmp_path) == [0]
+
+
+@pytest.mark.distributed
+@pytest.mark.parametrize(
+    "keys", [{"epoch_mode": "pass"}, {"evaluate": True, "equal_steps": True}], ids=["pass", "eval"]
+)
+def test_a_packed_pass_with_a_collective_in_its_loop_has_every_sample_once(run, keys, tmp_path):
+    sources = list(write_source(tmp_path / "a", [47, 9, 5]))
+    assert run("whole_passes", 2, sources=sources, keys={**keys, "packing": {"max_tokens": 7}}) == [0] * 2
 
 
 @pytest.mark.gpu

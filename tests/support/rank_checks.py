@@ -8,11 +8,14 @@ import torch.distributed as dist
 from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 
-from flamingo_data import gather_states
+from flamingo_data import Loader, gather_states
 from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.integrations.torch_checkpoint import LoaderState
 from flamingo_data.runtime.ranks import all_ranks, can_communicate
+from tests.state.test_changes import Packed
 from tests.support.streams import number_loader, numbers, take
+
+ALONE = {"world_size": 1, "evaluate": True, "equal_steps": False}
 
 
 def refusals(shards):
@@ -54,6 +57,36 @@ def model_parallel(shards):
     assert not can_communicate(None, 2)
     with pytest.raises(ConfigError, match=r"mesh\['dp'\]"):
         number_loader(shards, group=mesh["tp"])
+
+
+def whole_passes(sources, keys):
+    """Two epochs with a collective in the loop, and a resume at each step of the first."""
+    dist.init_process_group("gloo")
+    keys = {"sources": sources, "task": Packed(), "batch_size": 2, "workers": 0, **keys}
+
+    def epoch(loader, states):
+        batches = []
+        for batch in loader:
+            real = [each for each in loader.trace() if "filler" not in each]
+            batches.append((batch[: len(real)], loader.filler))
+            states.append(gather_states(loader))
+        return batches
+
+    loader, states = Loader(**keys), []
+    first, second = epoch(loader, states), epoch(loader, [])
+    every = [example for batch in Loader(**{**keys, **ALONE}) for example in batch]
+    for batches in first, second:
+        ranks = gather_states(batches)
+        assert len(ranks[0]) == len(ranks[1])
+        assert {len(filler) for rank in ranks for _, filler in rank} == {2}
+        assert sorted(example for rank in ranks for batch, _ in rank for example in batch) == sorted(every)
+    assert (first == second) == ("evaluate" in keys)
+    assert any(gather_states(any(all(filler) for _, filler in first + second)))  # One rank ran dry before the other.
+
+    for done, state in enumerate(states[:-1], 1):
+        resumed = Loader(**keys)
+        resumed.load_state_dict(state)
+        assert epoch(resumed, []) == first[done:]
 
 
 def save_checkpoint(shards, folder):
