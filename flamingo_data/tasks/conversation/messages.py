@@ -22,7 +22,7 @@ _ROLES = {
 _KINDS = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
 # The line break after a placeholder belongs to it: a chat template has its own way to set an image off.
 _PLACEHOLDERS = {False: re.compile(r"<(image)>(\n?)"), True: re.compile(r"<(image|video)>(\n?)")}
-_LOSS_FLAGS = ("loss", "weight", "train")
+_LOSS_FLAGS = ("loss", "weight", "train", "training", "loss_mask")
 
 
 class Slot(NamedTuple):
@@ -31,6 +31,8 @@ class Slot(NamedTuple):
     kind: str = "image"
     #: What follows its placeholder in a plain text.
     gap: str = "\n"
+    #: The file or the index that its part gives, if any.
+    target: Any = None
 
 
 Part = Union[str, Slot]
@@ -118,7 +120,7 @@ def _parts(content: Any, has_videos: bool, message: Any) -> list[Part]:
         elif kind == "text" or not isinstance(kind, str):
             raise _malformed(message)
         elif kind in _KINDS:
-            parts.append(Slot(_KINDS[kind]))
+            parts.append(Slot(_KINDS[kind], target=first(item, kind, "path", "url", "index")))
         else:
             raise Skip("unsupported_content", f"a turn has a part of type {kind!r:.40}")
     return parts

@@ -72,6 +72,7 @@ def read_chat(sample: Sample, prompts: Sequence[str], takes_videos: bool = False
     turns = _with_slots(_with_slots(turns, "video", len(videos)), "image", len(images))
     if not images and (first(fields, "images") or first(fields, "image")):
         raise BadSample("image_count_mismatch", "it names an image, and has no member such as KEY.0.jpg")
+    images, videos = _in_order(turns, "image", images), _in_order(turns, "video", videos)
     return Chat(_with_system(turns, fields, sample), images, videos, unpacked(first(fields, "tools")) or None)
 
 
@@ -79,11 +80,10 @@ def _turns(
     sample: Sample, fields: dict[str, Any], prompts: Sequence[str], has_media: bool, has_videos: bool
 ) -> list[Turn]:
     if (messages := unpacked(first(fields, "conversations", "messages", "conversation", "texts"))) is not None:
-        if not (isinstance(messages, list) and messages):
-            raise BadSample("malformed_conversation", "'conversations' must be a list of turns")
-        if len(messages) > _MOST_TURNS:
-            raise BadSample("too_many_turns", f"it has {len(messages):,} turns, and {_MOST_TURNS:,} are read at most")
-        return [turn for message in messages for turn in read_message(message, has_videos)]
+        return _listed(messages, has_videos)
+    if isinstance(completion := unpacked(fields.get("completion")), list):  # TRL trains on nothing in the prompt.
+        prompt_turns = _listed(unpacked(fields.get("prompt")), has_videos)
+        return [*(turn._replace(trained=False) for turn in prompt_turns), *_listed(completion, has_videos)]
     if (question := first(fields, "context", "question")) is not None:
         if not isinstance(question, str):
             raise BadSample("malformed_conversation", "the question is not text")
@@ -101,6 +101,25 @@ def _turns(
     return turns
 
 
+def _listed(messages: Any, has_videos: bool) -> list[Turn]:
+    if not (isinstance(messages, list) and messages):
+        raise BadSample("malformed_conversation", "'conversations' must be a list of turns")
+    if len(messages) > _MOST_TURNS:
+        raise BadSample("too_many_turns", f"it has {len(messages):,} turns, and {_MOST_TURNS:,} are read at most")
+    return [turn for message in messages for turn in read_message(message, has_videos)]
+
+
+def _targets(turns: list[Turn], kind: str) -> list[Any]:
+    return [part.target for turn in turns for part in turn.parts if isinstance(part, Slot) and part.kind == kind]
+
+
+def _in_order(turns: list[Turn], kind: str, members: list[str]) -> list[str]:
+    """By number, unless the parts point at each member once, by its name or its index."""
+    known = {key: member for index, member in enumerate(members) for key in (str(index), member)}
+    pointed_at = [known.get(str(target).lower(), "") for target in _targets(turns, kind)]
+    return pointed_at if sorted(pointed_at) == sorted(members) else members
+
+
 def _with_slots(turns: list[Turn], kind: str, members: int) -> list[Turn]:
     """A chat that has no placeholder at all shows its images before the first question."""
     slots = sum(turn.slots(kind) for turn in turns)
@@ -108,7 +127,10 @@ def _with_slots(turns: list[Turn], kind: str, members: int) -> list[Turn]:
     if not slots and asking is not None:
         turns[asking] = turns[asking]._replace(parts=[*[Slot(kind)] * members, *turns[asking].parts])
     elif slots != members:
-        raise BadSample(f"{kind}_count_mismatch", f"it has {slots} <{kind}> and {members} {kind}s")
+        detail = f"it has {slots} <{kind}> and {members} {kind}s"
+        if any(isinstance(target, (str, dict)) for target in _targets(turns, kind)):
+            detail += f"; a file that only a part names is not read, so list it under '{kind}s'"
+        raise BadSample(f"{kind}_count_mismatch", detail)
     return turns
 
 

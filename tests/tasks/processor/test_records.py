@@ -59,6 +59,7 @@ BOTH = pytest.mark.parametrize("kind", ["plain", "qwen2"])
         {"messages": json.dumps(ASKED), "system": None, "videos": [], "tools": ""},
         {"messages": [message("user", {**IMAGE, "text": None}, "What?"), message("assistant", "A cat.", loss=None)]},
         {"messages": [message("user", "What?"), message("assistant", "A cat.")]},
+        {"prompt": ASKED[:1], "completion": ASKED[1:]},
         {"texts": [{"user": "What?", "assistant": "A cat.", "source": "VQA"}], "images": ["0.jpg"]},
     ],
 )
@@ -77,6 +78,24 @@ def test_a_records_system_prompt_and_loss_flags_are_honoured(contexts, kind):
     assert "Reply in French." in read.text
     assert "brief" not in read.text
     assert read.trained == (f" A cat.{EOS} 2{EOS}" if kind == "plain" else f"A cat.{END}2{END}")
+
+
+@BOTH
+@pytest.mark.parametrize("flag", [None, "loss_mask", "training"])
+def test_an_answer_in_a_prompt_or_under_a_mask_is_not_trained_on(contexts, kind, flag):
+    earlier, last = [ASKED[0], {**ASKED[1], flag or "note": 0}, message("user", "And?")], [message("assistant", "No.")]
+    record = {"messages": earlier + last} if flag else {"prompt": earlier, "completion": last}
+    assert Read(contexts[kind], record).trained == (f" No.{EOS}" if kind == "plain" else f"No.{END}")
+
+
+@pytest.mark.parametrize(
+    ("field", "targets", "levels"),
+    [("index", [1, 0], [200, 40]), ("image", ["1.jpg", "0.jpg"], [200, 40]), ("index", [0, 0], [40, 200])],
+)
+def test_parts_that_point_at_their_images_get_those(contexts, field, targets, levels):
+    record = {"messages": [message("user", *({**IMAGE, field: target} for target in targets)), ASKED[1]]}
+    read = Read(contexts["llava"], record, 0, **{"0.jpg": jpeg(40), "1.jpg": jpeg(200)})
+    assert [image.values.mean() for image in read.example.rendered] == pytest.approx(levels, abs=2)
 
 
 @pytest.mark.parametrize(
