@@ -1,5 +1,6 @@
 """The adapters in one process: what they refuse, and the options that a resumed job does not reach."""
 
+import copy
 import importlib
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from flamingo_data.errors import ConfigError, StateError
 from tests.support.shards import caption_shards, jpeg, write_shards
 from tests.support.streams import number_shards
 from tests.support.token_rows import language_model, token_loader
+from tests.support.vlms import FAMILIES, IMAGE, members, message, model_of, pictures, processor_of, shard_of
 
 pytestmark = pytest.mark.frameworks
 
@@ -74,6 +76,23 @@ def test_a_checkpoint_without_the_position_is_refused(make_trainer, tmp_path):
     anew = make_trainer(max_steps=4, ignore_data_skip=True)
     anew.train(resume_from_checkpoint=True)
     assert rows(anew) == rows(first)[:1]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_weights_of_a_checkpoint_reach_a_resumed_trainer_and_from_pretrained(family, make_trainer, tmp_path):
+    chat = [message("user", IMAGE, "What?"), message("assistant", "Noise.")]
+    shard = shard_of(tmp_path, members({"messages": chat}, pictures((40, 30))))
+
+    def trained(resume):
+        loader = Loader(sources=shard, task="conversation", processor=processor_of(family), batch_size=1, workers=0)
+        trainer = make_trainer(loader, copy.deepcopy(model_of(family)), max_steps=2, save_steps=1, learning_rate=0.1)
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    whole = trained(None)
+    torch.testing.assert_close(trained(str(tmp_path / "run/checkpoint-1")), whole, rtol=0, atol=0)
+    loaded = type(model_of(family)).from_pretrained(tmp_path / "run/checkpoint-2")
+    torch.testing.assert_close(loaded.state_dict(), whole, rtol=0, atol=0)
 
 
 def test_a_checkpoint_between_fetching_and_training_loses_no_batch(make_trainer):

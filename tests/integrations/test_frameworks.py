@@ -12,6 +12,7 @@ from tests.support.jobs import launcher
 from tests.support.shards import caption_shards
 from tests.support.streams import number_shards
 from tests.support.token_rows import TokenRows, language_model
+from tests.support.vlms import IMAGE, members, message, pictures, shard_of
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(400)]
 
@@ -129,6 +130,35 @@ def test_half_the_global_batch_finishes_the_same_pass(framework, run, shards, tm
     after = Job(run, framework, tmp_path / "run", 1, **given)
     assert sorted(sample for step in before + after.samples for sample in step) == sorted(USABLE * EPOCHS)
     assert len(after.noted("val")[0]) == EPOCHS - 1
+
+
+@pytest.mark.parametrize("family", ["qwen2.5", "gemma3"])
+def test_trainer_resumes_packed_passes_of_chats(family, run, tmp_path):
+    def chat(number):
+        images = pictures(*[(40 + number, 30), (20, 70)][: number % 3])
+        turns = [message("user", *[IMAGE] * len(images), "Which? " * (number % 7)), message("assistant", str(number))]
+        return members({"messages": turns}, images)
+
+    given = {"family": family, "shards": shard_of(tmp_path, *map(chat, range(23)))}
+    whole, resumed, saved = killed_and_resumed(run, "packed_chats", tmp_path, 6, batch_size=1, **given)
+    [(packed, unpacked)] = whole.noted("val")[0]
+    assert packed == pytest.approx(unpacked, rel=1e-5)
+    assert resumed.noted("val") == whole.noted("val")
+    alone = Job(run, "packed_chats", tmp_path / "alone", 1, batch_size=2, **given)
+    for steps in whole.samples, whole.samples[:saved] + alone.samples:
+        seen = [sample for step in steps for sample in step]
+        assert sorted(seen[:23]) == list(range(23))
+        assert len(set(seen[23:46])) == len(seen[23:46]) > 0
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_job_goes_on_with_more_shards_only_if_it_is_told_to(framework, run, shards, tmp_path):
+    fewer = shards[0].replace("007}", "005}"), shards[1]
+    before = Job(run, framework, tmp_path / "run", 2, 4, **arguments(fewer, PASS, 1, 2)).samples[:2]
+    given = arguments(shards, PASS, 1, 2)
+    assert run(f"with_{framework}", 1, folder=tmp_path / "run", diary=tmp_path / "no", kill_at=None, **given) == [1]
+    after = Job(run, framework, tmp_path / "run", 2, **arguments(shards, {**PASS, "on_change": "continue"}, 1, 2))
+    assert sorted(sample for step in before + after.samples for sample in step) == sorted(USABLE * EPOCHS)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """One training program for each framework, as a user would write it. `jobs.py` runs them."""
 
+import copy
 import json
 import os
 import signal
@@ -17,11 +18,13 @@ from accelerate.tracking import GeneralTracker
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
+from flamingo_data import Loader
 from flamingo_data.integrations.accelerate import prepare
 from flamingo_data.integrations.lightning import DataModule
 from flamingo_data.integrations.open_clip import get_data
 from flamingo_data.integrations.transformers import Trainer
 from tests.support.token_rows import language_model, token_loader
+from tests.support.vlms import END, model_of, processor_of
 
 EPOCHS = 3
 language_model()  # transformers imports a model's code on first use.
@@ -89,6 +92,26 @@ def with_trainer(folder, diary, kill_at, train, val, accumulate, save_every):
     )
     trainer.train(resume_from_checkpoint=bool(latest(folder, "checkpoint-*")))
     torch.save(trainer.model.state_dict(), Path(folder, f"weights.{args.process_index}"))
+
+
+def with_packed_chats(folder, diary, kill_at, family, shards, batch_size):
+    """Trainer, a processor, packing, whole passes, accumulation and evaluation, all at once."""
+    diary, model = Diary(diary, kill_at), copy.deepcopy(model_of(family))
+    keys = {"sources": shards, "task": "conversation", "processor": processor_of(family), "workers": 0}
+    keys |= {"packing": {"max_tokens": 200}, "batch_size": batch_size}
+    options = {"max_steps": 7, "gradient_accumulation_steps": 2, "save_steps": 2, "eval_strategy": "epoch"}
+    args = transformers.TrainingArguments(folder, use_cpu=True, report_to=[], disable_tqdm=True, **options)
+
+    def note(module, _, inputs, output):
+        if module.training:
+            answers = keys["processor"].decode(inputs["labels"][inputs["labels"] >= 0])
+            diary.batch(list(map(int, answers.split(END)[:-1])), output.loss.detach())
+
+    model.register_forward_hook(note, with_kwargs=True)
+    trainer = Trainer(model=model, args=args, train_dataset=Loader(**keys), eval_dataset=Loader(**keys, evaluate=True))
+    trainer.train(resume_from_checkpoint=bool(latest(folder, "checkpoint-*")))
+    unpacked = Loader(**{**keys, "packing": False}, evaluate=True)
+    diary.write("val", [trainer.evaluate(each)["eval_loss"] for each in (None, unpacked)])
 
 
 def with_accelerate(folder, diary, kill_at, train, val, accumulate, save_every):

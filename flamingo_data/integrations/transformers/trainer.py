@@ -6,6 +6,7 @@ import inspect
 import json
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,17 @@ class LoaderMixin(EvaluationMixin):
             return estimate
         done = 0 if self.args.ignore_data_skip else self._loader.batches_done
         return self._loader.epoch, done - done % self.args.gradient_accumulation_steps
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Trainer loads weights by the model's own names. Saved under a hub's older ones, they would be left out."""
+        model = self.model
+        if not (self._loader and isinstance(model, transformers.PreTrainedModel)):
+            return super()._save_checkpoint(*args, **kwargs)
+        vars(model)["save_pretrained"] = partial(model.save_pretrained, save_original_format=False)
+        try:
+            return super()._save_checkpoint(*args, **kwargs)
+        finally:
+            del vars(model)["save_pretrained"]
 
     def _save_rng_state(self, output_dir: str) -> None:
         """The one hook that all ranks pass with the checkpoint's folder."""
