@@ -69,6 +69,8 @@ def _plan(plan: EpochPlan) -> Iterator[str]:
         yield "  samples and passes: they depend on the data; --deep measures them"
     else:
         yield f"  samples: {plan.samples_per_epoch:,}"
+        if not (plan.passes_per_epoch or plan.counts_skips):
+            yield "  passes: they depend on the data; --deep measures them"
     for source, passes in plan.passes_per_epoch.items():
         caveat = "" if plan.counts_skips else ", more if the task skips samples"
         yield f"  passes over {source}: {passes:,.{2 if passes >= 0.1 else 4}f}{caveat}"

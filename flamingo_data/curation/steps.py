@@ -48,14 +48,17 @@ class Lookup:
 
     def include(self, sample: SampleFields) -> None:
         if (key := self._key(sample)) is not None and self.index.find(key) is None:
-            raise Skip("not_included", f"the list lacks {key!r:.80}; its keys look like {self.index.example!r}")
+            raise Skip("not_included", self._lacks("list", key))
 
     def join(self, sample: SampleFields) -> None:
         key = self._key(sample)
         row = None if key is None else self.index.find(key)
         if row is None and not self.keeps_missing:
-            raise Skip("not_joined", f"the table lacks {key!r:.80}; its keys look like {self.index.example!r}")
+            raise Skip("not_joined", self._lacks("table", key or b""))
         sample.members = sample.members.changed({self.member: row})
+
+    def _lacks(self, kind: str, key: bytes) -> str:
+        return f"the {kind} lacks {key.decode(errors='replace')!r:.80}; its keys look like {self.index.example!r}"
 
     def _key(self, sample: SampleFields) -> bytes | None:
         if (value := sample.get(self.field)) is None:

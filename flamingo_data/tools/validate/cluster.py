@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.order.layout import Layout, divisors
-from flamingo_data.order.mixing import mean_shares
+from flamingo_data.order.mixing import Weight, mean_shares
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject
 from flamingo_data.tools.validate.survey import Problem
@@ -70,10 +70,9 @@ class Cluster:
         usable = [count * each.share for count, each in zip(samples, trial.yields)] if trial else samples
 
         def passes(steps: int | None) -> dict[str, float]:
-            if not (steps and per_batch and any(usable)) or subject.config.mix_by == "tokens":
+            if not (steps and per_batch and any(usable)):
                 return {}
-            weights = usable if subject.config.is_one_pass else [source.weight for source in subject.sources]
-            given = (part * steps * self._world_size * per_batch for part in mean_shares(weights, steps))
+            given = (rate * steps * self._world_size for rate in self._samples_a_step(steps, per_batch, usable, trial))
             return {source.name: n / count for source, n, count in zip(subject.sources, given, usable) if count}
 
         per_run = passes(self._steps) or passes(batches)
@@ -92,6 +91,24 @@ class Cluster:
             passes_per_run=passes(self._steps),
             heavily_repeated=[name for name, count in per_run.items() if count > HEAVY_REPETITION],
         )
+
+    def _samples_a_step(
+        self, steps: int, per_batch: float, usable: Sequence[float], trial: Trial | None
+    ) -> list[float]:
+        """Of each source, in the mean. None are known if that takes the samples' tokens and there was no trial."""
+        config, by_tokens = self._subject.config, self._subject.config.mix_by == "tokens"
+        weights: Sequence[Weight] = usable if config.is_one_pass else [each.weight for each in self._subject.sources]
+        if not (trial and trial.batches):
+            return [] if by_tokens else [part * per_batch for part in mean_shares(weights, steps)]
+        lengths = [each.tokens_per_sample for each in trial.yields]
+        # A packed batch holds so many tokens whatever the mixture, and any other so many samples.
+        sizes, room = (lengths, trial.tokens_per_batch) if config.packs else ([1.0] * len(lengths), per_batch)
+        scales = (size / length if by_tokens else size for size, length in zip(sizes, lengths))
+        return [part * room / size for part, size in zip(mean_shares([*map(_scaled, weights, scales)], steps), sizes)]
+
+
+def _scaled(weight: Weight, scale: float) -> Weight:
+    return {step: each * scale for step, each in weight.items()} if isinstance(weight, Mapping) else weight * scale
 
 
 def unequal_batches(laion: EpochPlan, mmc4: EpochPlan) -> Problem | None:

@@ -23,6 +23,8 @@ class Yield:
     images_at: Counter[float] = field(default_factory=Counter)
     #: The images of accepted samples, by the number of tokens that stand for each.
     image_tokens: Counter[int] = field(default_factory=Counter)
+    #: Of all accepted samples, if the task counts them.
+    tokens: int = 0
 
     @property
     def examples(self) -> dict[str, dict[str, str]]:
@@ -37,6 +39,10 @@ class Yield:
     @property
     def share(self) -> float:
         return self.accepted / max(1, self.samples)
+
+    @property
+    def tokens_per_sample(self) -> float:
+        return max(1, self.tokens / max(1, self.accepted))
 
     @property
     def tokens_per_image(self) -> dict[str, float] | None:
@@ -75,6 +81,7 @@ class Trial:
     samples_per_batch: float | None = None
     #: The share that is padding, of `tokens`, of `image_slots` and of any other mask in a batch.
     padding: dict[str, float] = field(default_factory=dict)
+    tokens_per_batch: float = 0
 
     def as_json(self) -> dict[str, Any]:
         measured = {"batches": self.batches, "samples_per_batch": self.samples_per_batch, "padding": self.padding}

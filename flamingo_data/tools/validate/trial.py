@@ -63,6 +63,8 @@ class TrialRun:
                     break
         stats = self._loader.stats()
         trial.batches, trial.samples_per_batch = stats["batches"], stats["delivered"] / stats["batches"]
+        tokens = (stats["delivered_by_source"].get(each.source, 0) * each.tokens_per_sample for each in trial.yields)
+        trial.tokens_per_batch = sum(tokens) / trial.batches
         trial.padding = {name: 1 - used[name] / size for name, size in room.items() if size}
 
 

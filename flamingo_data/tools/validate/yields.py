@@ -13,7 +13,7 @@ from flamingo_data.errors import FlamingoDataError, ShardError, Skip
 from flamingo_data.randomness import permutation
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec, SourceSpec
-from flamingo_data.task import Pieces, Result, Task, TaskInput, finish_example, run_task
+from flamingo_data.task import PackableTask, Pieces, Result, Task, TaskInput, finish_example, run_task
 from flamingo_data.tools.validate.findings import Yield
 
 _SHARDS_IN_A_SELECTION = 16
@@ -64,6 +64,9 @@ def measure_yield(
                 found.tally.notes.update(result.notes)
                 for example in _examples(result.value):
                     found.image_tokens.update(source.task.image_tokens(example))
+                    if isinstance(source.task, PackableTask):
+                        cost = source.task.cost(example)
+                        found.tokens += int(cost[0] if isinstance(cost, Sequence) else cost)
             on_samples(1)
     return found
 

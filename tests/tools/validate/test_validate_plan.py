@@ -107,3 +107,21 @@ def test_a_configs_processes_do_not_stand_in_the_way(captions, tokenizer, tmp_pa
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     config = config_file(tmp_path, task="caption", sources=captions, batch_size=2, batches_per_epoch=1, processes=4)
     assert validate(config, "--workers", 2, "--deep", "--sample", 2, "--tokenizer", tmp_path / "tokenizer")["ok"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mix_by", "packing"), [("samples", True), ("tokens", False), ("tokens", True)])
+def test_the_passes_of_a_run_follow_its_schedule_and_its_tokens(tmp_path, tokenizer, mix_by, packing):
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    sources = []
+    for name, words, weight in ("short", 3, {0: 9, 100: 1}), ("long", 30, 1):
+        lines = "\n".join([json.dumps({"text": "cat " * words})] * 100)
+        sources.append({"name": name, "shards": str(put(tmp_path / f"{name}.jsonl", lines)), "weight": weight})
+    keys = {"sources": sources, "task": {"type": "text", "max_tokens": 100}, "tokenizer": str(tmp_path / "tokenizer")}
+    keys |= {"batch_size": 4, "batches_per_epoch": 300, "workers": 0, "mix_by": mix_by}
+    config = config_file(tmp_path, **keys, packing=packing and {"block_rows": 4})
+    (plan,) = validate(config, "--deep", "--steps", 300)["plans"]
+    with Loader.from_config(config) as loader:
+        list(loader)
+        assert plan["passes_per_run"] == pytest.approx(loader.progress(), rel=0.15)
+    assert "short" in plan["heavily_repeated"]
