@@ -76,6 +76,7 @@ def _write(data: DataSet, folder: Path) -> None:
     import pyarrow
     import pyarrow.parquet
 
+    datasets.disable_progress_bars()
     folder.mkdir(parents=True, exist_ok=True)
     features, everything = datasets.Features(image=datasets.Image(), text=datasets.Value("string")), []
     for shard in range(len(data.shards)):

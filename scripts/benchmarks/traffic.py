@@ -13,7 +13,7 @@ from benchmarks.stores import s3_server
 from flamingo_data import Loader, sum_stats
 from flamingo_data.limits import MB
 
-_RANKS, _RANKS_RUN = 8, 2
+_RANKS, _RANKS_RUN, _PASSES = 8, 2, 4
 
 
 def measure(setting: Setting) -> Rows:
@@ -31,15 +31,18 @@ def measure(setting: Setting) -> Rows:
 
 
 def _fetched(keys: dict[str, Any], shards: str, samples: int) -> dict[str, float]:
-    stats = []
+    """The blocks that are open at the end count as fetched, as does the first look. Both weigh less with time."""
+    stats: list[list[Any]] = [[] for _ in range(_PASSES)]
     for rank in range(_RANKS_RUN):
         sizes = {"batch_size": 8, "batches_per_epoch": samples // (8 * _RANKS), "rank": rank, "world_size": _RANKS}
         with Loader.from_config({**keys, **sizes}, sources=shards) as loader:
-            list(loader)
-            stats.append(loader.stats())
-    total = sum_stats(stats)
+            for so_far in stats:
+                list(loader)
+                so_far.append(loader.stats())
+    first, *_, total = map(sum_stats, stats)
     return {
-        "fetched / used": total["bytes_fetched"] / total["bytes_read"],
+        f"fetched / used, {_PASSES} passes": total["bytes_fetched"] / total["bytes_read"],
+        "first pass": first["bytes_fetched"] / first["bytes_read"],
         "requests / GB": total["requests"] / total["bytes_read"] * 1e9,
     }
 
