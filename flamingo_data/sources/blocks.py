@@ -29,8 +29,8 @@ class Probe(NamedTuple):
     length: int | None
     #: Of its first sample; empty if that was not read.
     digest: str = ""
-    #: For each of its first samples, the length that it takes up, and its bytes.
-    samples: tuple[tuple[int, int], ...] = ()
+    #: For each of its first samples, the length that it takes up, and the bytes that one usually has.
+    samples: tuple[tuple[int, float], ...] = ()
     grain: int = 1
 
 
@@ -84,7 +84,8 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
     if not (length and head):
         return Probe(length, digest)
     ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
-    samples = tuple((end - record.offset, record.size) for record, end in zip(head, ends))
+    size = max(source.mean_bytes(shard, reading), statistics.fmean(record.size for record in head[: len(ends)]))
+    samples = tuple((end - record.offset, size) for record, end in zip(head, ends))
     return Probe(length, digest, samples, source.grain(shard, reading))
 
 

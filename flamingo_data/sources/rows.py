@@ -207,6 +207,6 @@ def _as_member(value: Any) -> bytes:
 
 def as_json(value: Any) -> bytes:
     try:
-        return orjson.dumps(value, default=str)
+        return bytes(memoryview(orjson.dumps(value, default=str)))  # Its own result holds on to 4 kB or more.
     except TypeError:  # Half a surrogate pair, or a huge integer.
         return json.dumps(value, default=str, skipkeys=True).encode()

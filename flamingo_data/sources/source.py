@@ -70,6 +70,10 @@ class Source(ABC):
         """The shortest range that is worth a `scan` of its own, such as a row group."""
         return 1
 
+    def mean_bytes(self, shard: int, reading: ReadContext) -> float:
+        """What the shard's own summary gives as a record's size. Its first records may well be smaller."""
+        return 0
+
     def with_every_column(self) -> Source:
         """The same shards, with records that do not depend on the task or on the fields that the config names."""
         return self

@@ -47,6 +47,10 @@ class ParquetSource(RowSource):
             is_tiny = table.bytes * len(self) <= _KEPT_BYTES
             return table.grain(table.starts[-1] if is_tiny else -(-_LEAST_RANGES // len(self)))
 
+    def mean_bytes(self, shard: int, reading: ReadContext) -> float:
+        with self._open(shard, reading) as (_, table):
+            return float(table.bytes / table.starts[-1])
+
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
         with self._open(shard, reading) as (source, table):
             yield from self._records(shard, source, table, offset, table.starts[-1], reading)

@@ -10,6 +10,7 @@ from typing import Any
 
 from flamingo_data.errors import ShardError
 from flamingo_data.limits import MB, Limits
+from flamingo_data.sources.parquet.encodings import Read
 from flamingo_data.sources.parquet.pages import Buffer, Cell, ColumnStream, Page, can_stream
 from flamingo_data.sources.parquet.unpacking import ReadAsFile
 from flamingo_data.sources.rows import TEXT_COLUMNS, RowMapping
@@ -30,16 +31,14 @@ class Table:
     """`keep_bytes` is how much it may keep of its small columns, which makes row groups cheap to enter."""
 
     def __init__(self, source: ByteSource, size: int, mapping: RowMapping, keep_bytes: int) -> None:
-        import pyarrow.parquet
-
-        self._size, self._file = size, pyarrow.parquet.ParquetFile(ReadAsFile(Buffer(source, size, 0).read, size))
-        self._metadata, schema = self._file.metadata, self._file.schema_arrow
+        self._size, reader = size, _reader(Buffer(source, size, 0).read, size)
+        self._metadata, schema = reader.metadata, reader.schema_arrow
         self._groups = [self._metadata.row_group(number) for number in range(self._metadata.num_row_groups)]
         self.starts = [0, *itertools.accumulate(group.num_rows for group in self._groups)]
         if not self.starts[-1]:
             raise ShardError("empty", "it has no rows")
         leaves = [self._metadata.schema.column(number) for number in range(self._metadata.num_columns)]
-        owners = [path[0] for path in self._file.reader.column_paths]
+        owners = [path[0] for path in reader.column_paths]
 
         #: The columns that hold files' bytes, each with the number of its leaf.
         self.media = {
@@ -57,11 +56,7 @@ class Table:
         wanted = mapping.needed(schema.names, self.media)
         self._large = {name: (leaf, leaves[leaf]) for name, leaf in large.items() if name in wanted}
         self._measured = self._large.keys() & mapping.of_the_task(schema.names, self.media)
-        self._small = [
-            leaf.path
-            for number, leaf in enumerate(leaves)
-            if owners[number] in wanted and number != large.get(owners[number])
-        ]
+        self._small = [leaf for leaf, name in enumerate(owners) if name in wanted and leaf != large.get(name)]
         self._json_types = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
 
         # From all columns, so that the order does not depend on which are read.
@@ -143,12 +138,18 @@ class Table:
             base += batch.num_rows
 
     def _batches(self, source: ByteSource, number: int) -> Iterator[Any]:
-        import pyarrow.parquet
-
-        file = ReadAsFile(Buffer(source, self._size, _SMALL_READ_BYTES).read, self._size)
-        reader = pyarrow.parquet.ParquetFile(file, metadata=self._metadata, buffer_size=MB // 4, pre_buffer=False)
+        reader = _reader(Buffer(source, self._size, _SMALL_READ_BYTES).read, self._size, self._metadata)
         rows = min(_MOST_BATCH_ROWS, max(1, MB // 4 * self.starts[-1] // self._small_bytes))
         yield from reader.iter_batches(rows, [number], self._small, use_threads=False)
+
+
+def _reader(read: Read, size: int, metadata: Any = None) -> Any:
+    import pyarrow.parquet
+
+    # Arrow's own allocator keeps about 10 MB for each thread that has read.
+    reader, file = pyarrow.parquet.ParquetReader(pyarrow.system_memory_pool()), ReadAsFile(read, size)
+    reader.open(file, metadata=metadata, buffer_size=MB // 4, pre_buffer=False, arrow_extensions_enabled=True)
+    return reader
 
 
 def _is_bytes(leaf: Any) -> bool:
