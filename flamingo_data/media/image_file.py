@@ -37,7 +37,7 @@ _GIANT_PIXELS = 64_000_000
 # With this many pixels left for each final one, shrinking first moves the result by about one grey level.
 _OVERSAMPLING = 8
 _WIDTH, _HEIGHT = 256, 257
-_DEEP_COLOUR = re.compile(r"(RGB[AXa]?|CMYK|LA|R);16[BLN]")
+_DEEP_COLOUR = re.compile(r"(RGB[AXa]?|LA|R);16[BLN]")
 
 _one_giant = threading.Lock()
 
