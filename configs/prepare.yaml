@@ -16,7 +16,8 @@ visual_encoder:
   subfolder: vae
 
 text_encoder:
-  name: google/umt5-xxl
+  name: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+  subfolder: text_encoder
   max_length: 512
   cleaning: whitespace
   compute_dtype: bfloat16

@@ -1,12 +1,13 @@
 """Every config that we ship gives batches, with its data paths pointed at generated data."""
 
-import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 from flamingo_data import Loader
+from flamingo_data.tasks.features.stored import Features, pack
 from tests.support import chats
 from tests.support.clips import clip
 from tests.support.shards import caption_shards, mmc4_shards, write_shards
@@ -29,7 +30,9 @@ def folder(tmp_path_factory):
     write_shards(data / "clips", [4], lambda n: {"mp4": clip(20), "txt": "a clip"})
     (data / "wide.mp4").write_bytes(clip(20, 240, 426))
     (data / "clips.csv").write_text("path,text\nwide.mp4,a clip\n")
-    shutil.copytree(ROOT / "tests" / "fixtures" / "features_v1", data / "features")
+    latent, text, record = torch.ones(4, 5, 2, 2), torch.ones(1, 8), {"resolution": "240p", "num_frames": 17}
+    features = Features(latent, text, 4, record, scaling=torch.ones(2, 4, 1), empty_embedding=text * 0)
+    write_shards(data / "features", [4], lambda n: pack(features))
 
     meta = data / "energon" / ".nv-meta"
     meta.mkdir()

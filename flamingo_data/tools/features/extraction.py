@@ -172,8 +172,12 @@ class Extraction:
 
     @cached_property
     def _empty_embedding(self) -> torch.Tensor | None:
-        # A tokenizer that adds no end token leaves nothing to embed.
-        return self._texts([""])[0] if self.empty_prompt and self.text.tokenize("") else None
+        if not self.empty_prompt:
+            return None
+        if self.text.mask_padding and not self.text.tokenize(""):
+            # With no end token all is padding, which is zeros. One row of it keeps attention from an empty mask.
+            return torch.zeros(1, self.text.embed([]).values.shape[2], dtype=self.text.dtype)
+        return self._texts([""])[0]
 
     def _latents(self, batch: list[Captioned]) -> list[Latents]:
         """One for each clip, without a batch axis. Clips of one shape are encoded together."""

@@ -76,7 +76,8 @@ def test_the_shipped_configs_prepare_and_train(tmp_path, umt5, wan, monkeypatch)
     monkeypatch.chdir(tmp_path)
     write_shards(tmp_path / "data" / "clips", [2], lambda n: {"mp4": clip(30, 240, 426, first=n), "txt": f"clip {n}"})
     config = yaml.safe_load((ROOT / "configs" / "prepare.yaml").read_text())
-    config["visual_encoder"]["name"], config["text_encoder"]["name"] = str(wan), str(umt5)
+    save_umt5(wan / "text_encoder", tokenizer_folder=wan / "tokenizer")
+    config["visual_encoder"]["name"] = config["text_encoder"]["name"] = str(wan)
     config["clips"]["bucket_shapes"] = {"240p": [[16, 32]]}
     assert run_json("prepare", put(tmp_path / "prepare.yaml", yaml.safe_dump(config)))["samples"] == 2
     batch = next(iter(Loader.from_config(ROOT / "configs" / "features.yaml", workers=0)))
@@ -112,6 +113,27 @@ def test_buckets_keep_each_samples_aspect_and_length(tmp_path, prepare):
     assert {each["resolution"] for each in features.values()} == {"tiny"}
     assert "empty_embedding" in features["0"]
     assert "empty_embedding" not in prepare(tmp_path / "raw", clips=clips, empty_prompt=False)["0"]
+
+
+def test_the_shipped_features_config_has_a_batch_size_for_every_bucket_that_is_prepared():
+    made, read = (yaml.safe_load((ROOT / "configs" / name).read_text()) for name in ("prepare.yaml", "features.yaml"))
+    made, read = made["clips"]["buckets"], read["task"]["buckets"]
+    assert {name: set(frames) for name, frames in made.items()} == {name: set(frames) for name, frames in read.items()}
+
+
+@pytest.mark.parametrize("mask_padding", [True, False])
+def test_the_empty_prompt_of_a_tokenizer_without_an_end_token(tmp_path, prepare, mask_padding):
+    model = save_umt5(tmp_path / "umt5")
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    (model / "tokenizer.json").write_text(json.dumps({**tokenizer, "post_processor": None}))
+    options = {"max_length": 8, "mask_padding": mask_padding}
+    prepare(write_shards(tmp_path / "raw", [1], lambda n: members_of(1)), text_encoder={"name": model, **options})
+    task = {"type": "features", "cfg": 1}
+    [batch] = Loader(task=task, sources=str(tmp_path / "out"), batch_size=1, batches_per_epoch=1, workers=0)
+    values, lengths = TextEmbedder(model, **options)(["", "a"])
+    assert lengths[0] == 0
+    assert torch.equal(batch["text_embedding"][0], values[0])
+    assert batch["text_mask"].any()
 
 
 def test_members_have_one_dot_no_pickle_and_say_what_made_them(tmp_path, prepare, umt5):
