@@ -33,10 +33,10 @@ class _Reader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# YAML 1.1 reads 010 as 8, 16:9 as 969, 2024-01-31 as a date and 1e6 as text. Here the first three stay text, which
-# a key that needs a number converts.
+# YAML 1.1 reads 010 as 8, 16:9 as 969, 2024_01 as 202401, 2024-01-31 as a date and 1e6 as text. Here all but the
+# last stay text, which a key that needs a number converts.
 _NUMBERS = {
-    "int": r"[-+]?(0|[1-9][0-9_]*|0x[0-9a-fA-F_]+|0b[01_]+)$",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*|0x[0-9a-fA-F_]+|0b[01_]+)$",
     "float": r"[-+]?(([0-9][0-9_]*\.[0-9_]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.(?i:inf|nan))$",
 }
 _Reader.yaml_implicit_resolvers = {

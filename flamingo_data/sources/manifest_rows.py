@@ -24,6 +24,8 @@ _COUNTS = ("num_frames", "height", "width")
 _NUMBERS = (*_COUNTS, "fps", "duration", "score", "score_rejected")
 _STRUCTURES = ("cut", "crop", "resolution")
 _THOUSANDS = re.compile(r"\d{1,3}([,.' ]\d{3})+")
+# A mark between thousands, where another one shows that it is not the decimal mark.
+_GROUPED = re.compile(r"-?\d{1,3}([,.' ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+")
 _ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.gz)?[\"\s,;]*$", re.IGNORECASE)
 
 
@@ -99,11 +101,13 @@ def _as_number(cell: Any, whole: bool) -> Any:
 
 
 def _number(text: str, whole: bool) -> float:
-    """Also `1,080`, `29,97` and ffprobe's `30000/1001`."""
+    """Also `1,080`, `29,97`, `1.234,5` and ffprobe's `30000/1001`."""
     if whole and text.isdecimal():
         return int(text)
     text = unicodedata.normalize("NFKC", text).strip()
-    if whole and _THOUSANDS.fullmatch(text) and not text.endswith(".000"):
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    elif whole and _THOUSANDS.fullmatch(text) and not text.endswith(".000"):
         return int(re.sub(r"\D", "", text))
     numerator, _, denominator = text.replace(",", ".").partition("/")
     value = float(numerator) / float(denominator or 1)

@@ -24,7 +24,7 @@ def test_numbers(read, written):
     assert (config.seed, config.limits.pixels, config.sources[0].weight) == (1000, 1000, 1000)
 
 
-@pytest.mark.parametrize("written", ["2024", "007", "010", "2024-01-31", "16:9", "1:30.5"])
+@pytest.mark.parametrize("written", ["2024", "007", "010", "2024_01", "2024-01-31", "16:9", "1:30.5"])
 def test_text_that_looks_like_a_number(read, written):
     assert read(source=f"name: {written}").sources[0].name == written
 

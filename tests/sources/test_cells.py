@@ -56,3 +56,10 @@ def test_a_manifest_from_pandas(tmp_path, name, content):
     [(_, row)] = manifest_rows(str(tmp_path / name), None, FILE_COLUMNS, Limits())
     expected = {"captions": ["A", "B"], "text": "1984", "height": 720, "fps": None, "cut": [0, 12], "file": "7"}
     assert repr(row) == repr(expected)
+
+
+@pytest.mark.parametrize("cell", ["1,234.5", "1.234,5", "1\xa0234,5", "1'234.50", "1234,5"])
+def test_a_number_with_marks_between_its_thousands(tmp_path, cell):
+    (tmp_path / "m.tsv").write_text(f"file\tscore\theight\na\t{cell}\t1,080.00\n", encoding="utf-8")
+    [(_, row)] = manifest_rows(str(tmp_path / "m.tsv"), None, FILE_COLUMNS, Limits())
+    assert (row["score"], row["height"]) == (1234.5, 1080)

@@ -152,3 +152,13 @@ def test_parquet(tmp_path, read):
     assert read((tmp_path / "whole").read_bytes(), "t.parquet") == ROWS
     with pytest.raises(ConfigError, match="not a whole Parquet file"):
         read((tmp_path / "whole").read_bytes()[:-20], "t.parquet")
+
+
+def test_a_tsv_of_one_column_may_hold_commas(read):
+    assert read("caption\nRed, green\n", "table.tsv", ["caption"]) == [{"caption": "Red, green"}]
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_whole_data_frame_is_not_taken_for_one_row(read, orient):
+    with pytest.raises(ConfigError, match="orient='records'"):
+        read(pytest.importorskip("pandas").DataFrame(ROWS).to_json(orient=orient), "table.json")

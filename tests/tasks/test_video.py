@@ -205,6 +205,8 @@ def test_image2image_keeps_one_frame_unless_a_clip_shares_its_batch():
 def test_one_caption_is_drawn_from_a_list():
     samples = [sample(PNG, key, "png", None, captions=["a", " ", "b", None, "c"]) for key in range(30)]
     assert set(batch_of(video_task(num_frames=1), *samples)["text"]) == {"a", "b", "c"}
+    printed = [sample(PNG, key, "png", None, caption="['a' 'b']") for key in range(30)]
+    assert set(batch_of(video_task(num_frames=1), *printed)["text"]) == {"a", "b"}
     assert batch_of(video_task(caption_field="long"), sample(long="a big cat"))["text"] == ["a big cat"]
 
 

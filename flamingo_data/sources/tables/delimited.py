@@ -31,7 +31,7 @@ def delimited_rows(name: str, text: IO[str], wanted: list[list[str]], limits: Li
     if not top:
         raise ConfigError(f"{name} is empty. It needs a header line and one line for each row.")
     top += itertools.islice(lines, _LINES_TO_FIND_HEADER)
-    start, delimiter = _find_header(top, wanted)
+    start, delimiter = _find_header(top, wanted, name.lower().removesuffix(".gz").endswith(".tsv"))
     plain_names = [column_name(cell.strip().strip('"')) for cell in top[start][1].split(delimiter)]
     key = next((plain_names.index(each) for choices in wanted[:1] for each in choices if each in plain_names), 0)
     records = _split(name, itertools.chain(top[start:], lines), delimiter, _Layout(len(plain_names), key))
@@ -60,12 +60,14 @@ def _lines(name: str, text: IO[str], limits: Limits) -> Iterator[tuple[int, str]
         yield number, line.lstrip("\ufeff").rstrip("\x1a")  # Joined files keep their marks; DOS ends with ^Z.
 
 
-def _find_header(top: list[tuple[int, str]], wanted: list[list[str]]) -> tuple[int, str]:
+def _find_header(top: list[tuple[int, str]], wanted: list[list[str]], is_tsv: bool) -> tuple[int, str]:
     """The first line with the most wanted columns, and the delimiter that gives it the most names."""
     hint = _SEPARATOR_HINT.match(top[0][1])  # Excel's own way to name the delimiter.
+    # A header of one column shows no delimiter, and the first one wins.
+    delimiters = [hint[1]] if hint else ["\t", *_DELIMITERS] if is_tsv else _DELIMITERS
     best, found = (-1, 0, 0), (0, ",")
     for index, (_, line) in enumerate(top):
-        for delimiter in [hint[1]] if hint else _DELIMITERS:
+        for delimiter in delimiters:
             cells = next(csv.reader([line[: MB // 16]], delimiter=delimiter, skipinitialspace=True), [])
             names = [name for name in map(column_name, cells) if name]
             score = (len(wanted) - len(lacking_columns(names, wanted)), -index, len(names))

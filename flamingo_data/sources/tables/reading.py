@@ -71,12 +71,23 @@ def _named(name: str, records: Iterable[tuple[str, Any]], wanted: list[list[str]
         place = f"{name}, {where}"
         if not isinstance(record, dict):
             raise ConfigError(f"{place} holds {record!r:.40}. Each record must be an object with named fields.")
+        if wanted and _is_whole_frame(record):
+            raise ConfigError(f"{place} holds a whole table, not a row. In pandas, save it with orient='records'.")
         row = TableRow(((column_name(key), value) for key, value in record.items()), place)
         if row and (wanted or len(row) < len(record)):
             check_header(place, [column_name(key) for key in record], wanted)
             wanted = []
         if row:
             yield row
+
+
+def _is_whole_frame(record: dict[str, Any]) -> bool:
+    """As pandas' `to_json` writes one by default, by rows' numbers, or with `split` or `table`."""
+    if record.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}):
+        return True
+    if not (record and all(isinstance(value, dict) and value for value in record.values())):
+        return False
+    return any(all(map(str.isdecimal, keys)) for keys in (record, next(iter(record.values()))))
 
 
 def _parquet_records(name: str) -> Iterator[tuple[str, Any]]:

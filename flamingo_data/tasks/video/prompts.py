@@ -13,7 +13,7 @@ from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.tables import column_name
-from flamingo_data.sources.tables.cells import as_text, is_blank
+from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank
 from flamingo_data.task import Sample
 from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text
@@ -52,6 +52,8 @@ class Captions:
         else:
             found = "txt" in sample and sample.text().strip()
             found = found or next((fields[name] for name in CAPTION_COLUMNS if _is_filled(fields.get(name))), None)
+        if (listed := as_texts(found)) is not None:  # A table's cell may have reached the shard as it was printed.
+            found = listed
         captions = [as_text(each) for each in (found if isinstance(found, list) else [found]) if not is_blank(each)]
         if None in captions:
             raise BadSample("bad_field", f"a caption must be text or a list of texts, not {found!r:.80}")

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from flamingo_data.errors import Skip
+from flamingo_data.formats import VIDEO_SUFFIXES
 from flamingo_data.sources.tables.cells import is_blank, is_missing, structured
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
-from flamingo_data.tools.convert.images import File, ImageFolder, file_in, files_in
+from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, File, ImageFolder, file_in, files_in
 
-_TURN_COLUMNS = ("conversations", "messages", "conversation")
-_IMAGE_COLUMNS = ("image", "images")
-_OTHER_MEDIA = {"video": ("video", "videos", "video_url"), "audio": ("audio", "audios", "audio_url", "input_audio")}
+_TURN_COLUMNS = ("conversations", "messages", "conversation", "texts")
+_ENDINGS = ("", "s", "_path", "_paths", "_file", "_files", "_url", "_urls")
+_IMAGE_COLUMNS = tuple(stem + ending for stem in ("image", "img") for ending in _ENDINGS)
+_OTHER_MEDIA = {
+    "video": tuple("video" + ending for ending in _ENDINGS),
+    "audio": (*("audio" + ending for ending in _ENDINGS), "input_audio"),
+}
 _SYSTEM_COLUMNS = ("system", "system_prompt")
+# The task reads these, and a CSV file holds them as text.
+_VALUE_COLUMNS = ("tools", "chosen", "rejected", "kto_tag", "history")
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+_IMAGE_IN_TEXT = re.compile(r"<img>[^<>]+\.\w+</img>")
 
 
 def llava(inputs: Sequence[str], image_dir: str | None, allow_outside: bool, sharding: Sharding) -> Conversion:
@@ -29,13 +39,21 @@ def _entries(tables: list[str]) -> Iterator[Entry]:
     for key, row in keyed_rows(tables, [_TURN_COLUMNS]):
         # A table of mixed records has every column in every row, and says "none" in many ways.
         record = {name: _without_images(name, cell) for name, cell in row.items() if name not in _TURN_COLUMNS[1:]}
-        for name in (*_IMAGE_COLUMNS, *(name for names in _OTHER_MEDIA.values() for name in names)):
-            if name in record:
-                record[name] = None if is_missing(record[name]) else structured(record[name])
+        for name in record.keys() & {*_IMAGE_COLUMNS, *_OTHER_MEDIA["video"], *_OTHER_MEDIA["audio"], *_VALUE_COLUMNS}:
+            record[name] = None if is_missing(record[name]) else structured(record[name])
+        if isinstance(tag := record.get("kto_tag"), str):
+            record["kto_tag"] = _FLAGS.get(tag.lower(), tag)
         record.update({name: None for name in _SYSTEM_COLUMNS if name in record and is_blank(record[name])})
         turns = next((structured(row[name]) for name in _TURN_COLUMNS if not is_missing(row.get(name))), None)
         files = next(filter(None, (files_in(row.get(name)) for name in _IMAGE_COLUMNS)), None)
+        if not files and _file_name(row).endswith(IMAGE_EXTENSIONS):
+            files = files_in(row["file_name"])
         yield Entry(key, row.place, {**record, "conversations": turns}, files or _files_in_parts(turns))
+
+
+def _file_name(record: dict[str, Any]) -> str:
+    """The hub's folder data sets name an image or a video there, and others the document that a chat is about."""
+    return str(record.get("file_name")).lower()
 
 
 def _without_images(name: str, cell: Any) -> Any:
@@ -61,6 +79,12 @@ def _files_in_parts(turns: Any) -> list[File]:
     return files
 
 
+def _names_own_image(turn: dict[str, Any]) -> bool:
+    """As Ollama's messages do in a field, and the first Qwen-VL's in their text."""
+    text = turn.get("value") or turn.get("content")
+    return bool(turn.get("images") or turn.get("image") or (isinstance(text, str) and _IMAGE_IN_TEXT.search(text)))
+
+
 def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
     # Roles and placeholders are left to the task, whose rules depend on the template.
     turns = entry.record["conversations"]
@@ -69,6 +93,10 @@ def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes
     for medium, names in _OTHER_MEDIA.items():
         if any(map(entry.record.get, names)) or any(part.get("type") in names for part in _parts(turns)):
             raise Skip(f"{medium}_record", f"the record has {medium}, and only images are converted")
+    if not entry.files and _file_name(entry.record).rpartition(".")[2] in VIDEO_SUFFIXES:
+        raise Skip("video_record", "its file_name is a video, and only images are converted")
+    if not entry.files and any(map(_names_own_image, turns)):
+        raise Skip("bad_record", "a turn names its own image; list it under the record's 'images', and write <image>")
     if not all(entry.files):
         raise Skip("bad_record", "'image' must be a path, an image, or a list of them")
     members = {"json": to_json(entry.record)}

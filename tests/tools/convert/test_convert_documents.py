@@ -151,6 +151,32 @@ def test_llava_reads_mixed_records_as_pandas_saves_them(tmp_path, name):
     assert result["skipped"] == {"video_record": 1, "audio_record": 1}
 
 
+@pytest.mark.parametrize("column", ["img", "image_path", "image_file", "image_paths", "file_name"])
+def test_llava_finds_an_image_under_its_other_names(tmp_path, column):
+    put(tmp_path / "images/a.jpg", picture(1))
+    records = [{column: "a.jpg", "texts": [{"user": "What?", "assistant": "That."}]}]
+    _, samples = convert(tmp_path, "llava", put(tmp_path / "chats.json", json.dumps(records)))
+    assert [members["0.jpg"] for members in samples.values()] == [picture(1)]
+
+
+def test_llava_never_turns_a_chat_about_a_file_into_plain_text(tmp_path):
+    put(tmp_path / "images/a.jpg", picture(1))
+    extras = [{"video_path": "a.mp4"}, {"file_name": "a.MP4"}, {"audio_path": "a.wav"}, {"image_url": "http://x/a.jpg"}]
+    extras += [{"messages": [{**TURNS[0], **own}]} for own in ({"images": ["a.jpg"]}, {"content": "<img>a.jpg</img>"})]
+    records = [{"messages": TURNS, **extra} for extra in [*extras, {"file_name": "notes.pdf"}, {"img": "a.jpg"}]]
+    result, samples = convert(tmp_path, "llava", put(tmp_path / "chats.json", json.dumps(records)))
+    assert [list(members) for members in samples.values()] == [["json"], ["json", "0.jpg"]]
+    assert result["skipped"] == {"video_record": 2, "audio_record": 1, "missing_image": 1, "bad_record": 2}
+
+
+def test_llava_gives_the_task_a_tables_flags_and_tools_as_values(tmp_path):
+    (tmp_path / "images").mkdir()
+    rows = ["messages\tkto_tag\ttools", f"{TURNS}\tFalse\t[{{'name': 'f'}}]", f"{TURNS}\tTRUE\tnan"]
+    _, samples = convert(tmp_path, "llava", put(tmp_path / "chats.tsv", "\n".join(rows)))
+    records = [json.loads(members["json"]) for members in samples.values()]
+    assert [(each["kto_tag"], each["tools"]) for each in records] == [(False, [{"name": "f"}]), (True, None)]
+
+
 def test_llava_finds_the_images_that_parts_name(tmp_path):
     put(tmp_path / "images/a.jpg", picture(1))
     parts = [
