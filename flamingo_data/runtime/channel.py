@@ -84,7 +84,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is np.ndarray and value.nbytes >= _SMALLEST_LENT_BYTES and value.dtype.kind in NUMERIC_KINDS:
-            while not (place := value.flags.c_contiguous and self._memory.find(value)):
+            while not (place := value.flags.carray and self._memory.find(value)):
                 private, value = value, self._memory.allocate(value.nbytes).view(value.dtype).reshape(value.shape)
                 value[...] = private
             loan = self.loans.get(place[0]) or self.loans.setdefault(place[0], _Loan())

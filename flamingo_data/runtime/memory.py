@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import ctypes
 import fcntl
 import mmap
 import os
@@ -64,7 +65,7 @@ class SharedMemory:
             return np.frombuffer(self._maps[segment], np.uint8)
 
     def find(self, array: NDArray[Any]) -> tuple[Segment, int] | None:
-        """The segment that holds `array`, and its offset there."""
+        """The segment that holds a writable and contiguous `array`, and its offset there."""
         address, known = _address(array), self._by_address
         if index := bisect.bisect(known, (address + 1,)):
             start, segment = known[index - 1]
@@ -127,4 +128,4 @@ def _inherited(duplicate: Any) -> SharedMemory:
 
 
 def _address(array: NDArray[Any]) -> int:
-    return array.__array_interface__["data"][0]
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # NumPy's own ways take four times as long.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, Callable, TypeVar
 
@@ -18,39 +17,55 @@ T = TypeVar("T")
 _READERS = 16
 
 
+class _Job:
+    """A `Future` with nothing but its result, and without the Python that one runs under the GIL."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._outcome: Any = work
+        self._has_failed, self._pending = False, threading.Lock()
+        self._pending.acquire()
+
+    def run(self) -> None:
+        try:
+            self._outcome = self._outcome()
+        except BaseException as error:
+            self._outcome, self._has_failed = error, True
+        self._pending.release()
+
+    def result(self) -> Any:
+        with self._pending:
+            if self._has_failed:
+                raise self._outcome
+            return self._outcome
+
+
 class _Threads:
     """Unlike an executor's, these threads never hold up the program's exit."""
 
     def __init__(self, most: int, name: str) -> None:
         self._most, self._name, self._started = most, name, 0
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._idle, self._starting = threading.Semaphore(0), threading.Lock()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._idle, self._counting = 0, threading.Lock()
 
-    def submit(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-        future: Future[T] = Future()
-        self._jobs.put((future, partial(job, *arguments)))
-        with self._starting:
-            if self._started < self._most and not self._idle.acquire(blocking=False):
-                self._started += 1
+    def submit(self, work: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+        self._jobs.put(job := _Job(partial(work, *arguments)))
+        with self._counting:
+            self._idle -= 1
+            if self._idle < 0 and self._started < self._most:
+                self._started, self._idle = self._started + 1, self._idle + 1
                 threading.Thread(target=self._serve, name=f"flamingo_data.{self._name}", daemon=True).start()
-        return future.result
+        return job.result
 
     def close(self) -> None:
         self._jobs.put(None)
 
     def _serve(self) -> None:
-        while self._run(self._jobs.get()):
-            if self._started < self._most:
-                self._idle.release()
+        while job := self._jobs.get():
+            job.run()
+            del job  # Its result may be large.
+            with self._counting:
+                self._idle += 1
         self._jobs.put(None)
-
-    def _run(self, entry: tuple[Future[Any], Callable[[], Any]] | None) -> bool:
-        if entry:
-            try:
-                entry[0].set_result(entry[1]())
-            except BaseException as error:
-                entry[0].set_exception(error)
-        return bool(entry)
 
 
 class Pool:

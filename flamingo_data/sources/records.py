@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gzip
 import io
+import pickle
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from flamingo_data.errors import BadSample, ShardError, Skip
 from flamingo_data.limits import MB, Limits
@@ -111,10 +112,24 @@ class Record:
         self.size, self.problem, self.origin = size, problem, origin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Record, (self.key, self.offset, self.members, self.size, self.problem, self.origin)
+        return type(self), (self.key, self.offset, self.members, self.size, self.problem, self.origin)
 
     def read(self) -> Members:
         return Members(self.members, self.origin)
+
+    def sealed(self) -> Record:
+        """For a process that only passes it on, and is faster if its members are one object instead of a dozen."""
+        if type(self) is not Record:
+            return self
+        members = cast(Any, pickle.dumps(self.members))
+        return _SealedRecord(self.key, self.offset, members, self.size, self.problem, self.origin)
+
+
+class _SealedRecord(Record):
+    __slots__ = ()
+
+    def read(self) -> Members:
+        return Members(pickle.loads(cast(bytes, self.members)), self.origin)
 
 
 def split_name(path: str) -> tuple[str, str] | None:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import closing, nullcontext
+from functools import cache
 from typing import Any, Callable, Optional
 
 from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip
 from flamingo_data.media.transform import checking_only
 from flamingo_data.order.layout import Layout
-from flamingo_data.order.passes import Cursor
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.read import Reader, SliceEnd
+from flamingo_data.stream.read import Mark, Reader, SliceEnd, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Workers
 from flamingo_data.stream.stats import Tally
@@ -22,8 +22,8 @@ from flamingo_data.task import TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
-# A `Provenance` or a `SliceEnd`, whether it is of a block, the cursor after it, and the traffic to count with it.
-_Step = tuple[Any, bool, Cursor, Optional[Tally]]
+# A `Provenance` or a `SliceEnd`, whether it is of a block, the reader's mark after it, and the traffic to count with it.
+_Step = tuple[Any, bool, Mark, Optional[Tally]]
 
 
 class Preparer:
@@ -35,7 +35,7 @@ class Preparer:
         self._reader, self._spec, self._source, self._order = reader, spec, source, reader.order
         self._workers, self._watchdog, self.tally = workers, watchdog, reader.tally
         self._job_size, self._jobs_ahead = spec.look_ahead(source, layout)
-        self._cursor = reader.cursor()
+        self._mark = reader.mark()
         self._jobs: deque[tuple[deque[_Step], Callable[[], list[_Result]]]] = deque()
         self._steps: deque[_Step] = deque()
         self._results: deque[_Result] = deque()
@@ -58,7 +58,7 @@ class Preparer:
         return Item(value, (origin,))
 
     def position(self) -> LanePosition:
-        return {"read": self._cursor}
+        return {"read": cursor_at(self._mark)}
 
     def pass_unusable(self) -> bool:
         """If the next step of the stream is a skip or the end of a slice, count it and return True."""
@@ -96,7 +96,7 @@ class Preparer:
         return lambda: wait_for_record()()
 
     def _pass_step(self) -> tuple[Any, bool]:
-        step, is_block, self._cursor, traffic = self._steps.popleft()
+        step, is_block, self._mark, traffic = self._steps.popleft()
         if traffic:
             self.tally.add(traffic)
         return step, is_block
@@ -133,12 +133,12 @@ class Preparer:
             inputs = []
             while len(steps) < self._job_size and (may_wait or reader.is_ready()) and (step := reader.take()):
                 if isinstance(step, SliceEnd):
-                    steps.append((step, False, reader.cursor(), step.traffic))
+                    steps.append((step, False, reader.mark(), step.traffic))
                 else:
                     record, part, random_key, traffic = step
                     inputs.append((record, part.shard, random_key))
                     origin = Provenance(source, part.visit, record.offset, part.shard, 0, record.key)
-                    steps.append((origin, part.parts > 0, reader.cursor(), traffic))
+                    steps.append((origin, part.parts > 0, reader.mark(), traffic))
                 may_wait = False
             if not steps:
                 return
@@ -148,7 +148,8 @@ class Preparer:
 def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]]) -> list[_Result]:
     """Runs on a worker, and empties `records`, since their bytes may be large."""
     source = spec.sources[index]
-    inputs = [TaskInput(record, source.shards.label(shard), f"{key}/{record.offset}") for record, shard, key in records]
+    label = cache(source.shards.label)
+    inputs = [TaskInput(record, label(shard), f"{key}/{record.offset}") for record, shard, key in records]
     records.clear()
     skips = spec.on_task_error == "skip"
     # A user's task may judge a sample by its pixels, so it always gets them.
@@ -157,4 +158,4 @@ def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]
         results = run_task(
             source.task, inputs, curation=source.curation, limits=spec.limits, training=spec.training, skip_errors=skips
         )
-    return [(value, notes, size) for value, notes, size in results]
+    return [(value, notes or (), size) for value, notes, size in results]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Optional
+from itertools import chain
+from typing import Any, NamedTuple, Optional
 
 from flamingo_data.errors import ShardError
 from flamingo_data.order.passes import Cursor, Order, open_slices
@@ -19,6 +20,12 @@ from flamingo_data.stream.windows import ReadAhead, Scan
 #: A record, its slice, the random key of that, and for a window's first record what fetching the window took.
 #: It is a plain tuple, since one is made for every sample.
 Found = tuple[Record, ShardSlice, str, Optional[Tally]]
+#: A cursor with each open slice's numbers as one item, which is quicker to note after every sample.
+Mark = tuple[Any, ...]
+
+
+def cursor_at(mark: Mark) -> Cursor:
+    return mark[0], *chain.from_iterable(mark[1:])
 
 
 class SliceEnd(NamedTuple):
@@ -45,11 +52,11 @@ class Reader:
         self._open: deque[_Slot] = deque()
         self._upcoming: deque[_Slot] = deque()
         #: The cursor's numbers for the open slices. They turn as `_open` does.
-        self._numbers: deque[int] = deque()
+        self._numbers: deque[tuple[int, int, int, int]] = deque()
         for index, offset, taken, size in open_slices(cursor):
             if part := order.slice_at(lane, index):
                 self._open.append(self._start(index, part._replace(offset=offset, taken=taken)))
-                self._numbers += index, offset, taken, size
+                self._numbers.append((index, offset, taken, size))
         self._fill()
 
     def take(self) -> Found | SliceEnd | None:
@@ -59,31 +66,30 @@ class Reader:
         window = slot.window or self.tally.timed("read", partial(self._load, slot, wait=True))
         assert window
         records, part, traffic, slot.traffic = window.records, slot.scan.part, slot.traffic, None
+        index, offset, taken, size = numbers.popleft()
         if not records:
             self._open.popleft()
-            for _ in range(4):
-                numbers.popleft()
             self._fill()
             return SliceEnd(part, window.fault, bool(part.offset or part.taken), traffic)
         record = records.popleft()
         self._ahead.free(record.size)
         if records or window.following is None:
-            numbers[2], numbers[3] = numbers[2] + 1, window.slice_size
+            numbers.append((index, offset, taken + 1, window.slice_size))
         else:
-            numbers[1], numbers[2], slot.window = window.following, 0, None
+            numbers.append((index, window.following, 0, size))
+            slot.window = None
         self._open.rotate(-1)
-        numbers.rotate(-4)
         return record, part, slot.random_key, traffic
 
     def is_ready(self) -> bool:
         """Whether `take` would return at once."""
         return bool(not self._open or self._open[0].window or self._load(self._open[0], wait=False))
 
-    def cursor(self) -> Cursor:
+    def mark(self) -> Mark:
         return self._next, *self._numbers
 
     def position(self) -> LanePosition:
-        return {"read": self.cursor()}
+        return {"read": cursor_at(self.mark())}
 
     def _fill(self) -> None:
         """Open slices while there are slots. A pass is finished before the next begins."""
@@ -95,7 +101,7 @@ class Reader:
             slot = self._upcoming.popleft()
             self._next = slot.index + 1
             self._open.appendleft(slot)
-            self._numbers.extendleft((0, part.taken, part.offset, slot.index))
+            self._numbers.appendleft((slot.index, part.offset, part.taken, 0))
 
     def _look_ahead(self, slices: int) -> bool:
         while len(self._upcoming) < slices and (part := self.order.slice_at(self._lane, self._next_to_start)):
@@ -109,7 +115,8 @@ class Reader:
 
     def _load(self, slot: _Slot, wait: bool) -> Window | None:
         while window := self._ahead.take(slot.scan, wait):
-            window.traffic.add(slot.traffic or Tally())
+            if slot.traffic:
+                window.traffic.add(slot.traffic)
             slot.traffic = window.traffic
             if window.records or window.following is None:
                 break

@@ -87,8 +87,9 @@ def _records(
 
 def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record], ShardError | None]:
     records: list[Record] = []
+    found = read_block(spec.sources[source].shards, part.shard, part.part, part.parts, ReadContext(spec.limits))
     try:
-        records += read_block(spec.sources[source].shards, part.shard, part.part, part.parts, ReadContext(spec.limits))
+        records += (record.sealed() for record in found)
     except ShardError as fault:
         return records, ShardError(*fault.args)
     return records, None

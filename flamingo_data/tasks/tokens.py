@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -27,14 +28,15 @@ _FEWEST_CAPTION_TOKENS = 4
 @dataclass
 class Example:
     key: str
-    ids: list[int]
+    ids: Sequence[int]
     #: Unshifted: the id itself, or `IGNORED`.
-    labels: list[int]
+    labels: Sequence[int]
     #: In the order of their placeholders.
     images: list[Processed]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Example, (self.key, self.ids, self.labels, self.images)  # Cheaper than the default.
+        # The coordinator is a rank's serial part, and would otherwise make an object of every id.
+        return Example, (self.key, array("q", self.ids), array("q", self.labels), self.images)
 
 
 @dataclass(frozen=True)
@@ -143,11 +145,12 @@ def at_least(least: int, value: Any, name: str) -> int:
 
 def pad(rows: Sequence[Sequence[int]], filler: int, length: int | None = None) -> tuple[Any, Any]:
     """Rows padded on the right to `length`, or to the longest, and their mask. Both are int64 (B, L)."""
-    lengths = np.array([len(row) for row in rows], np.int64)
-    mask = np.arange(lengths.max(initial=0) if length is None else length) < lengths[:, None]
+    lengths, joined = [*map(len, rows)], array("q")
+    for row in rows:
+        joined.extend(row)
+    mask = np.arange(max(lengths, default=0) if length is None else length) < np.array(lengths)[:, None]
     padded = np.full(mask.shape, filler, np.int64)
-    for index, row in enumerate(rows):
-        padded[index, : len(row)] = row
+    padded[mask] = joined
     return padded, mask.astype(np.int64)
 
 
@@ -160,13 +163,12 @@ def _image_sizes(examples: list[Example], slots: int) -> Any:
 
 
 def _joined(row: list[Example]) -> Example:
-    joined = Example("", [], [], [])
+    ids, labels = array("q"), array("q")
     for example in row:
-        joined.ids += example.ids
-        # A model predicts each label from the token before it, which here belongs to another example.
-        joined.labels += [IGNORED, *example.labels[1:]]
-        joined.images += example.images
-    return joined
+        ids.extend(example.ids)
+        labels.append(IGNORED)  # A model predicts each label from the token before it, here another example's.
+        labels.extend(example.labels[1:])
+    return Example("", ids, labels, [image for example in row for image in example.images])
 
 
 def _describe_row(batch: Mapping[str, Any], row: int, tasks: Sequence[TokenTask]) -> Row:
