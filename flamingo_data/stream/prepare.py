@@ -22,7 +22,7 @@ from flamingo_data.task import TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
-# A `Provenance` or a `SliceEnd`, whether it is of a block, the reader's mark after it, and the traffic to count with it.
+# A `Provenance` or a `SliceEnd`, whether it is of a block, the reader's mark after it, and the traffic to count.
 _Step = tuple[Any, bool, Mark, Optional[Tally]]
 
 
