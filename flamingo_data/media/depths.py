@@ -78,7 +78,7 @@ def scaled(values: NDArray[Any], clear: NDArray[np.bool_], white: float | None =
     out = np.empty(values.shape, np.uint8)
     rows = max(1, _VALUES_AT_ONCE // values.shape[1])
     for top in range(0, len(values), rows):
-        part = np.nan_to_num(values[top : top + rows].astype(np.float64), posinf=0, neginf=0)
+        part = np.nan_to_num(values[top : top + rows], posinf=0, neginf=0).astype(np.float64)
         out[top : top + rows] = ((part - black) * factor + half).clip(0, 255)
     return out
 

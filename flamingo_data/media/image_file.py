@@ -127,7 +127,7 @@ class ImageFile:
         mode = "RGBa" if stored.startswith("RGBa") else image.mode
         return from_16_bits(self._all_16_bits(stored), mode, image.info.get("transparency"))
 
-    def _all_16_bits(self, stored: str) -> NDArray[np.uint16]:
+    def _all_16_bits(self, stored: str) -> NDArray[Any]:
         """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
 
         def read(mode_of: Callable[[str], str]) -> NDArray[np.uint16]:

@@ -127,5 +127,5 @@ def _inherited(duplicate: Any) -> SharedMemory:
     return SharedMemory(duplicate.detach())
 
 
-def _address(array: NDArray[Any]) -> int:
+def _address(array: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(array))  # NumPy's own ways take four times as long.

@@ -27,9 +27,9 @@ def shards(tmp_path):
 
 def started_by(action):
     """The child processes that `action` leaves running."""
-    before = set(psutil.Process().children(recursive=True))
+    before = {child.pid for child in psutil.Process().children(recursive=True)}
     action()
-    return [child for child in psutil.Process().children(recursive=True) if child not in before]
+    return [child for child in psutil.Process().children(recursive=True) if child.pid not in before]
 
 
 def all_end(processes):
@@ -103,8 +103,9 @@ def test_a_dropped_loader_leaves_no_process_or_descriptor(processes, shards):
     loaders = [number_loader(shards, workers=2, processes=processes, start_method="fork")]
     workers = started_by(lambda: next(iter(loaders[0])))
     loaders.clear()
+    gc.collect()
     assert workers
-    assert all_end(workers)
+    assert all_end(workers), [worker.cmdline() for worker in workers if worker.is_running()]
     gc.collect()
     assert psutil.Process().num_fds() <= descriptors
 
