@@ -28,15 +28,14 @@ _FEWEST_CAPTION_TOKENS = 4
 @dataclass
 class Example:
     key: str
-    ids: Sequence[int]
+    ids: list[int]
     #: Unshifted: the id itself, or `IGNORED`.
-    labels: Sequence[int]
+    labels: list[int]
     #: In the order of their placeholders.
     images: list[Processed]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The coordinator is a rank's serial part, and would otherwise make an object of every id.
-        return Example, (self.key, array("q", self.ids), array("q", self.labels), self.images)
+        return Example, (self.key, self.ids, self.labels, self.images)  # Cheaper than the default.
 
 
 @dataclass(frozen=True)
@@ -163,12 +162,13 @@ def _image_sizes(examples: list[Example], slots: int) -> Any:
 
 
 def _joined(row: list[Example]) -> Example:
-    ids, labels = array("q"), array("q")
+    joined = Example("", [], [], [])
     for example in row:
-        ids.extend(example.ids)
-        labels.append(IGNORED)  # A model predicts each label from the token before it, here another example's.
-        labels.extend(example.labels[1:])
-    return Example("", ids, labels, [image for example in row for image in example.images])
+        joined.ids += example.ids
+        # A model predicts each label from the token before it, which here belongs to another example.
+        joined.labels += [IGNORED, *example.labels[1:]]
+        joined.images += example.images
+    return joined
 
 
 def _describe_row(batch: Mapping[str, Any], row: int, tasks: Sequence[TokenTask]) -> Row:

@@ -43,7 +43,7 @@ def _compare(setting: Setting, data: DataSet) -> Rows:
         }
         with _loader(setting, data, sources["S3, warm cache"], evaluate=True) as loader:
             list(map(len, loader))
-        rates: dict[tuple[str, str], list[float]] = defaultdict(list)
+        rates: dict[tuple[str, ...], list[float]] = defaultdict(list)
         for _, name, shuffle in product(range(setting.rounds), sources, ("blocks", "shards")):
             rates[name, shuffle].append(_rate(setting, data, sources[name], shuffle))
 
