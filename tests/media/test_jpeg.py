@@ -1,5 +1,7 @@
 """The kernel's JPEG reader against libjpeg-turbo."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 import simplejpeg
@@ -7,7 +9,8 @@ import simplejpeg
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
 from flamingo_data.media import pixels
-from flamingo_data.media.jpeg import decode_together
+from flamingo_data.media.jpeg import PlannedJpeg, decode_together
+from flamingo_data.media.pixels import Crop, View
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.media.transform import ImageTransform
 from tests.support.jpegs import cases, damaged_case, sound_case
@@ -55,6 +58,18 @@ def test_a_job_comes_out_the_same_without_the_kernel(monkeypatch):
     monkeypatch.setattr(pixels, "kernel", None)
     assert outcomes() == with_kernel
     assert {type(outcome) for outcome in with_kernel} == {str, list}
+
+
+def test_views_of_one_image_come_out_of_a_job_as_they_do_alone():
+    data, size = encode(picture(size=(64, 48))), (48, 64)
+    view = View(Crop(0, 0, 48, 64), (30, 40), Crop(2, 3, 24, 24))
+    changes = [{}, {"flip": True}, {"filter": "bilinear"}, {"size": (31, 41)}, {"box": Crop(0, 0, 47, 63)}]
+    changes += [{"box": Crop(1, 1, 47, 63)}, {"crop": Crop(3, 4, 24, 24)}, {"crop": Crop(2, 3, 25, 25)}]
+    views = [view._replace(**change) for pair in permutations(changes, 2) for change in pair]
+    plans = [PlannedJpeg(data, size, Limits(), each) for each in views]
+    decode_together(plans)
+    for plan in plans:
+        assert np.array_equal(plan.result, plan.view.of(simplejpeg.decode_jpeg(data))), plan.view
 
 
 def test_a_view_outside_the_image_is_refused():

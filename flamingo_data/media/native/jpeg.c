@@ -111,7 +111,7 @@ SIMD static int draw_mcu_row(Decoder *decoder, int row, Box needed) {
     return 1;
 }
 
-int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, uint8_t *out) {
+int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, Plans *plans, uint8_t *out) {
     Decoder *decoder = uses_simd ? calloc(1, sizeof(Decoder)) : NULL;
     if (!decoder) return 0;
     const Box needed = pixels_needed(view);
@@ -120,11 +120,11 @@ int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const V
                 decoder->header.width == width && set_up(decoder);
     /* Rows below the view are read too, since damage there is libjpeg-turbo's to judge. */
     for (int row = 0; sound && row < decoder->rows; row++) sound = read_mcu_row(decoder, row) && draw_mcu_row(decoder, row, needed);
-    sound = sound && resize(read_planes, &decoder->image, view, out);
+    sound = sound && resize(read_planes, &decoder->image, view, plans, out);
     for (int c = 0; c < CHANNELS; c++) free(decoder->channels[c].blocks);
     free(decoder->interval), free(decoder);
     return sound;
 }
 #else
-int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, uint8_t *out) { return 0; }
+int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, Plans *plans, uint8_t *out) { return 0; }
 #endif

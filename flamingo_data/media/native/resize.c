@@ -15,14 +15,6 @@
 
 int uses_simd;
 
-/* How the kept outputs of one axis draw on its inputs. Outputs past `count` have zero weights. */
-typedef struct {
-    ptrdiff_t count, taps, lowest, highest;
-    int bits;
-    ptrdiff_t *first;
-    int16_t *weights; /* `taps` for each output */
-} Axis;
-
 static double sinc(double x) { return x == 0.0 ? 1.0 : sin(PI * x) / (PI * x); }
 
 static double weigh(double x, int filter) {
@@ -65,8 +57,15 @@ int view_fits(const View *view, int height, int width) {
            view->filter >= BILINEAR && view->filter <= LANCZOS;
 }
 
-/* Plan outputs [start, start + count) of a resize from `size` to `resized`. */
-static int plan_axis(Axis *axis, ptrdiff_t size, ptrdiff_t resized, ptrdiff_t start, ptrdiff_t count, int filter, int flip) {
+static void free_axis(Axis *axis) { free(axis->first), free(axis->weights); }
+
+void free_plans(Plans *plans) { free_axis(&plans->rows), free_axis(&plans->columns), free_axis(&plans->flipped_columns); }
+
+/* Plan outputs [start, start + count) of a resize from `size` to `resized`, unless `axis` is that plan. */
+static int plan_axis(Axis *axis, int size, int resized, ptrdiff_t start, ptrdiff_t count, int filter, int flip) {
+    const struct Scaling scaling = {size, resized, start, count, filter, flip};
+    if (!memcmp(&axis->scaling, &scaling, sizeof scaling)) return 1;
+    free_axis(axis);
     const double scale = (double)size / resized, shrink = scale >= 1.0 ? 1.0 / scale : 1.0;
     const ptrdiff_t most_taps = (ptrdiff_t)ceil(support_of(filter, scale)) * 2 + 2, padded = ROUND_UP(count, VECTOR);
     const Span all = inputs_of_all(start, count, size, resized, filter);
@@ -101,6 +100,7 @@ static int plan_axis(Axis *axis, ptrdiff_t size, ptrdiff_t resized, ptrdiff_t st
             axis->weights[i * axis->taps + j] = (int16_t)(weight + copysign(0.5, weight));
         }
     }
+    axis->scaling = scaling;
     return free(exact), 1;
 }
 
@@ -273,12 +273,10 @@ static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *
     return free(memory), 1;
 }
 
-int resize(ReadRow *read, const void *image, const View *view, uint8_t *out) {
+int resize(ReadRow *read, const void *image, const View *view, Plans *plans, uint8_t *out) {
     const Box box = view->box, crop = view->crop;
-    Axis rows = {0}, columns = {0};
-    const int done = plan_axis(&rows, box.height, view->height, crop.top, crop.height, view->filter, 0) &&
-                     plan_axis(&columns, box.width, view->width, crop.left, crop.width, view->filter, view->flip) &&
-                     run_passes(read, image, pixels_needed(view), &rows, &columns, out);
-    free(rows.first), free(rows.weights), free(columns.first), free(columns.weights);
-    return done;
+    Axis *rows = &plans->rows, *columns = view->flip ? &plans->flipped_columns : &plans->columns;
+    return plan_axis(rows, box.height, view->height, crop.top, crop.height, view->filter, 0) &&
+           plan_axis(columns, box.width, view->width, crop.left, crop.width, view->filter, view->flip) &&
+           run_passes(read, image, pixels_needed(view), rows, columns, out);
 }
