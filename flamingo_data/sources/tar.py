@@ -34,6 +34,8 @@ _MEANINGFUL_PAX = re.compile(rb"path=|size=")
 _PAX_RECORD = re.compile(rb"(\d{1,9}) ([^=]+)=")
 # Enough for the headers of a caption, its metadata and the next image in one read.
 _LOCAL_READ_BYTES = 8 * 1024
+# A caption that came with the headers is kept, which spares a read of its own.
+_MOST_KEPT_BYTES = 256
 _STREAM_READ_BYTES = 64 * 1024
 # Well above the padding of any blocking factor in use.
 _MOST_ZERO_BYTES = 4 * MB
@@ -57,7 +59,7 @@ def read_members(
     read_bytes: int | None = None,
     joined: bool = True,
 ) -> Iterator[Member]:
-    """Yield each file. Given `file_size`, data is left unread. Unless `joined`, a second archive is a fault.
+    """Yield each file. Given `file_size`, no data is fetched. Unless `joined`, a second archive is a fault.
 
     `head` is the first block of `source`, which is already read. A fault raises `ShardError`.
     """
@@ -96,7 +98,8 @@ def read_members(
                 or adler32(buffer[at : at + BLOCK]) & 0xFFFF != _adler_for(checksum_field)
             ):
                 break
-            plain = (start, size) if file_size else buffer[at + BLOCK : at + BLOCK + size]
+            is_at_hand = not file_size or (size <= _MOST_KEPT_BYTES and at + BLOCK + size <= len(buffer))
+            plain = buffer[at + BLOCK : at + BLOCK + size] if is_at_hand else (start, size)
             yield name.partition(b"\0")[0].decode("utf-8", "backslashreplace"), member_offset, start, size, plain
             offset = member_offset = start + size + -size % BLOCK
             if file_size and offset - base > len(buffer) - 3 * BLOCK and least_bytes:

@@ -12,7 +12,7 @@ from flamingo_data.stores.local import close_files
 from flamingo_data.stores.streams import ReadContext
 from tests.support.shards import write_tar
 
-MEMBERS = {"jpg": b"pixels" * 9000, "json": b"[1, 2]", "txt": b"a caption"}
+MEMBERS = {"jpg": b"pixels" * 9000, "json": b"[1, 2]" + b" " * 300, "txt": b"a long caption" * 30}
 
 
 def record_in(path, reading=None):
@@ -28,6 +28,15 @@ def test_only_a_lookup_reads_a_member_and_only_once(tmp_path):
     assert ("jpg" in members, "png" in members, list(members)) == (True, False, ["jpg", "json", "meta"])
     assert members["meta"] == members["meta"] == MEMBERS["json"]
     assert reading.bytes_fetched - before == len(MEMBERS["json"])
+
+
+def test_a_short_caption_comes_with_the_headers(tmp_path):
+    reading = ReadContext()
+    shard = write_tar(tmp_path / "0.tar", [("0.jpg", MEMBERS["jpg"]), ("0.txt", b"a caption")])
+    (record,) = TarSource([shard]).read(0, 0, reading)
+    before = reading.bytes_fetched
+    assert record.read()["txt"] == b"a caption"
+    assert reading.bytes_fetched == before
 
 
 def test_records_and_their_members_are_pickled_without_bytes(tmp_path):
