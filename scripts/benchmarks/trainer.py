@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import statistics
+import subprocess
+import sys
 import time
 from itertools import islice
+
+import psutil
 
 from benchmarks.setting import DataSet, Rows, Setting
 
 _STEPS_PER_EPOCH, _EPOCHS = 6, 3
 # A step takes as long as this many batches would on one worker, so the loader keeps half of one core busy.
 _STEP_IN_BATCHES = 2
+_BUSY_PROGRAM = "import os, zlib\nwhile True: zlib.compress(os.urandom(9999).hex().encode())"
 
 
 def measure(setting: Setting) -> Rows:
@@ -52,7 +57,24 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
         "longest wait ms": 1000 * max(waits),
         "Python slowed by %": 100 * statistics.median(slowdowns),
         "trainer not running %": 100 * statistics.median(stopped),
+        "slowed by any busy process %": 100 * _slowdown_beside_a_stranger(turns, setting.rounds * _EPOCHS),
     }
+
+
+def _slowdown_beside_a_stranger(turns: int, rounds: int) -> float:
+    """The control. Cores that share hardware slow one another, whatever runs on them."""
+    busy = psutil.Process(subprocess.Popen([sys.executable, "-c", _BUSY_PROGRAM]).pid)
+    slowdowns = []
+    try:
+        for _ in range(rounds):
+            beside = sum(_python_loop(turns) for _ in range(_STEPS_PER_EPOCH))
+            busy.suspend()
+            slowdowns.append(beside / sum(_python_loop(turns) for _ in range(_STEPS_PER_EPOCH)) - 1)
+            busy.resume()
+    finally:
+        busy.kill()
+        busy.wait()
+    return statistics.median(slowdowns)
 
 
 def _python_loop(turns: int) -> float:
