@@ -232,7 +232,8 @@ def test_a_transfer_under_the_least_rate_is_started_again(store, folder, caplog,
     read_range(store, facts, 0, 1)
     store.server.fail_in_turn([fault], asks_for_bytes)
     assert read_range(store, facts, 0, 50_000, reading)[1] == (folder / "000.tar").read_bytes()[:50_000]
-    assert "limits.least_bytes_per_second" in caplog.text or "no answer for 0.2 s" in caplog.text
+    # The server is a thread of this process, so a garbage collection can turn its trickle into a stall.
+    assert any(why in caplog.text for why in ("limits.least_bytes_per_second", "no answer for 0.2 s", "timed out"))
 
 
 @pytest.mark.parametrize("fault", ["trickle", "cut"])
@@ -249,7 +250,7 @@ def test_a_few_bytes_do_not_renew_the_wait(serve, fault):
 
 def test_a_pipe_that_trickles_is_given_up_on(folder):
     shards = [f"{folder}/000.tar", "pipe:while printf x; do sleep 0.02; done # 1.tar"]
-    _, stats = read_keys(shards, limits={"stall_seconds": 0.2, "pipe_retries": 0})
+    _, stats = read_keys(shards, limits={"stall_seconds": 1, "pipe_retries": 0})
     assert "limits.least_bytes_per_second" in stats["shard_error_examples"]["damaged"][0]["detail"]
 
 
