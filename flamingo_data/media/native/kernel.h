@@ -16,10 +16,10 @@ typedef struct {
     int filter, flip;
 } View;
 
-/* How the kept outputs of one axis draw on its inputs. Outputs past `count` have zero weights. */
+/* How the kept outputs of one axis draw on its inputs. Outputs past `scaling.count` have zero weights. */
 typedef struct {
-    struct Scaling { int size, resized, start, count, filter, flip; } scaling;
-    ptrdiff_t count, taps, lowest, highest;
+    struct Scaling { ptrdiff_t size, resized, start, count, filter, flip; } scaling;
+    ptrdiff_t taps, lowest, highest;
     int bits;
     ptrdiff_t *first;
     int16_t *weights; /* `taps` for each output */

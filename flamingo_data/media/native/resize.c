@@ -62,7 +62,7 @@ static void free_axis(Axis *axis) { free(axis->first), free(axis->weights); }
 void free_plans(Plans *plans) { free_axis(&plans->rows), free_axis(&plans->columns), free_axis(&plans->flipped_columns); }
 
 /* Plan outputs [start, start + count) of a resize from `size` to `resized`, unless `axis` is that plan. */
-static int plan_axis(Axis *axis, int size, int resized, ptrdiff_t start, ptrdiff_t count, int filter, int flip) {
+static int plan_axis(Axis *axis, ptrdiff_t size, ptrdiff_t resized, ptrdiff_t start, ptrdiff_t count, int filter, int flip) {
     const struct Scaling scaling = {size, resized, start, count, filter, flip};
     if (!memcmp(&axis->scaling, &scaling, sizeof scaling)) return 1;
     free_axis(axis);
@@ -70,7 +70,7 @@ static int plan_axis(Axis *axis, int size, int resized, ptrdiff_t start, ptrdiff
     const ptrdiff_t most_taps = (ptrdiff_t)ceil(support_of(filter, scale)) * 2 + 2, padded = ROUND_UP(count, VECTOR);
     const Span all = inputs_of_all(start, count, size, resized, filter);
     double *exact = calloc((count + 1) * most_taps, sizeof(double)), largest = 0.0;
-    *axis = (Axis){.count = count, .lowest = all.first, .highest = all.end};
+    *axis = (Axis){.lowest = all.first, .highest = all.end};
     axis->first = calloc(padded, sizeof(ptrdiff_t));
     axis->weights = calloc(padded * most_taps, sizeof(int16_t));
     if (!exact || !axis->first || !axis->weights) return free(exact), 0;
@@ -114,7 +114,7 @@ static uint8_t to_byte(int32_t sum, int bits) {
 /* Narrows a band, which is BAND * CHANNELS lines of `reach` bytes, to as many of `stride` bytes. */
 static void across_portable(const Axis *axis, const uint8_t *band, ptrdiff_t reach, uint8_t *out, ptrdiff_t stride) {
     for (int line = 0; line < BAND * CHANNELS; line++) {
-        for (ptrdiff_t x = 0; x < axis->count; x++) {
+        for (ptrdiff_t x = 0; x < axis->scaling.count; x++) {
             int32_t sum = 0;
             for (ptrdiff_t j = 0; j < axis->taps; j++)
                 sum += band[line * reach + axis->first[x] + j] * axis->weights[x * axis->taps + j];
@@ -190,7 +190,7 @@ SIMD INLINE void across_taps(const Axis *axis, const Vec *pairs, uint8_t *out, p
     const int bits = axis->bits;
     const Vec half = all32(1 << (bits - 1));
     const int16_t *weights = axis->weights;
-    for (ptrdiff_t x = 0; x < axis->count; x += 16) {
+    for (ptrdiff_t x = 0; x < axis->scaling.count; x += 16) {
         Vec sums[CHANNELS][16];
         for (int i = 0; i < 16; i++, weights += taps) {
             const Vec *pair = pairs + (axis->first[x + i] >> 1) * CHANNELS;
@@ -250,7 +250,7 @@ void read_array(const void *array, int y, int x, int count, uint8_t *planes, ptr
 
 static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *rows, const Axis *columns, uint8_t *out) {
     const ptrdiff_t reach = ROUND_UP(needed.width + columns->taps + 2 * VECTOR, VECTOR);
-    const ptrdiff_t stride = ROUND_UP(columns->count, VECTOR), length = CHANNELS * stride;
+    const ptrdiff_t stride = ROUND_UP(columns->scaling.count, VECTOR), length = CHANNELS * stride;
     const ptrdiff_t narrowed_bytes = (needed.height + rows->taps + BAND) * length, band_bytes = BAND * CHANNELS * reach;
     /* What lies past the data is left as it is, since it only ever meets a weight of zero. */
     uint8_t *memory = malloc(narrowed_bytes + length + 3 * band_bytes + 2 * VECTOR);
@@ -264,11 +264,11 @@ static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *
         if (uses_simd) across_simd(columns, band, reach, narrowed + y * length, stride);
         else across_portable(columns, band, reach, narrowed + y * length, stride);
     }
-    for (ptrdiff_t y = 0; y < rows->count; y++) {
+    for (ptrdiff_t y = 0; y < rows->scaling.count; y++) {
         const uint8_t *top = narrowed + rows->first[y] * length;
         (uses_simd ? down_simd : down_portable)(rows->weights + y * rows->taps, rows->taps, rows->bits, top, length, finished);
         for (int c = 0; c < CHANNELS; c++)
-            memcpy(out + (c * rows->count + y) * columns->count, finished + c * stride, columns->count);
+            memcpy(out + (c * rows->scaling.count + y) * columns->scaling.count, finished + c * stride, columns->scaling.count);
     }
     return free(memory), 1;
 }
