@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import subprocess
 import sys
 import time
 from itertools import islice
@@ -63,7 +62,7 @@ def _measure(setting: Setting, data: DataSet) -> dict[str, object]:
 
 def _slowdown_beside_a_stranger(turns: int, rounds: int) -> float:
     """The control. Cores that share hardware slow one another, whatever runs on them."""
-    busy = psutil.Process(subprocess.Popen([sys.executable, "-c", _BUSY_PROGRAM]).pid)
+    busy = psutil.Popen([sys.executable, "-c", _BUSY_PROGRAM])
     slowdowns = []
     try:
         for _ in range(rounds):
