@@ -228,12 +228,11 @@ def test_an_expired_s3_token_is_read_again_from_its_file(store, clock, wanted, t
 @with_stores(*STORES)
 @pytest.mark.parametrize("fault", ["trickle", "trickle headers"])
 def test_a_transfer_under_the_least_rate_is_started_again(store, folder, caplog, fault):
-    facts, reading = ObjectFacts(), ReadContext(Limits(stall_seconds=0.2))
+    facts, reading = ObjectFacts(), ReadContext(Limits(stall_seconds=1))
     read_range(store, facts, 0, 1)
     store.server.fail_in_turn([fault], asks_for_bytes)
     assert read_range(store, facts, 0, 50_000, reading)[1] == (folder / "000.tar").read_bytes()[:50_000]
-    # The server is a thread of this process, so a garbage collection can turn its trickle into a stall.
-    assert any(why in caplog.text for why in ("limits.least_bytes_per_second", "no answer for 0.2 s", "timed out"))
+    assert "limits.least_bytes_per_second" in caplog.text or "no answer for 1 s" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["trickle", "cut"])
