@@ -81,5 +81,15 @@ class Membership:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart.
         key = f"flamingo_data/{attempt}/{members[0]}-{members[-1]}/{self._name}"
         own = json.dumps([rank, dict(fingerprint)])
-        first = dist.distributed_c10d._get_default_store().compare_set(key, "", own)
-        ranks.refuse_disagreement(*json.loads(first), *json.loads(own))
+        store = dist.distributed_c10d._get_default_store()
+        try:
+            first = store.compare_set(key, "", own)
+        except RuntimeError as error:  # Without torchrun the store ends with rank 0, which waits for nobody.
+            warnings.warn(
+                f"Rank {rank} could not compare its settings with the other ranks', and reads its share anyway: the "
+                f"process group's store is gone ({error}). If rank 0 finished first, end the program with "
+                "torch.distributed.barrier().",
+                stacklevel=6,
+            )
+        else:
+            ranks.refuse_disagreement(*json.loads(first), *json.loads(own))

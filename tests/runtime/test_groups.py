@@ -27,6 +27,11 @@ def test_a_loader_made_too_early_and_ranks_that_disagree_are_refused(run, shards
 
 
 @pytest.mark.distributed
+def test_a_rank_reads_its_share_after_rank_0_has_finished(run, shards):
+    assert run("outlive_rank_0", 2, shards=shards) == [0] * 2
+
+
+@pytest.mark.distributed
 def test_the_data_parallel_group_gives_the_rank_and_the_states(run, shards):
     assert run("model_parallel", 4, shards=shards) == [0] * 4
 

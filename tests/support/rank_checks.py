@@ -1,7 +1,9 @@
 """What the ranks of test_groups.py run. An assertion that fails becomes an exit code."""
 
 import os
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,6 +43,21 @@ def refusals(shards):
         with pytest.raises(ConfigError, match=f"disagree on .*{name}"):
             gather_states(loader)
     take(number_loader(shards), 1)
+
+
+def outlive_rank_0(shards):
+    """Rank 0 hosts the group's store, as in any job that torchrun did not start."""
+    expected = list(number_loader(shards, evaluate=True))
+    dist.init_process_group("gloo")
+    loader, processes = number_loader(shards, evaluate=True), gather_states(os.getpid())
+    if dist.get_rank() == 0:
+        assert list(loader) == expected
+        return
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(processes[0]).wait()
+    with pytest.warns(UserWarning, match="could not compare its settings") as caught:
+        assert list(loader) == expected != []
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def model_parallel(shards):
