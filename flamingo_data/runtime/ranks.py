@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -147,8 +148,15 @@ def _on_cpu(group: Any) -> Any:
     if group not in _gloo_twins:
         ranks = dist.get_process_group_ranks(group)
         is_part = len(ranks) < dist.get_world_size()
-        _gloo_twins[group] = dist.new_group(ranks, backend="gloo", use_local_synchronization=is_part)
+        _gloo_twins[group] = dist.new_group(ranks, _timeout_of(group), "gloo", use_local_synchronization=is_part)
     return _gloo_twins[group]
+
+
+def _timeout_of(group: Any) -> timedelta:
+    """torch has no public way to ask. A backend without options, such as MPI, has no timeout to pass on."""
+    backends = map(group._get_backend, group._device_types)
+    timeouts = [backend.options._timeout for backend in backends if hasattr(backend, "options")]
+    return max(timeouts, default=dist.constants.default_pg_timeout)
 
 
 def _horovod() -> Any:

@@ -32,6 +32,11 @@ def test_a_rank_reads_its_share_after_rank_0_has_finished(run, shards):
 
 
 @pytest.mark.distributed
+def test_ranks_wait_for_each_other_as_long_as_the_job_does(run):
+    assert run("wait_for_an_absent_rank", 2) == [0] * 2
+
+
+@pytest.mark.distributed
 def test_the_data_parallel_group_gives_the_rank_and_the_states(run, shards):
     assert run("model_parallel", 4, shards=shards) == [0] * 4
 

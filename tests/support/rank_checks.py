@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -58,6 +59,18 @@ def outlive_rank_0(shards):
     with pytest.warns(UserWarning, match="could not compare its settings") as caught:
         assert list(loader) == expected != []
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def wait_for_an_absent_rank():
+    """`accelerator` is gloo under another name, so that the loader takes it for one like NCCL."""
+    dist.Backend.register_backend("accelerator", dist.ProcessGroupGloo, devices=["cpu"])
+    dist.init_process_group("gloo")
+    job = dist.new_group(backend="accelerator", timeout=timedelta(seconds=4))
+    assert all_ranks(True, job)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out waiting 4000ms"):
+            all_ranks(True, job)
+    dist.barrier()
 
 
 def model_parallel(shards):
