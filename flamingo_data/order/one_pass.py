@@ -61,7 +61,7 @@ class OnePass(Order):
 
     @cached_property
     def _dealt(self) -> dict[int, Sequence[ShardSlice]]:
-        return dict(self.backlog)
+        return {}
 
     def slice_at(self, lane: int, index: int) -> ShardSlice | None:
         slices = self._slices(lane)
@@ -90,8 +90,10 @@ class OnePass(Order):
         return OnePass(self.key, lanes, grid, 1, visits + len(grid), (), len(left), backlog, made)
 
     def _slices(self, lane: int) -> Sequence[ShardSlice]:
-        if self.first_pass or lane in self._dealt:
-            return self._dealt.get(lane, ())
+        if self.first_pass:
+            return self.backlog.get(lane, ())
+        if lane in self._dealt:
+            return self._dealt[lane]
         parts, starts = self._shuffled
         first, stop = (-(-starts[-1] * each // self.lanes) for each in (lane, lane + 1))
         # A block without samples is read too, by one lane, for its fault.

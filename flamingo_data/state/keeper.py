@@ -50,9 +50,9 @@ class StateKeeper:
         return self._phase
 
     def steps_in_a_pass(self, position: Position | None = None) -> int | None:
-        """If no sample is skipped, and each is a row. None if `position` is in a pass that was dealt anew."""
+        """If no sample is skipped, and each is a row. None in a pass that was dealt anew or has lost a source."""
         layout, orders = self.layout, [plan.order for plan in self.phase.sources]
-        if position and position.inherits and any(order.first_pass for order in orders):
+        if position and position.inherits and (self.phase.set_aside or any(order.first_pass for order in orders)):
             return None
         if self.planner.evaluates:
             most = max(map(sum, zip(*map(self.planner.samples_by_lane, range(len(orders)), orders))))
