@@ -91,6 +91,10 @@ class Model(BaseModel):
             refuse_unknown(value, cls.model_fields)
         return value
 
+    def given(self) -> dict[str, Any]:
+        """The keys that the user set, without the defaults of the others."""
+        return {key: value for key, value in self if key in self.model_fields_set}
+
 
 class _UnknownKeyError(ValueError):
     """Holds the key, and the valid ones."""
@@ -178,6 +182,23 @@ def checked(function: F) -> F:
 
     vars(call)["is_checked"] = True
     return cast(F, call)
+
+
+def takes_keys_of(model: type[Model]) -> Callable[[F], F]:
+    """Shows a model's fields as the keywords of a method that takes `**keys`, for `help` and notebooks."""
+
+    def decorate(method: F) -> F:
+        own = inspect.signature(method)
+        keywords = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, **({} if f.is_required() else {"default": f.default})
+            )
+            for name, f in model.model_fields.items()
+        ]
+        vars(method)["__signature__"] = own.replace(parameters=[own.parameters["self"], *keywords])
+        return method
+
+    return decorate
 
 
 @functools.cache

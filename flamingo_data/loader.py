@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +12,10 @@ from typing import Any, NoReturn
 import torch
 
 from flamingo_data import checks
-from flamingo_data.config.assembly import assemble
+from flamingo_data.config.assembly import Assembly, assemble
 from flamingo_data.config.files import Config, read_config
-from flamingo_data.config.loader import WINDOW_BYTES, WINDOW_SAMPLES, LoaderConfig
+from flamingo_data.config.loader import LoaderConfig
+from flamingo_data.config.remembered import with_saved_options
 from flamingo_data.errors import ConfigError, MissingLanesError
 from flamingo_data.order.layout import Layout
 from flamingo_data.runtime.equal_steps import EqualSteps
@@ -33,66 +33,31 @@ from flamingo_data.stream.stats import Statistics, logger
 class Loader:
     """Iterating gives one epoch of batches. docs/reference/config.md describes every keyword."""
 
-    def __init__(
-        self,
-        *,
-        sources: Any,
-        task: Any = None,
-        batch_size: int | None = None,
-        batches_per_epoch: int | None = None,
-        seed: int = 0,
-        workers: int = 4,
-        tokenizer: Any = None,
-        image_processor: Any = None,
-        evaluate: bool = False,
-        packing: bool | Mapping[str, Any] = False,
-        uint8_images: bool = False,
-        fast_decode: bool = False,
-        resampled: bool = False,
-        epoch_mode: str = "continue",
-        lanes: int | None = None,
-        window_samples: int = WINDOW_SAMPLES,
-        window_bytes: int = WINDOW_BYTES,
-        state_dir: str | os.PathLike[str] | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        limits: Mapping[str, float] | None = None,
-        on_shard_error: str = "skip",
-        on_task_error: str = "raise",
-        start_method: str | None = None,
-        pin_memory: bool = True,
-        processes: int | None = None,
-        processor: Any = None,
-        shuffle: str | None = None,
-        mix_by: str = "samples",
-        on_change: str = "raise",
-        equal_steps: bool = False,
-        group: Any = None,
-        cache: Mapping[str, Any] | None = None,
-    ) -> None:
-        keys = locals()
-        self._start(LoaderConfig.of({name: keys[name] for name in LoaderConfig.model_fields}))
+    @checks.takes_keys_of(LoaderConfig)
+    def __init__(self, **keys: Any) -> None:
+        self._start(LoaderConfig.of(keys))
 
     def _start(self, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> None:
-        self._config = config
-        self._spec, self._context, self._keeper = assemble(config)
+        assembly = assemble(config)
+        self._given = config, assembly.keeper.fingerprint
         self._membership = Membership(config.rank, config.world_size, config.group)
         self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
         self._supply = Supply(config.pin_memory and torch.cuda.is_available(), config.start_method)
-        self._epochs, self._statistics = (
-            Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training),
-            Statistics(),
-        )
+        self._use(config, assembly)
         self._epochs.set(epoch)
-        world_size = self._layout.world_size
-        self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
+        self._statistics = Statistics()
         self._bottleneck = Bottleneck()
         self._has_warned, self._samples, self._real_rows = False, Samples(), 0
         #: The tokenizer that was given, or the one that the config names.
         self.tokenizer = self._context.tokenizer
         #: The processor that was given, or the one that the config names.
         self.processor = self._context.processor
+
+    def _use(self, config: LoaderConfig, assembly: Assembly) -> None:
+        self._config, (self._spec, self._context, self._keeper) = config, assembly
+        self._epochs = Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training)
+        world_size = self._layout.world_size
+        self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
 
     @classmethod
     def _of(cls, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> Loader:
@@ -179,6 +144,8 @@ class Loader:
         dry = replace(self._spec, is_dry=True)
         for _ in range(checks.validate(checks.NonNegative, batches, "batches")):
             self._advance(dry)
+        if self._equal_steps:
+            self._equal_steps.forget_filler()  # That of a skipped batch has no pixels.
 
     def trace(self) -> list[dict[str, Any]]:
         """The samples of the last batch, each with its `source`, `shard`, `key` and `row`."""
@@ -222,7 +189,16 @@ class Loader:
 
     def _load(self, states: Any, any_layout: bool = False) -> None:
         """With `any_layout`, another world size or batch size needs no `on_change`."""
-        self._epochs.restore(self._keeper.load(states, any_layout))
+        config = with_saved_options(*self._given, states)
+        if config is self._config:
+            progress = self._keeper.load(states, any_layout)
+        else:
+            assembly = assemble(config)
+            progress = assembly.keeper.load(states, any_layout)
+            self._use(config, assembly)
+        self._epochs.restore(progress)
+        if self._state_dir:
+            self._state_dir.take_over()
         self._samples = []
 
     def _recover(self) -> None:
@@ -255,6 +231,8 @@ class Loader:
     def _advance(self, spec: LoaderSpec) -> Delivery:
         self._membership.check(self._layout, self._keeper.fingerprint)
         self._recover()
+        if self._state_dir:
+            self._state_dir.claim(self._keeper.fingerprint, self._spec.epoch_length, self._layout)
         if self._epochs.jumped and not self._has_warned:
             self._has_warned = True
             warnings.warn(

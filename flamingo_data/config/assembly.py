@@ -62,7 +62,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         _mixer(config, sources),
         training=not config.evaluate,
         epoch_length=None if is_finite else _epoch_length(config, sources, batch_size, world_size),
-        continues=config.epoch_mode == "continue" and not is_finite,
+        continues=config.kind_of_epoch == "continue",
         seed=config.seed,
         workers=config.workers,
         processes=config.processes or _default_processes(config.workers, sources),
@@ -110,7 +110,7 @@ def make_sources(
 
 def _task(setting: TaskSetting, context: TaskContext, where: str) -> Task | None:
     if isinstance(setting, TaskConfig):
-        setting = {key: value for key, value in setting if key in setting.model_fields_set}
+        setting = setting.given()
     return None if setting is None else make_task(setting, context, where)
 
 
@@ -161,7 +161,7 @@ def _fingerprint(config: LoaderConfig, spec: LoaderSpec) -> dict[str, Any]:
     settings = {
         "seed": config.seed,
         "resampled": config.resampled,
-        "epoch_mode": "evaluate" if config.evaluate else "pass" if config.is_one_pass else config.epoch_mode,
+        "epoch_mode": config.kind_of_epoch,
         "window_samples": config.window_samples,
         "window_bytes": config.window_bytes,
         "packing": packing and [packing.block_rows, *packer.packing_options()],

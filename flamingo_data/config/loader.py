@@ -58,7 +58,7 @@ class LoaderConfig(Model):
     shuffle: Optional[Shuffle] = option(None, "What is permuted; by default blocks, or what a loaded state used.")
     mix_by: Literal["samples", "tokens"] = option("samples", "What the sources' weights are shares of.")
     on_change: ChangePolicy = option("raise", "What a state leads to if the run has changed since it was saved.")
-    epoch_mode: EpochMode = option("continue", "An epoch continues the last, restarts, or is one whole pass.")
+    epoch_mode: Optional[EpochMode] = option(None, "By default continue; with a processor, pass if the keys allow.")
     lanes: Optional[Count] = option(None, "Logical readers over all ranks; by default up to 4 per rank.")
     window_samples: Count = option(WINDOW_SAMPLES, "The most samples in a lane's shuffle window.")
     window_bytes: Count = option(WINDOW_BYTES, "The most bytes in a lane's shuffle window.")
@@ -85,7 +85,7 @@ class LoaderConfig(Model):
 
     @model_validator(mode="after")
     def _keys_suit_the_epoch(self) -> LoaderConfig:
-        if self.equal_steps and not (self.evaluate or self.epoch_mode == "pass"):
+        if self.equal_steps and not (self.evaluate or self.is_one_pass):
             raise ConfigError("equal_steps is for evaluate: true. In training, all ranks take equal steps anyway.")
         if self.epoch_mode == "pass" and not self.evaluate and (keys := self.keys_against_a_pass()):
             raise ConfigError(
@@ -113,7 +113,7 @@ class LoaderConfig(Model):
         return checks.validate(cls, keys, where=where)
 
     def changed(self, **keys: Any) -> LoaderConfig:
-        return self.of({**dict(self), **keys})
+        return self.of({**self.given(), **keys})
 
     @property
     def storage(self) -> Storage:
@@ -122,8 +122,13 @@ class LoaderConfig(Model):
     @property
     def is_one_pass(self) -> bool:
         """Whether a training epoch is. With a processor it is by default, unless a length or weights are set."""
-        by_default = self.processor is not None and self.epoch_mode == "continue" and not self.keys_against_a_pass()
+        by_default = self.processor is not None and self.epoch_mode is None and not self.keys_against_a_pass()
         return not self.evaluate and (self.epoch_mode == "pass" or by_default)
+
+    @property
+    def kind_of_epoch(self) -> str:
+        """`evaluate`, or the `epoch_mode` that is in force."""
+        return "evaluate" if self.evaluate else "pass" if self.is_one_pass else self.epoch_mode or "continue"
 
     @property
     def packs(self) -> PackingConfig | None:

@@ -21,6 +21,10 @@ class EqualSteps:
     def is_dry_at(self, position: Position) -> bool:
         return bool(self._last and self._last.position.lanes is position.lanes)
 
+    def forget_filler(self) -> None:
+        """Have the next batch of filler made anew."""
+        self._last = None
+
     def next(
         self, progress: Progress, receive: Callable[[], Delivery], most_steps: Callable[[], int | None]
     ) -> Delivery:

@@ -63,6 +63,15 @@ def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
     return _with_transform(task, context, isinstance(options.get("image_processor"), Recipe))
 
 
+def defaults_of(name: Any, has_processor: bool) -> dict[str, Any]:
+    """The options of a built-in task, each with its default. Empty for any other task."""
+    path = (WITH_PROCESSOR if has_processor else BUILT_IN).get(name) if isinstance(name, str) else None
+    if not path:
+        return {}
+    factory = checks.import_object("task", path.replace("make_conversation_task", "ConversationTask"))
+    return {key: field.default for key, field in checks.options_model(factory).model_fields.items()}
+
+
 def _callable_processor(context: TaskContext, parameter: inspect.Parameter) -> Any:
     processor = context.image_processor
     if context.uint8_images and not is_from_transformers(processor) and (recipe := context.transform.recipe):
