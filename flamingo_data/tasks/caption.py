@@ -31,8 +31,8 @@ class CaptionTask(TokenTask):
         self.samples_per_job = pairs_per_job(self.transform)
 
     def prepare(self, sample: Sample) -> Example:
-        ids = self.encoder.encode(self._text(sample), self.max_tokens)
-        example, load = self._settled(sample, ids)
+        [encoded] = self.encoder.encode_cut([self._text(sample)], self.max_tokens)
+        example, load = self._settled(sample, encoded)
         return _with_image(example, load())
 
     def prepare_all(self, samples: list[Sample]) -> list[Any]:
@@ -41,14 +41,17 @@ class CaptionTask(TokenTask):
             return super().prepare_all(samples)
         results = [attempt(self._text, sample, sample) for sample in samples]
         usable = [index for index, text in enumerate(results) if isinstance(text, str)]
-        for index, ids in zip(usable, self.encoder.encode_all([results[index] for index in usable], self.max_tokens)):
+        for index, ids in zip(usable, self.encoder.encode_cut([results[index] for index in usable], self.max_tokens)):
             results[index] = attempt(partial(self._settled, samples[index]), ids, samples[index])
         return finish_together(results, samples, _with_image)
 
     def _text(self, sample: Sample) -> str:
         return self.format.caption(read_caption(sample, self.encoder.clean))
 
-    def _settled(self, sample: Sample, ids: list[int]) -> _Settled:
+    def _settled(self, sample: Sample, encoded: tuple[list[int], bool]) -> _Settled:
+        ids, is_cut = encoded
+        if is_cut:
+            sample.note("truncated")
         self.format.count_images(ids, 1)
         labels = ids.copy()
         labels[ids.index(self.format.image_id)] = IGNORED

@@ -99,6 +99,7 @@ class TokenTask(ImageTask, PackableTask):
 
     def collate_packed(self, rows: list[list[Example]]) -> dict[str, Any]:
         batch = self._batch([_joined(row) for row in rows], fixed_tokens=True)
+        del batch["attention_mask"]  # A model that is given one lets attention cross examples.
         slots = self._image_slots(batch["num_images"])
         position_ids, segment_ids = np.zeros((2, len(rows), self.shape.max_tokens), np.int64)
         image_segment_ids = np.zeros((len(rows), slots), np.int64)

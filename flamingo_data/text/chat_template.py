@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from flamingo_data.errors import BadSample, ConfigError
@@ -16,6 +17,10 @@ from flamingo_data.text.spans import SpanEncoder, Transcript
 from flamingo_data.text.templates import Round, Template, added_tokens_in
 
 _STAND_IN = "\ue000message\ue001"
+# What a template is told when it asks for today's date, so that a chat has the same ids on every day.
+# Llama 3.2's template writes this one when it cannot ask.
+_TODAY = datetime(2024, 7, 26)
+_ASKS_FOR_DATE = re.compile(r"""strftime_now\s*\(\s*(["'])([^"']*)\1\s*\)""")
 
 Message = Mapping[str, Any]
 
@@ -25,6 +30,8 @@ class ChatTemplate:
 
     def __init__(self, owner: Any, encoder: TextEncoder, *, in_parts: bool = False) -> None:
         self._owner, self._in_parts = owner, in_parts
+        source = owner.chat_template
+        self._source = _with_fixed_date(source.get("default", "") if isinstance(source, Mapping) else source)
         frame = self._frame(["user", "assistant"] * 2)
         # Not what stands before the last answer, where some templates open a block of reasoning.
         self.markers = added_tokens_in(" ".join([*frame[:3], frame[-1]]), encoder)
@@ -36,7 +43,8 @@ class ChatTemplate:
 
     def write(self, messages: Sequence[Message], **options: Any) -> str:
         try:
-            return str(self._owner.apply_chat_template(list(messages), tokenize=False, **options))
+            options = {"chat_template": self._source, "tokenize": False, **options}
+            return str(self._owner.apply_chat_template(list(messages), **options))
         except ImportError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
@@ -110,6 +118,13 @@ class ChatTemplateWriter:
             messages += [{"role": "user", "content": round_.question}, {"role": "assistant", "content": round_.answer}]
         transcript = self._chat.transcript(messages, [round_.trained for round_ in rounds])
         return self._spans.encode(transcript, enough, part_tokens=False)
+
+
+def _with_fixed_date(source: str) -> str:
+    source = _ASKS_FOR_DATE.sub(lambda call: call[1] + _TODAY.strftime(call[2]) + call[1], source)
+    if re.search(r"strftime_now\s*\(", source):
+        raise BadSample("template_mismatch", "it writes today's date in a format that is not spelled out in the call")
+    return source
 
 
 def _text_of(message: Message) -> str:

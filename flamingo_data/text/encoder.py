@@ -101,8 +101,12 @@ class TextEncoder:
         return self.encode_all([text], max_tokens)[0]
 
     def encode_all(self, texts: list[str], max_tokens: int) -> list[list[int]]:
+        return [ids for ids, _ in self.encode_cut(texts, max_tokens)]
+
+    def encode_cut(self, texts: list[str], max_tokens: int) -> list[tuple[list[int], bool]]:
+        """For each text, the ids of `encode`, and whether any were cut off."""
         room = max(0, max_tokens - len(self.prefix) - len(self.suffix))
-        return [self.prefix + ids[:room] + self.suffix for _, ids in self._heads(texts, room)]
+        return [(self.prefix + ids[:room] + self.suffix, len(ids) > room) for _, ids in self._heads(texts, room)]
 
     def needed_part(self, text: str, tokens: int) -> str:
         """A start of `text` that has the same first `tokens` ids, and more than those unless it is the whole."""

@@ -123,7 +123,7 @@ def test_an_image_past_the_cut_is_never_decoded(tokenizer, tmp_path):
     record = document(["A.", "long " * 300, "C."], matches=(0, 1, 2))
     record["image_info"][2]["image_base64"] = b64(b"not an image" * 1000)
     _, shown, stats = one_document(tmp_path, record, tokenizer)
-    assert (shown, stats["notes"]) == ([level_at(0), level_at(1)], {})
+    assert (shown, stats["notes"]) == ([level_at(0), level_at(1)], {"truncated": 1})
 
 
 def test_a_corrupt_image_gives_its_sentence_to_another(tokenizer, tmp_path):

@@ -183,6 +183,8 @@ def _is_training(loader):
 def describe(value):
     """A batch as plain data, in which a tensor is its dtype, its shape and a digest."""
     if isinstance(value, dict):
+        if "segment_ids" in value:  # The recordings have a mask in packed batches too, which follows from these.
+            value = {**value, "attention_mask": (value["segment_ids"] > 0).long()}
         return {name: describe(item) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [describe(item) for item in value]

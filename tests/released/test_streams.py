@@ -22,9 +22,11 @@ def assert_same_runs(now, then):
         # The states come last, so that a change of their format cannot hide a change of the batches.
         for part in "batches", "steps":
             assert known_part(ours[part], theirs[part]) == theirs[part]
-        # A later release may keep more totals, but has no other sources, skips or notes to count.
+        # A later release may keep more totals and note more losses, but has no other sources or skips to count.
         counters = {
-            name: count for name, count in ours["counters"].items() if "/" in name or name in theirs["counters"]
+            name: count
+            for name, count in ours["counters"].items()
+            if name.startswith(("delivered_by_source/", "skipped/", "shard_errors/")) or name in theirs["counters"]
         }
         assert counters == theirs["counters"]
         assert known_part(ours["states"], theirs["states"]) == theirs["states"]

@@ -45,7 +45,7 @@ def test_packed_rows_hold_exactly_the_unpacked_examples(make):
     assert sum(len(batch["keys"]) for batch in batches) < len(expected) / 3
     for batch in batches:
         assert (batch["input_ids"].shape[1], batch["images"].shape[1]) == (96, 12)
-        assert torch.equal(batch["attention_mask"] == 1, batch["segment_ids"] > 0)
+        assert "attention_mask" not in batch
         assert torch.equal(batch["num_images"], (batch["image_segment_ids"] > 0).sum(1))
         assert (batch["labels"][batch["position_ids"] == 0] == -100).all()
 

@@ -76,11 +76,13 @@ class Mmc4Task(Matching, TokenTask):
         if len(layout.images) == 1 and self.min_num_images:  # Spares the tokenizer half of such documents.
             self.check_count(1, sample, is_chat)
         text = self.format.document(layout.text)
+        sample.notes.clear()  # Of a layout that a corrupt image has undone.
         if self.splits:
-            sample.notes.clear()  # Of a layout that a corrupt image has undone.
             pieces = self.format.split(text, self.max_tokens, self.max_num_images, sample.note)
         else:
-            pieces = [self.encoder.encode(text, self.max_tokens)]
+            [(ids, is_cut)] = self.encoder.encode_cut([text], self.max_tokens)
+            pieces = [ids]
+            sample.notes += ["truncated"] * is_cut
         count = self.format.count_images([token for ids in pieces for token in ids], len(layout.images))
         self.check_count(count, sample, is_chat)
         if count == 1 and not is_chat and pieces[-1][-1] == self.format.image_id:
