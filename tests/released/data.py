@@ -10,9 +10,9 @@ FIXTURES = Path(__file__).parent.parent / "fixtures" / "released_1"
 COLOUR_STEP = 32
 
 
-def unpack(folder):
+def unpack(folder, fixtures=FIXTURES):
     """The shards are kept gzipped, since an MMC4 image must have 11 kB. Return a folder of them as plain tars."""
-    for packed in FIXTURES.glob("shards/*/*.tar.gz"):
+    for packed in fixtures.glob("shards/*/*.tar.gz"):
         (folder / packed.parent.name).mkdir(exist_ok=True)
         (folder / packed.parent.name / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
     return folder

@@ -93,8 +93,8 @@ def clip(number):
     return {"mkv": file.getvalue(), **text}
 
 
-def write_shards(name, prefix, make, sizes, cut_last=False):
-    (FIXTURES / "shards" / name).mkdir(parents=True)
+def write_shards(name, prefix, make, sizes, cut_last=False, fixtures=FIXTURES):
+    (fixtures / "shards" / name).mkdir(parents=True)
     for shard, size in enumerate(sizes):
         file = io.BytesIO()
         with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
@@ -105,7 +105,7 @@ def write_shards(name, prefix, make, sizes, cut_last=False):
                         info.size = len(content)
                         tar.addfile(info, io.BytesIO(content))
         content = file.getvalue()[: 5 * 2048 + 540 if cut_last and shard == len(sizes) - 1 else None]
-        (FIXTURES / "shards" / name / f"{shard}.tar.gz").write_bytes(gzip.compress(content, mtime=0))
+        (fixtures / "shards" / name / f"{shard}.tar.gz").write_bytes(gzip.compress(content, mtime=0))
 
 
 def write_inputs():

@@ -1,0 +1,30 @@
+"""A released state of a run over documents is followed by the ids, labels, positions and pixels that followed it."""
+
+import json
+
+import pytest
+
+from tests.released.data import known_part, unpack
+from tests.released.documents import BATCHES, CASES, DOCUMENTS, STOPS, make_loader, steps, without_rounding
+
+
+@pytest.fixture(scope="module")
+def documents(data):
+    return unpack(data, DOCUMENTS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_state_is_followed_by_the_same_batches(documents, name):
+    if "processor" in CASES[name]:
+        pytest.importorskip("transformers", minversion="5")
+    if "videos" in name:
+        pytest.importorskip("av")
+    recording = json.loads((DOCUMENTS / "runs" / f"{name}.json").read_text())
+    assert len(recording["states"]) == len(STOPS)
+    with make_loader(documents, name) as loader:
+        for stop, state in zip(STOPS, recording["states"]):
+            loader.load_state_dict(state)
+            now, then = list(steps(loader, name, BATCHES - stop)), recording["steps"][stop:]
+            assert len(now) == len(then)
+            for ours, theirs in zip(now, then):
+                assert known_part(without_rounding(ours, theirs), theirs) == theirs, f"after {stop} batches"
