@@ -62,7 +62,7 @@ CASES = {
     "chats_packed": case("llava", source("conversation", max_tokens=90), **rows(160), **ENDLESS),
     "chats_packed_pass": case("qwen2.5", source("conversation"), **rows(200, max_patches=160)),
     "chats_packed_pass_said_to_continue": case("idefics3", source("conversation"), **rows(256), epoch_mode="continue"),
-    "chats_evaluation": case("llava", source("conversation", max_tokens=90), evaluate=True),
+    "chats_evaluation": case("llava", source("conversation", max_tokens=90), batch_size=2, evaluate=True),
     "videos": case("qwen2.5", FILMS, **ENDLESS),
     "videos_pass": case("qwen2.5", {**FILMS, "task": {**FILMS["task"], "max_tokens": 80}}),
     "videos_packed_pass": case("qwen2.5", FILMS, **rows(200)),
