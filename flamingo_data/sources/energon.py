@@ -139,10 +139,20 @@ class EnergonSource(TarSource):
                     yield _TranslatedRecord(record, self._translation, reading.limits)
 
     def count_samples(self, reading: ReadContext) -> int | None:
+        counts = self.recorded_counts(reading)
+        return None if None in counts else sum(filter(None, counts))
+
+    def recorded_counts(self, reading: ReadContext) -> list[int | None]:
         counts = (self._folder.settings(".info.json", ".info.yaml") or {}).get("shard_counts")
-        if not (isinstance(counts, dict) and all(isinstance(counts.get(name), int) for name in self._names)):
-            return None
-        return sum(max(0, counts[name] - len(self._excluded_keys.get(name, ()))) for name in self._names)
+        counts = counts if isinstance(counts, dict) else {}
+        return [
+            max(0, counts[name] - len(self._excluded_keys.get(name, ()))) if isinstance(counts.get(name), int) else None
+            for name in self._names
+        ]
+
+    def version(self, shard: int, reading: ReadContext) -> object:
+        version = super().version(shard, reading)
+        return version and (version, sorted(self._excluded_keys.get(self._names[shard], ())))
 
 
 def _names(patterns: Any, where: str, limits: Limits) -> list[str]:

@@ -170,7 +170,7 @@ def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | Non
         if found != [name] and (name.endswith("*") or not has_wildcard(name)):
             found = _of_one_kind(found)
     elif not is_one_file and os.path.isdir(name):
-        found = _local_glob(os.path.join(glob.escape(name), "*"))
+        found = shards_in_folder(name, limits, storage_options)
     elif is_one_file or os.path.exists(name) or not has_wildcard(name):
         found = [os.path.abspath(name)]
     else:
@@ -181,6 +181,13 @@ def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | Non
             "for shards in subfolders write 'folder/**/*.tar'."
         )
     return found
+
+
+def shards_in_folder(folder: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """On a mount, or in a store that can be listed."""
+    if scheme_of(folder) == "file":
+        return _local_glob(os.path.join(glob.escape(folder), "*"))
+    return _of_one_kind(list_shards(folder, limits, storage_options))
 
 
 def _local_glob(pattern: str) -> list[str]:

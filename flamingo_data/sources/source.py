@@ -12,7 +12,7 @@ from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.patterns import JSON_SUFFIXES
 from flamingo_data.sources.records import Record, group_members
-from flamingo_data.sources.sizes import total_samples
+from flamingo_data.sources.sizes import samples_by_shard, total_samples
 from flamingo_data.sources.tar import BLOCK, read_members
 from flamingo_data.sources.tar_ranges import TarRanges
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
@@ -62,6 +62,14 @@ class Source(ABC):
         """The number of records, if it is known without reading them."""
         return None
 
+    def recorded_counts(self, reading: ReadContext) -> list[int | None]:
+        """Each shard's records, if a file beside it tells what only reading it through would. It may be wrong."""
+        return [None] * len(self)
+
+    def version(self, shard: int, reading: ReadContext) -> object:
+        """Plain data that changes whenever its records do; None if its store does not tell. May raise `ShardError`."""
+        return None
+
     def count(self, shard: int, start: int, end: int, reading: ReadContext) -> int:
         """The number of records that `scan` yields. May raise `ShardError`."""
         return sum(1 for _ in self.scan(shard, start, end, reading))
@@ -109,6 +117,17 @@ class FileSource(Source):
 
     def count_samples(self, reading: ReadContext) -> int | None:
         return total_samples(self.locations, reading, self.storage_options)
+
+    def recorded_counts(self, reading: ReadContext) -> list[int | None]:
+        return samples_by_shard(self.locations, reading, self.storage_options)
+
+    def version(self, shard: int, reading: ReadContext) -> object:
+        location, facts = self.locations[shard], ObjectFacts()
+        if scheme_of(location) == "pipe":
+            return None
+        with self._open_bytes(shard, reading, facts) as source:
+            source.size()
+        return (label_of(location), facts.version) if any(facts.version[1:]) else None
 
     def _open_ranges(self, shard: int, reading: ReadContext) -> AbstractContextManager[ByteSource]:
         """Each read fetches only its own bytes, and all of them are of one version of the file."""

@@ -140,6 +140,7 @@ def record(files):
 
 
 SIZES = {"00.tar": 10, "01.tar": 20, "02.tar.gz": 40}
+SPLIT = {"splits": {"train": {"filenames": ["00.tar", "01.tar"], "num_samples": 30}}}
 STATS = {f"a/0{n}_stats.json": {"count": 100, "successes": 2**n} for n in range(3)}
 
 
@@ -153,7 +154,17 @@ STATS = {f"a/0{n}_stats.json": {"count": 100, "successes": 2**n} for n in range(
         ({"a/sizes.json": SIZES}, "a::b", (None, 4)),
         ({"a/sizes.json": SIZES, "b/sizes.json": {"00.tar": 5}}, "{a,b}/00.tar", (15, 2)),
         ({"a/sizes.json": SIZES}, "pipe:cat a/{00..01}.tar", (None, 2)),
-        ({"a/sizes.json": {"00.tar": "10", "01.tar": 20.0}}, "a", (30, 3)),
+        ({"a/sizes.json": {"00.tar": "10", "01.tar": 20.0}}, "a/{00..01}.tar", (30, 2)),
+        ({"a/sizes.json": {"00.tar": 10, "01.tar": 20}}, "a", (None, 3)),
+        ({"a/sizes.json": {"00.tar": 10}, "a/__len__": 9}, "a", (9, 3)),
+        ({"a/__len__": 9}, "a/{00..01}.tar", (None, 2)),
+        ({"a/__len__": 9}, "a::a/00.tar", (None, 4)),
+        ({"b/__len__": 9}, "b/{00..05}.tar", (9, 6)),
+        ({"odd [1] {x,y}/__len__": 9}, "odd [1] {x,y}", (9, 1)),
+        ({"a/00_stats.json": {"successes": 5}}, "a", (None, 3)),
+        ({"a/_info.json": SPLIT}, "a/{00..01}.tar", (30, 2)),
+        ({"a/_info.json": SPLIT}, "a/00.tar", (None, 1)),
+        ({"a/_info.json": SPLIT}, "a/{00.tar,01.tar,02.tar.gz}", (None, 3)),
         ({"a/sizes.json": json.dumps(SIZES, indent=1).replace("\n", "\r\n").encode("utf-16")}, "a", (70, 3)),
         ({"a/sizes.json": SIZES, "a/__len__": 9, **STATS}, "a", (70, 3)),
         ({"a/sizes.json": {"other.tar": 1}, "a/__len__": 9, **STATS}, "a", (9, 3)),
