@@ -17,11 +17,13 @@ from flamingo_data.limits import Limits
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
-from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.media_probe import check_media_paths
+from flamingo_data.sources.media_root import MediaRoot
+from flamingo_data.sources.rows import RowMapping, RowSource
 from flamingo_data.sources.source import Source
 from flamingo_data.sources.tables import column_name
 from flamingo_data.stores.cache import Cache, storage_of
-from flamingo_data.stores.locations import label_of, scheme_of
+from flamingo_data.stores.locations import beside, label_of, scheme_of
 
 
 class TaskConfig(Model, extra="allow"):
@@ -43,6 +45,14 @@ def _check_folder(key: str, folder: str | None) -> None:
         raise ConfigError(f"{key} {folder} is not a folder. Check the path.")
 
 
+def _media_roots(setting: str | list[str | None] | None) -> tuple[str | None, tuple[str, ...]]:
+    """Where paths start, and the other folders in which they may end."""
+    first, *others = setting if isinstance(setting, list) else [setting]
+    for folder in (first, *others):
+        _check_folder("media_root", folder)
+    return first, tuple(filter(None, others))
+
+
 # Any other task may read any column of a table.
 _MEMBERS_OF_TASKS = {
     "caption": frozenset({"jpg", "txt"}),
@@ -55,6 +65,7 @@ TaskSetting = Annotated[
 ]
 StorageOptions = Optional[dict[str, Any]]
 _Location = Annotated[PathText, AfterValidator(_location)]
+_MediaRoot = Union[_Location, Annotated[list[Optional[_Location]], Field(min_length=1)], None]
 _Patterns = Annotated[
     Any,
     BeforeValidator(lambda patterns: list(patterns) if isinstance(patterns, Iterator) else patterns),
@@ -97,19 +108,28 @@ class TarSourceConfig(SourceConfig):
 
     shards: _Patterns = Field(description="Brace patterns, globs, folders, URLs, pipes or a file that lists shards.")
     split: Optional[Text] = option(None, "The split to read, by _info.json or by the files' names; by default train.")
-    media_root: Optional[_Location] = option(None, "Where the paths in a row start; by default beside its shard.")
+    media_root: _MediaRoot = option(
+        None, "The folders that a row's files must lie in. Paths start at the first; by default beside the shard."
+    )
 
     def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
-        _check_folder("media_root", self.media_root)
-        return open_shards(self.shards, limits, storage_options, self.split, self._row_mapping(task))
+        mapping = self._row_mapping(task)
+        source = open_shards(self.shards, limits, storage_options, self.split, mapping)
+        if isinstance(source, RowSource) and mapping.task_members != _MEMBERS_OF_TASKS["text"]:
+            homes = {beside(location, "") for location in source.locations}
+            start = mapping.media_root or (homes.pop() if len(homes) == 1 else None)
+            check_media_paths(source, [start, *mapping.other_roots], limits)
+        return source
 
     def _row_mapping(self, task: TaskSetting) -> RowMapping:
         fields = self.fields()
         kind = task.type if isinstance(task, TaskConfig) and isinstance(task.type, str) else ""
         aliases = self._aliases()
         files = (each.inner or each for suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES for each in aliases.get(suffix, ()))
+        start, others = _media_roots(self.media_root)
         return RowMapping(
-            self.media_root,
+            start,
+            other_roots=others,
             task_members=_MEMBERS_OF_TASKS.get(kind),
             fields=frozenset(str(field.path[0]).lower() for field in fields if field.member == "json" and field.path),
             members=frozenset(field.member for field in fields if field.member != "json"),
@@ -142,7 +162,8 @@ class ManifestSourceConfig(SourceConfig):
     """A table of loose clips or images, with their captions."""
 
     manifest: _Location = Field(description="A local CSV, JSON, JSONL or Parquet file, or a list of such files.")
-    data_folder: Optional[_Location] = option(None, "Where relative paths start; by default beside it.")
+    data_folder: Optional[_Location] = option(None, "Where relative paths start; by default media_root, or beside it.")
+    media_root: _MediaRoot = option(None, "The folders that a row's files must lie in, besides data_folder.")
     file_column: Optional[Text] = option(None, "The column of paths, if it has an unusual name.")
     rows_per_shard: Count = option(256, "Rows that are dealt to a lane together.")
 
@@ -153,7 +174,13 @@ class ManifestSourceConfig(SourceConfig):
             raise ConfigError(f"manifest must be a local file, not {label_of(path)}. Copy it here; its clips may stay.")
         _check_folder("data_folder", folder)
         columns = FILE_COLUMNS if self.file_column is None else [column_name(self.file_column)]
-        return ManifestSource(path, manifest_rows(path, folder, columns, limits), self.rows_per_shard, storage_options)
+        first, others = _media_roots(self.media_root)
+        start = folder or first or os.path.dirname(path)
+        root = MediaRoot([start, first or start, *others])
+        rows = manifest_rows(path, start, columns, limits, root)
+        source = ManifestSource(path, rows, self.rows_per_shard, root, storage_options)
+        check_media_paths(source, root.folders, limits)
+        return source
 
 
 #: By the key that tells the kind.

@@ -102,7 +102,9 @@ class ImageFile:
                         raise BadSample("missing_image", f"the file has no page {self._page}, counted from 0")
                     image.seek(self._page)
                 return image
-        raise BadSample("corrupt_image", f"it is no known kind of image; it starts with {head!r}")
+        # It may be any file that a row names, so none of its bytes is shown.
+        kind = "HTML or XML, as from a failed download" if head.lstrip().startswith(b"<") else "no known kind of image"
+        raise BadSample("corrupt_image", f"it is {kind} ({len(self._data):,} bytes)")
 
     def _orientation(self) -> int:
         """What is left to do once Pillow has decoded it. It turns a TIFF itself."""

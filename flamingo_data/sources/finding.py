@@ -15,7 +15,7 @@ from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.files import decode_text, encoding_of
 from flamingo_data.limits import Limits
 from flamingo_data.sources.jsonl import JsonSource
-from flamingo_data.sources.loose_files import locate
+from flamingo_data.sources.media_root import locate
 from flamingo_data.sources.parquet import ParquetSource
 from flamingo_data.sources.patterns import (
     JSON_SUFFIXES,
@@ -57,7 +57,7 @@ def open_shards(
         return ParquetSource(locations, storage_options, mapping)
     if "json" in kinds:
         return JsonSource(locations, storage_options, mapping)
-    if mapping and mapping.media_root:
+    if mapping and (mapping.media_root or mapping.other_roots):
         raise ConfigError("media_root is for the paths in JSON and Parquet rows. A tar holds its images; leave it out.")
     return TarSource(locations, storage_options)
 

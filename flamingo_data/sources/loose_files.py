@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from contextlib import closing
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.stores.locations import beside, label_of, scheme_of
+from flamingo_data.sources.media_root import OutsidePath
+from flamingo_data.stores.locations import label_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ReadContext
 
@@ -20,7 +19,9 @@ class LooseFiles(NamedTuple):
     reading: ReadContext
     storage_options: Mapping[str, Any] | None
 
-    def fetch(self, location: str) -> bytes:
+    def fetch(self, location: str | OutsidePath) -> bytes:
+        if isinstance(location, OutsidePath):
+            raise location.error()
         limits = self.reading.limits
         try:
             with closing(open_bytes(location, self.reading, self.storage_options)) as source:
@@ -32,18 +33,3 @@ class LooseFiles(NamedTuple):
         if len(data) > limits.member_bytes:
             raise BadSample("member_too_large", limits.exceeded("member_bytes", f"{label_of(location)} is large"))
         return data
-
-
-def file_name(cell: Any) -> str:
-    return cell.strip().replace("\\", "/") if isinstance(cell, str) else ""
-
-
-def locate(folder: str, name: str) -> str:
-    """A row's text is only ever a file's name: it cannot choose a host, or a command as `pipe:` does."""
-    scheme = scheme_of(folder)
-    if scheme == "file":
-        return os.path.join(folder, name)
-    if scheme in ("http", "https"):
-        address, mark, query = folder.partition("?")
-        return beside(f"{address.rstrip('/')}/{mark}{query}", quote(name.lstrip("/"), errors="surrogatepass"))
-    return f"{folder.rstrip('/')}/{name.lstrip('/')}"

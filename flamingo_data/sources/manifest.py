@@ -15,8 +15,9 @@ from typing import Any
 
 from flamingo_data.errors import BadSample, ConfigError, StoreError
 from flamingo_data.formats import VIDEO_SUFFIXES
-from flamingo_data.sources.loose_files import LooseFiles, file_name, locate
+from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
+from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.rows import as_json
 from flamingo_data.sources.source import Source
@@ -46,8 +47,10 @@ class ManifestSource(Source):
         name: str,
         rows: Iterable[tuple[str, dict[str, Any]]],
         rows_per_shard: int,
+        root: MediaRoot,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self._root = root
         self.name, self.rows_per_shard, self.storage_options = name, rows_per_shard, storage_options
         # Packed, millions of rows are cheap to hold and to send to the worker process.
         self._runs: list[bytes] = []
@@ -93,21 +96,26 @@ class ManifestSource(Source):
             key = f"{shard * self.rows_per_shard + position:06d}"
             record = Record(key, position, members, sum(map(len, members.values())), None, files)
             try:
-                _attach(record, "", folder, row["file"])
+                _attach(record, "", *self._resolve(folder, row["file"]))
                 if row.get("file_rejected"):
-                    _attach(record, REJECTED, folder, row["file_rejected"])
+                    _attach(record, REJECTED, *self._resolve(folder, row["file_rejected"]))
             except BadSample as problem:
                 record.problem = problem.with_traceback(None)
             yield record
 
+    def _resolve(self, folder: str, cell: Any) -> tuple[str, str | OutsidePath]:
+        """The suffix and the location of a cell's file."""
+        if not (name := file_name(cell)):
+            raise BadSample("missing_file", "its row names no file")
+        location = self._root.resolve(name, folder, os.path.dirname(self.name))
+        return os.path.splitext(name)[1][1:].lower(), location
 
-def _attach(record: Record, prefix: str, folder: str, cell: Any) -> None:
-    name = file_name(cell)
-    if not name:
-        raise BadSample("missing_file", "its row names no file")
-    suffix = os.path.splitext(name)[1][1:].lower()
-    location, is_local = locate(folder, name), scheme_of(folder) == "file"
-    if is_local:
+
+def _attach(record: Record, prefix: str, suffix: str, location: str | OutsidePath) -> None:
+    if isinstance(location, OutsidePath):
+        record.members[f"{prefix}path"] = location
+        raise location.error()
+    if is_local := scheme_of(location) == "file":
         _check_file(location)
     if is_local and suffix in VIDEO_SUFFIXES:
         record.members[f"{prefix}path"] = LocalPath(os.fsencode(location))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import json
 import os
 import re
 import unicodedata
@@ -12,9 +13,10 @@ from typing import Any
 from flamingo_data.errors import ConfigError
 from flamingo_data.files import encoding_of, read_text_file
 from flamingo_data.limits import Limits
+from flamingo_data.sources.media_root import MediaRoot, OutsidePath, common_folder
 from flamingo_data.sources.tables import read_table
 from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank, is_missing, structured
-from flamingo_data.stores.locations import scheme_of
+from flamingo_data.stores.locations import label_of, scheme_of
 
 FILE_COLUMNS = ("file", "path", "file_name", "video", "video_path")
 CAPTION_COLUMNS = ("captions", "cap", "caption", "text")
@@ -30,12 +32,14 @@ _ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.
 
 
 def manifest_rows(
-    path: str, data_folder: str | None, file_columns: Sequence[str], limits: Limits
+    path: str, data_folder: str | None, file_columns: Sequence[str], limits: Limits, root: MediaRoot | None = None
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each row's folder and its fields. The column that names its clip becomes `file`."""
     home = os.path.dirname(os.path.abspath(path))
     base = data_folder or home
-    tables = _combined_tables(path, home, base, limits) if _is_combine_list(path) else [(base, path)]
+    tables = [(base, path)]
+    if _is_combine_list(path):
+        tables = _kept_inside(path, list(_combined_tables(path, limits)), base, root or MediaRoot([base]))
     for folder, table in tables:
         for row in read_table(table, [file_columns], limits):
             row["file"] = row.take(file_columns)
@@ -58,7 +62,7 @@ def _entries(text: str) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line.strip(",;\x1a") and not line.startswith(("#", "sep="))]
 
 
-def _combined_tables(path: str, home: str, base: str, limits: Limits) -> Iterator[tuple[str, str]]:
+def _combined_tables(path: str, limits: Limits) -> Iterator[tuple[str, str]]:
     for number, line in _entries(read_text_file(path, limits.text_bytes)):
         splits = (next(csv.reader([line[:8192]], delimiter=mark, skipinitialspace=True)) for mark in ",\t;")
         filled = ([cell.strip() for cell in cells if cell.strip()] for cells in splits)
@@ -68,7 +72,28 @@ def _combined_tables(path: str, home: str, base: str, limits: Limits) -> Iterato
         folder, table = (cell.replace("\\", "/") for cell in pair)
         if scheme_of(folder) != "file":
             raise ConfigError(f"{path}, line {number} must name a folder. Give a store's address as data_folder.")
-        yield os.path.join(base, folder), os.path.join(home, table)
+        yield folder, table
+
+
+def _kept_inside(path: str, lines: list[tuple[str, str]], base: str, root: MediaRoot) -> list[tuple[str, str]]:
+    """The locations of each line's folder and table. The list is data too, so it cannot name just any."""
+    home = os.path.dirname(os.path.abspath(path))
+    with_home = MediaRoot([home, *root.folders])
+    folders, tables, outside = [], [], []
+    for folder_name, table_name in lines:
+        if isinstance(folder := root.resolve(folder_name, base), OutsidePath):
+            outside.append(folder.location)
+        if isinstance(table := with_home.resolve(table_name), OutsidePath):
+            outside.append(os.path.dirname(table.location))
+        folders.append(str(folder))
+        tables.append(str(table))
+    if outside:
+        wanted = json.dumps([*map(label_of, root.folders), common_folder(outside)], ensure_ascii=False)
+        raise ConfigError(
+            f"{path} names files in {label_of(outside[0])}, outside its media_root. "
+            f"If you trust it with that, set media_root: {wanted}"
+        )
+    return list(zip(folders, tables))
 
 
 def _typed(name: str, cell: Any) -> Any:

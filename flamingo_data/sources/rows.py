@@ -14,7 +14,8 @@ import orjson
 
 from flamingo_data.errors import BadSample
 from flamingo_data.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from flamingo_data.sources.loose_files import LooseFiles, file_name, locate
+from flamingo_data.sources.loose_files import LooseFiles
+from flamingo_data.sources.media_root import MediaRoot, file_name
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import beside, name_of, scheme_of
@@ -50,7 +51,7 @@ _SIGNATURE = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), it) for name, 
 class RowMapping:
     """What a source's config says about its rows. Names are in lower case."""
 
-    #: Where paths start; by default beside the shard.
+    #: Where paths start, which with None is beside the shard.
     media_root: str | None = None
     #: The members that the task reads, of `jpg` and `txt`. With None, any column may be wanted.
     task_members: frozenset[str] | None = None
@@ -62,6 +63,8 @@ class RowMapping:
     #: The columns that `members` takes an image or a video from, and the suffix that it gives to an image.
     files: frozenset[str] = frozenset()
     image_suffix: str | None = None
+    #: Further folders in which a row's files may lie.
+    other_roots: tuple[str, ...] = ()
 
     @property
     def wants_all(self) -> bool:
@@ -97,7 +100,8 @@ class RowSource(FileSource):
         self._mapping = mapping or RowMapping()
 
     def with_every_column(self) -> RowSource:
-        return type(self)(self.locations, self.storage_options, RowMapping(self._mapping.media_root))
+        mapping = RowMapping(self._mapping.media_root, other_roots=self._mapping.other_roots)
+        return type(self)(self.locations, self.storage_options, mapping)
 
     def is_local(self, shard: int) -> bool:
         return False
@@ -105,9 +109,10 @@ class RowSource(FileSource):
     def _maker(self, shard: int, reading: ReadContext, media: Sequence[str] = ()) -> RecordMaker:
         """`media` are the columns that hold bytes."""
         location = self.locations[shard]
-        root = self._mapping.media_root or (None if scheme_of(location) == "pipe" else beside(location, ""))
+        home = None if scheme_of(location) == "pipe" else beside(location, "")
+        starts = [folder for folder in (self._mapping.media_root, home) if folder]
         stem = _ENDING.sub("", name_of(location)).replace(".", "_")  # A tar could hold no key with a dot.
-        return RecordMaker(self._mapping, root, stem, media, LooseFiles(reading, self.storage_options))
+        return RecordMaker(self._mapping, starts, stem, media, LooseFiles(reading, self.storage_options))
 
 
 def _columns_of(members: frozenset[str], media: Collection[str]) -> set[str]:
@@ -122,9 +127,10 @@ def _only_media(media: Collection[str]) -> list[str]:
 
 class RecordMaker:
     def __init__(
-        self, mapping: RowMapping, root: str | None, stem: str, media: Sequence[str], files: LooseFiles
+        self, mapping: RowMapping, starts: Sequence[str], stem: str, media: Sequence[str], files: LooseFiles
     ) -> None:
-        self._root, self._stem, self._files, self._members = root, stem, files, mapping.members
+        self._starts, self._stem, self._files, self._members = starts, stem, files, mapping.members
+        self._root = MediaRoot([*starts[:1], *mapping.other_roots])
         self._image_suffix, self._media = mapping.image_suffix, {*map(str.lower, media), *mapping.files}
         self._keeps_paths = mapping.fields - self._media
         self._main = {*_IMAGE_COLUMNS, *_VIDEO_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media))}
@@ -178,10 +184,10 @@ class RecordMaker:
         if isinstance(content, bytes):
             suffix = match.lastgroup if (match := _SIGNATURE.match(content)) else None
         elif (path := file_name(content)) and "://" not in path and not path.startswith("data:"):
-            if self._root is None:
+            if not self._starts:
                 record.problem = BadSample("missing_file", "a pipe has no folder for its paths; set media_root")
                 return value
-            content, suffix = locate(self._root, path), os.path.splitext(path)[1][1:].lower()
+            content, suffix = self._root.resolve(path, *self._starts), os.path.splitext(path)[1][1:].lower()
         else:
             return value
         if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:

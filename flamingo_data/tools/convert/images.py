@@ -12,6 +12,7 @@ from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import image_format
+from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.sources.tables.cells import as_text, is_missing, structured
 
 IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
@@ -50,6 +51,10 @@ class ImageFolder:
         self.path, self.allow_outside = os.path.realpath(os.path.expanduser(path)), allow_outside
         if not os.path.isdir(self.path):
             raise ConfigError(f"The image folder {os.fspath(path)} does not exist or is not a folder. Check the path.")
+        self._root = MediaRoot([self.path])
+        # In the hub's cache, every file of a snapshot is a link to one of its repository's blobs.
+        repository, is_cached, _ = f"{self.path}/".rpartition("/snapshots/")
+        self._link_targets = MediaRoot([self.path, f"{repository}/blobs"]) if is_cached else self._root
         self._last_folder = self._last_real_folder = self.path
 
     def read(self, *names: str) -> bytes:
@@ -115,7 +120,7 @@ class ImageFolder:
             for spelling in _spellings(name):
                 try:
                     path = self._real_path(spelling)
-                    if not (self.allow_outside or self._holds(path)):
+                    if not (self.allow_outside or self._stays_inside(spelling, path)):
                         raise Skip("outside_image_dir", f"{name} leads outside the folder; --allow-outside reads it")
                     status = os.stat(path)
                 except PermissionError:
@@ -134,7 +139,12 @@ class ImageFolder:
         return os.path.realpath(path) if base == ".." or os.path.islink(path) else path
 
     def _holds(self, real_path: str) -> bool:
-        return os.path.join(real_path, "").startswith(os.path.join(self.path, ""))
+        return self._root.holds(real_path)
+
+    def _stays_inside(self, name: str, real_path: str) -> bool:
+        """Shards get passed on, so unlike a loader this also asks where a link leads."""
+        is_named_inside = isinstance(self._root.resolve(name), str)
+        return self._link_targets.holds(real_path) if is_named_inside else self._holds(real_path)
 
 
 def _spellings(name: str) -> list[str]:
