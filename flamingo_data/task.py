@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Callable, NamedTuple, TypeVar, cast
 
@@ -25,6 +25,8 @@ from flamingo_data.sources.records import Members, Record
 from flamingo_data.text.parsing import parse_json, parse_text
 
 T = TypeVar("T")
+#: A few integers, of a task's own choosing, that name a stretch of a sample. See `Pieces`.
+Part = Sequence[int]
 
 _DEFAULT_LIMITS = Limits()
 _BLOCK_IMAGES_PER_ROW = 4
@@ -47,6 +49,8 @@ class Sample(Mapping[str, bytes]):
         #: False in an evaluation pass.
         self.training = training
         self.notes: list[str] = []
+        #: None, unless only this part of it is left to deliver. See `Pieces`.
+        self.part: Part | None = None
         self._members, self._random_key = members, key if random_key is None else random_key
 
     def __getitem__(self, suffix: str) -> bytes:
@@ -171,7 +175,24 @@ class Task(ABC):
 
 
 class Pieces(list[Any]):
-    """What `PackableTask.prepare` returns for a sample that it has split into several examples."""
+    """What `PackableTask.prepare` returns for a sample that it has split into several examples.
+
+    `parts` says where in the sample each lies, in terms that no row length changes, such as its first and last token.
+    A changed run prepares the sample again for each piece that still waited for a row, with that piece's part as
+    `sample.part`. The task then returns `Pieces`, with parts, of only that stretch, or raises `lost_piece()`.
+
+    Without parts, a piece that waited is delivered if the sample's pieces cost what they did, and else counted as lost.
+    """
+
+    def __init__(self, examples: Iterable[Any] = (), parts: Iterable[Part] = ()) -> None:
+        super().__init__(examples)
+        self.parts = list(parts)
+        if self.parts and len(self.parts) != len(self):
+            raise ValueError(f"Pieces has {len(self)} examples and {len(self.parts)} parts; give one part for each")
+
+
+def lost_piece() -> Skip:
+    return Skip("piece_lost_in_change", "a piece of it waited for a row, and the changed task cannot tell which")
 
 
 class PackableTask(Task):
@@ -201,6 +222,14 @@ class PackableTask(Task):
         """What decides the rows, beyond `options`."""
         return [*self.budget()]
 
+    def cutting_as(self, options: Mapping[str, Any]) -> PackableTask | None:
+        """This task as it split samples when these of its `options` had these values, or None if it cannot tell.
+
+        It finds the parts of pieces that an earlier release's state knows only by number. `splits`, if known, says
+        whether samples were split at all.
+        """
+        return None if options.keys() - {"splits"} else self
+
     def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> PackableTask:
         if max_tokens is None:
             raise ConfigError(f"{type(self).__name__} has no row length. Write 'packing: {{max_tokens: 2048}}'.")
@@ -227,6 +256,7 @@ class TaskInput(NamedTuple):
     shard: str
     #: What its sample's random draws depend on.
     random_key: str
+    part: Part | None = None
 
 
 class Result(NamedTuple):
@@ -249,7 +279,7 @@ def run_task(
     curated = [each.record.problem or _curate(curation, each, limits, training) for each in inputs]
     examples = iter(task.prepare_all([sample for sample in curated if isinstance(sample, Sample)]))
     results = []
-    for (record, _, _), sample in zip(inputs, curated):
+    for (record, *_), sample in zip(inputs, curated):
         value, notes = (next(examples), sample.notes) if isinstance(sample, Sample) else (sample, ())
         results.append(Result(_apply_error_policy(value, skip_errors), notes, 0 if record.problem else record.size))
     return results
@@ -257,7 +287,7 @@ def run_task(
 
 def _curate(curation: Curation, given: TaskInput, limits: Limits, training: bool) -> Any:
     """The sample for the task, or a `Skip`, or an error to raise."""
-    record, shard, random_key = given
+    record, shard, random_key, part = given
 
     def read(sample: Sample) -> Sample:
         sample._members = curation.apply(record, limits)
@@ -278,6 +308,8 @@ def _curate(curation: Curation, given: TaskInput, limits: Limits, training: bool
         result = attempt(keep, result, sample, "The source's filter")
     if curation.map is not None and isinstance(result, Sample):
         result = attempt(change, result, sample, "The source's map")
+    if isinstance(result, Sample):
+        result.part = part
     return result
 
 

@@ -89,6 +89,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         lanes_are_chosen=config.lanes is not None,
         shuffle="shards" if config.evaluate else config.shuffle,
         continues_changed_runs=config.on_change == "continue",
+        splits_documents=context.split_documents,
     )
     return Assembly(spec, context, keeper)
 

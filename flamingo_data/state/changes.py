@@ -99,6 +99,12 @@ def source_differences(
         yield "the sources are in another order"
 
 
+def earlier_task_options(saved: Fields, now: Fields) -> Fields:
+    """Those that have changed since."""
+    names = (name for name in {**saved, **now} if name.startswith("task.") and saved.get(name) != now.get(name))
+    return {name.removeprefix("task."): saved.get(name) for name in names}
+
+
 def _renumbered(plan: SourcePlan, fields: Fields, planner: Planner, index: int) -> Sequence[int] | None:
     if plan.settings.get("shards") == fields["shards"]:
         return None

@@ -30,7 +30,13 @@ _POSITIONS = ("lanes", "epoch_start")
 
 
 def encode(
-    progress: Progress, phase: Phase | None, layout: Layout, fingerprint: State, length: int | None, shuffle: str
+    progress: Progress,
+    phase: Phase | None,
+    layout: Layout,
+    fingerprint: State,
+    length: int | None,
+    shuffle: str,
+    splits: bool,
 ) -> dict[str, Any]:
     """A run in the order of format 1 is saved in that format until it is changed, with the rest under `details`."""
     now, start = progress.position, progress.start
@@ -50,6 +56,7 @@ def encode(
             int(now.inherits),
             phase_text(phase) if phase else "",
             _sum(fingerprint),
+            int(splits),  # Not in the fingerprint, whose keys and values a stored state has to match.
         ],
         "lanes": {str(n): [to_text(now.of(n)), backlog_text(phase, n) if phase else ""] for n in layout.own_lanes},
         "epoch_start": {str(n): [to_text(start.of(n))] for n in layout.own_lanes},
@@ -96,6 +103,11 @@ class SavedRun:
     def is_whole(self) -> bool:
         """False if a checkpoint library has left out the fields of the fingerprint that this loader lacks."""
         return not self.is_detailed or self.first["plan"][5] == _sum(self.first["fingerprint"])
+
+    @property
+    def splits(self) -> bool | None:
+        """Whether the run split documents; None in a state that did not record it."""
+        return bool(self.first["plan"][6]) if self.is_detailed and len(self.first["plan"]) > 6 else None
 
     def phase(self, lanes: Iterable[int]) -> Phase | None:
         """None if the run had not begun."""

@@ -11,10 +11,10 @@ from flamingo_data.errors import MissingLanesError, StateError
 from flamingo_data.order.layout import Layout, divisors, listed
 from flamingo_data.order.one_pass import CountedGrid
 from flamingo_data.order.passes import START
-from flamingo_data.state.changes import Match, differences, match_sources, source_differences
+from flamingo_data.state.changes import Match, differences, earlier_task_options, match_sources, source_differences
 from flamingo_data.state.codec import SavedRun, State, count, encode, reading_a_state
 from flamingo_data.state.epochs import Progress
-from flamingo_data.state.fingerprint import split_fingerprint
+from flamingo_data.state.fingerprint import Fields, split_fingerprint
 from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Position
@@ -36,6 +36,7 @@ class StateKeeper:
     #: None leaves it to the state.
     shuffle: str | None
     continues_changed_runs: bool
+    splits_documents: bool = False
 
     def __post_init__(self) -> None:
         self.layout = self.given_layout
@@ -69,7 +70,8 @@ class StateKeeper:
 
     def encode(self, progress: Progress) -> dict[str, Any]:
         shuffle = self._phase.shuffle if self._phase else self.shuffle or "blocks"
-        return encode(progress, self._phase, self.layout, self.fingerprint, self.epoch_length, shuffle)
+        settings = self.fingerprint, self.epoch_length, shuffle, self.splits_documents
+        return encode(progress, self._phase, self.layout, *settings)
 
     def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
         """Nothing changes unless all of it succeeds. With `any_layout`, other ranks or batches need no `on_change`."""
@@ -99,6 +101,8 @@ class StateKeeper:
         changes += source_differences(plans, len(last.sources), matches, fields, names)
         if shuffle != last.shuffle:
             changes.append(f"shuffle: the state has {last.shuffle!r}, this loader has {shuffle!r}")
+        if saved.splits not in (None, splits := self.splits_documents):
+            changes.append(f"packing.split_documents: the state has {saved.splits}, this loader has {splits}")
         if not (changes or saved.is_whole):
             changes.append("a setting that the state has, and this loader lacks")
         self._allow(changes, misfit, any_layout)
@@ -137,9 +141,29 @@ class StateKeeper:
         last = saved.phase(lanes)
         assert last
         [position], plans = saved.positions(lanes, last, fields=1), _with_settings(last, saved)
-        succession = Succession(plans, last.orders(saved.settings["seed"], position, plans), position, layout)
+        orders, changed = (
+            last.orders(saved.settings["seed"], position, plans),
+            self._changed_options(saved, plans, matches),
+        )
+        succession = Succession(plans, orders, position, layout, changed)
         phase, position = succession.next_phase(last.number + 1, shuffle, matches, self.planner, recut)
         return self._completed(phase, layout), position
+
+    def _changed_options(
+        self, saved: SavedRun, plans: Sequence[SourcePlan], matches: Sequence[Match | None]
+    ) -> dict[int, Fields]:
+        """For each saved source whose samples may now be cut otherwise, the options that its task had instead."""
+        settings, fields = split_fingerprint(self.fingerprint)
+        is_repacked = saved.settings["packing"] != settings["packing"] or saved.splits not in (
+            None,
+            self.splits_documents,
+        )
+        earlier = {
+            match.saved: earlier_task_options(dict(plans[match.saved].settings), own)
+            for match, own in zip(matches, fields)
+            if match
+        }
+        return {place: options for place, options in earlier.items() if options or is_repacked}
 
     def _completed(self, phase: Phase | None, layout: Layout) -> Phase:
         """Under the sources' present names, and with the record of their shards that format 1 lacks."""

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-#: Each stage's part, under the stage's name, as integers in lists. A stage that finds none is at its start.
+#: Each stage's part, under the stage's name, as plain data. A stage that finds none is at its start.
 LanePosition = Mapping[str, Any]
 
-#: Where one example can be made again: its source, the visit that found it, its offset, its shard, and its piece.
-SampleAddress = Sequence[int]
+#: What a packed example has of its sample. That is all of it, unless there is one of these keys:
+#: - `part`: the stretch that its task named.
+#: - `costs`: a digest of the costs of all its sample's pieces, if the task names no parts.
+#: - `unknown`: a state gave only the piece's number, and the task has changed since.
+#: Once its task has changed, `changed` holds the earlier values of those options.
+Extent = Mapping[str, Any]
+
+#: Where one example can be made again: its source, the visit that found it, its offset, its shard, its piece and, if a
+#: packer held it, its `Extent`.
+SampleAddress = Sequence[Any]
 
 
 class Position(NamedTuple):

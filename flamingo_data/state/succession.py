@@ -9,9 +9,10 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import START, Cursor, Order
 from flamingo_data.order.slices import REMOVED, Grid
 from flamingo_data.state.changes import Match
+from flamingo_data.state.fingerprint import Fields
 from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
-from flamingo_data.state.positions import LanePosition, Position, SampleAddress
+from flamingo_data.state.positions import Extent, LanePosition, Position, SampleAddress
 
 _RESAVE = "Resume once with the run's own settings, save a state, and make the change from that one."
 
@@ -20,8 +21,15 @@ class Succession:
     """`position` holds this rank's lanes, and all lanes if anything is to be dealt anew."""
 
     def __init__(
-        self, saved: Sequence[SourcePlan], orders: Sequence[Order], position: Position, layout: Layout
+        self,
+        saved: Sequence[SourcePlan],
+        orders: Sequence[Order],
+        position: Position,
+        layout: Layout,
+        changed_options: Mapping[int, Fields],
     ) -> None:
+        """For each saved source whose samples may now be cut otherwise, `changed_options` has its task's old ones."""
+        self._changed_options = changed_options
         self._saved, self._orders, self._position, self._layout = saved, orders, position, layout
         self._reached = {lane: _reached(parts) for lane, parts in position.lanes.items()}
 
@@ -86,12 +94,24 @@ class Succession:
         for lane, parts in sorted(self._position.lanes.items()):
             aside = [(place, *each[1:]) for place in sources for each in self._saved[place].held.get(lane, ())]
             own = (*parts.get("held", ()), *self._reached[lane].get("carried", ()), *aside * self._position.inherits)
-            for source, visit, offset, shard, piece in own:
+            split = {source for source, _, _, _, piece, *_ in own if piece}
+            for source, visit, offset, shard, piece, *extent in own:
                 index, numbers = sources.get(source, (REMOVED, None))
                 if REMOVED not in (index, shard := numbers[shard] if numbers else shard):
-                    held.get(lane if stays else dealt % layout.lanes, []).append((index, visit, offset, shard, piece))
+                    if source in self._changed_options:
+                        extent = [self._changed(source, extent[0] if extent else {"unknown": 1}, source in split)]
+                    address = index, visit, offset, shard, piece, *extent
+                    held.get(lane if stays else dealt % layout.lanes, []).append(address)
                     dealt += 1
         return held
+
+    def _changed(self, source: int, extent: Extent, shows_pieces: bool) -> Extent:
+        """Not all tasks have `splits` among their options, but a later piece shows it too."""
+        if "unknown" not in extent:
+            return {**extent, "changed": {}}
+        splits = self._saved[source].settings.get("task.splits", shows_pieces or None)
+        before = {**({} if splits is None else {"splits": splits}), **self._changed_options[source]}
+        return {**extent, "changed": {**before, **extent.get("changed", {})}}
 
 
 def _reached(parts: LanePosition) -> LanePosition:

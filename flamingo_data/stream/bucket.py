@@ -41,7 +41,7 @@ class _Waiting(dict[Bucket, list[Item]]):
         return full
 
     def addresses(self) -> list[SampleAddress]:
-        return [item.origins[0].address for items in self.values() for item in items]
+        return [item.origins[0].address[:5] for items in self.values() for item in items]
 
 
 class Bucketer:
@@ -120,10 +120,10 @@ class Bucketer:
     def _restore(self, unfinished: list[SampleAddress], finished: list[SampleAddress]) -> None:
         fetches = [self._lane.fetch(address) for address in (*unfinished, *finished)]
         for fetch in fetches[: len(unfinished)]:
-            self._keep(self._unfinished, fetch())
+            self._keep(self._unfinished, fetch().items[0])
         decoded = _Waiting()
         for fetch in fetches[len(unfinished) :]:
-            self._keep(decoded, fetch())
+            self._keep(decoded, fetch().items[0])
         jobs = [(self._start_finishing(item), bucket) for bucket, items in decoded.items() for item in items]
         for job, bucket in jobs:
             self._keep(self._finished, job(), bucket)

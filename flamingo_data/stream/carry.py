@@ -1,4 +1,4 @@
-"""Gives first the samples that a packer or a bucket still held when the run was changed."""
+"""Gives first what a packer or a bucket still held when the run was changed, cut as the run's tasks now cut."""
 
 from __future__ import annotations
 
@@ -8,8 +8,7 @@ from typing import Callable
 
 from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import LanePosition, SampleAddress
-from flamingo_data.stream.stage import Item, Lane, Stage
-from flamingo_data.task import Pieces
+from flamingo_data.stream.stage import Fetched, Item, Lane, Stage
 
 _SAMPLES_AHEAD = 32
 
@@ -18,23 +17,38 @@ class Carrier:
     def __init__(self, examples: Stage[Item], lane: Lane) -> None:
         self._examples, self._lane, self.tally = examples, lane, examples.tally
         self._addresses: deque[SampleAddress] = deque(lane.saved["carried"])
-        self._fetches: deque[Callable[[], Item]] = deque()
+        self._fetches: deque[Callable[[], Fetched]] = deque()
+        # One address may give several examples. Those that are left of them lead `_addresses`.
+        self._begun, self._left = lane.saved.get("recut", ((), 0))
+        self._ready: deque[Item] = deque()
 
     def take(self) -> Item | None:
-        while self._addresses:
+        if self._left and not self._ready:
+            self._ready += self._usable(self._lane.fetch(self._begun)())[-self._left :]
+        while self._addresses and not self._ready:
             self._fetches += map(self._lane.fetch, islice(self._addresses, len(self._fetches), _SAMPLES_AHEAD))
-            self._addresses.popleft()
-            value, (origin,) = self._fetches.popleft()()
-            if isinstance(value, FlamingoDataError):
-                raise value
-            pieces = value if isinstance(value, Pieces) else [value]
-            if isinstance(value, Skip):
-                self.tally.skip(value, self._lane.spec.label(origin), origin.key)
-            elif origin.piece < len(pieces):
-                return Item(pieces[origin.piece], (origin,))
-            else:
-                self.tally.notes["piece_lost_in_change"] += 1  # Its document is now split into fewer.
-        return self._examples.take()
+            self._begun, fetched = self._addresses.popleft(), self._fetches.popleft()()
+            self._ready += self._usable(fetched)
+            self._addresses.extendleft(item.origins[0].address for item in reversed(self._ready))
+            self.tally.notes.update(fetched.notes)
+        self._left = max(0, len(self._ready) - 1)
+        if not self._ready:
+            return self._examples.take()
+        self._addresses.popleft()
+        return self._ready.popleft()
 
     def position(self) -> LanePosition:
-        return {**self._examples.position(), **({"carried": list(self._addresses)} if self._addresses else {})}
+        return {
+            **self._examples.position(),
+            **({"carried": list(self._addresses)} if self._addresses else {}),
+            **({"recut": (self._begun, self._left)} if self._left else {}),
+        }
+
+    def _usable(self, fetched: Fetched) -> list[Item]:
+        value, (origin,) = fetched.items[0]
+        if isinstance(value, FlamingoDataError):
+            raise value
+        if isinstance(value, Skip):
+            self.tally.skip(value, self._lane.spec.label(origin), origin.key)
+            return []
+        return fetched.items

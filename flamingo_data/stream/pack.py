@@ -11,8 +11,9 @@ from flamingo_data.errors import Skip
 from flamingo_data.order.packing import Amounts, pack
 from flamingo_data.randomness import permutation
 from flamingo_data.state.positions import LanePosition
+from flamingo_data.stream.pieces import pieces_of
 from flamingo_data.stream.stage import Item, Lane, Provenance, Stage
-from flamingo_data.task import PackableTask, Pieces
+from flamingo_data.task import PackableTask
 
 
 class Packer:
@@ -53,8 +54,7 @@ class Packer:
         pieces, origins, costs = [], [], []
         total: Amounts = [0] * len(budget)
         while all(map(lt, total, block)) and (item := self._examples.take()):
-            for index, piece in enumerate(item.value if isinstance(item.value, Pieces) else [item.value]):
-                origin = item.origins[0]._replace(piece=index) if index else item.origins[0]
+            for piece, origin in self._examples_in(item):
                 if cost := self._cost(piece, origin, budget):
                     pieces.append(piece)
                     origins.append(origin)
@@ -65,6 +65,13 @@ class Packer:
             key = "Place(source={}, entry={}, offset={})".format(*origins[0].address)  # Saved states rely on this text.
             rows = [rows[index] for index in permutation(len(rows), "rows", key)]
         return rows
+
+    def _examples_in(self, item: Item) -> list[tuple[Any, Provenance]]:
+        value, origin = item.value, item.origins[0]
+        if origin.extent is not None:  # It was carried over, and is one piece already.
+            return [(value, origin)]
+        pieces = pieces_of(self._lane.spec.sources[origin.source].task, value)
+        return [(example, origin._replace(piece=number, extent=extent)) for example, number, extent in pieces]
 
     def _cost(self, example: Any, origin: Provenance, budget: Amounts) -> Amounts | None:
         """None, and a skip, if no row can hold it."""

@@ -20,7 +20,7 @@ from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
 from flamingo_data.stream.read import Reader
 from flamingo_data.stream.spec import LoaderSpec
-from flamingo_data.stream.stage import Item, Lane, Stage, Workers
+from flamingo_data.stream.stage import Fetched, Item, Lane, Stage, Workers
 from flamingo_data.stream.stats import Tally
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
@@ -95,7 +95,7 @@ class _Pipeline:
             reader = Reader(self._orders[index], number, cursor, ahead, tally)
             preparers.append(Preparer(reader, spec, index, self._layout, workers, self._watchdogs[index]))
 
-        def fetch(address: SampleAddress) -> Callable[[], Item]:
+        def fetch(address: SampleAddress) -> Callable[[], Fetched]:
             return preparers[address[0]].fetch(address)
 
         lane = Lane(spec, self._layout, self._orders, workers, saved, fetch, self._late_watchdog, self.step)

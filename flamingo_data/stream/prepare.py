@@ -13,12 +13,13 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.pieces import made_again
 from flamingo_data.stream.read import Mark, Reader, SliceEnd, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
-from flamingo_data.stream.stage import Item, Provenance, Workers
+from flamingo_data.stream.stage import Fetched, Item, Provenance, Workers
 from flamingo_data.stream.stats import Tally
 from flamingo_data.stream.watchdog import Watchdog
-from flamingo_data.task import TaskInput, run_task
+from flamingo_data.task import Part, Result, Task, TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
@@ -76,21 +77,21 @@ class Preparer:
         self._pass_step()
         return True
 
-    def fetch(self, address: SampleAddress) -> Callable[[], Item]:
+    def fetch(self, address: SampleAddress) -> Callable[[], Fetched]:
         """Start to prepare one sample again, out of turn."""
-        _, visit, offset, shard, piece = address
-        origin = Provenance(self._source, visit, offset, shard, piece, key="")
+        _, visit, offset, shard, piece, *extent = address
+        origin = Provenance(self._source, visit, offset, shard, piece, "", *extent)
         shards = self._spec.sources[self._source].shards
 
-        def read() -> Callable[[], Item]:
+        def read() -> Callable[[], Fetched]:
             try:
                 with closing(shards.read(shard, offset, ReadContext(self._spec.limits))) as records:
                     record = next(records)
             except ShardError as error:
-                lost = Item(BadSample("lost_with_shard", str(error)), (origin,))
+                lost = Fetched([Item(BadSample("lost_with_shard", str(error)), (origin,))])
                 return lambda: lost
-            wait = self._workers.submit(_prepare, self._source, [(record, shard, self._order.random_key(visit, shard))])
-            return lambda: Item(wait()[0][0], (origin._replace(key=record.key),))
+            random_key = self._order.random_key(visit, shard)
+            return self._workers.submit(_prepare_again, record, origin._replace(key=record.key), random_key)
 
         wait_for_record = self._workers.read(read)
         return lambda: wait_for_record()()
@@ -151,11 +152,26 @@ def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]
     label = cache(source.shards.label)
     inputs = [TaskInput(record, label(shard), f"{key}/{record.offset}") for record, shard, key in records]
     records.clear()
-    skips = spec.on_task_error == "skip"
+    return [(value, notes or (), size) for value, notes, size in _run(spec, index, source.task, inputs)]
+
+
+def _prepare_again(spec: LoaderSpec, record: Record, origin: Provenance, random_key: str) -> Fetched:
+    """Runs on a worker."""
+
+    def run(task: Task, part: Part | None) -> Result:
+        given = TaskInput(record, spec.label(origin), f"{random_key}/{record.offset}", part)
+        return _run(spec, origin.source, task, [given])[0]
+
+    value, notes, _ = made_again(spec.sources[origin.source].task, origin.piece, origin.extent, run)
+    if not isinstance(value, list):
+        return Fetched([Item(value, (origin,))])
+    items = [Item(example, (origin._replace(piece=number, extent=extent),)) for example, number, extent in value]
+    return Fetched(items, notes)
+
+
+def _run(spec: LoaderSpec, index: int, task: Task, inputs: list[TaskInput]) -> list[Result]:
+    curation, skips = spec.sources[index].curation, spec.on_task_error == "skip"
     # A user's task may judge a sample by its pixels, so it always gets them.
-    is_built_in = type(source.task).__module__.startswith("flamingo_data.")
+    is_built_in = type(task).__module__.startswith("flamingo_data.")
     with checking_only() if spec.is_dry and is_built_in else nullcontext():
-        results = run_task(
-            source.task, inputs, curation=source.curation, limits=spec.limits, training=spec.training, skip_errors=skips
-        )
-    return [(value, notes or (), size) for value, notes, size in results]
+        return run_task(task, inputs, curation=curation, limits=spec.limits, training=spec.training, skip_errors=skips)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol, TypeVar
 
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import Order
-from flamingo_data.state.positions import LanePosition, SampleAddress
+from flamingo_data.state.positions import Extent, LanePosition, SampleAddress
 from flamingo_data.stream.stats import Tally
 
 if TYPE_CHECKING:
@@ -44,10 +44,12 @@ class Provenance(NamedTuple):
     #: Which part of a sample that was split.
     piece: int
     key: str
+    #: None until it is packed.
+    extent: Extent | None = None
 
     @property
     def address(self) -> SampleAddress:
-        return self[:5]
+        return self[:5] if self.extent is None else (*self[:5], self.extent)
 
 
 class Item(NamedTuple):
@@ -55,6 +57,14 @@ class Item(NamedTuple):
 
     value: Any
     origins: tuple[Provenance, ...]
+
+
+class Fetched(NamedTuple):
+    """What has become of an example that was prepared again."""
+
+    #: Several if it is now split further. Or one, whose value is a `Skip` or an error.
+    items: list[Item]
+    notes: Sequence[str] = ()
 
 
 class Workers(Protocol):
@@ -79,8 +89,8 @@ class Lane:
     workers: Workers
     #: Where the lane stood.
     saved: LanePosition
-    #: Starts to prepare one sample again, out of turn. The item's value may be a `Skip` or an error.
-    fetch: Callable[[SampleAddress], Callable[[], Item]]
+    #: Starts to prepare one sample again, out of turn.
+    fetch: Callable[[SampleAddress], Callable[[], Fetched]]
     #: Gives the rank's watchdog for samples that turn out bad after they were prepared.
     late_watchdog: Callable[[], Watchdog]
     #: The step that examples taken now are mixed for. A stage that takes them early, or again, sets it.

@@ -8,6 +8,7 @@ from typing import Callable
 import numpy as np
 
 from flamingo_data.errors import BadSample
+from flamingo_data.tasks.parts import TextStretch
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE, TextEncoder
 from flamingo_data.text.labels import IGNORED, inside_chunks
 
@@ -34,6 +35,11 @@ class ChunkFormat:
         text = text.replace(END_OF_CHUNK, "", 1).replace(f" {END_OF_CHUNK}", END_OF_CHUNK)
         text = text.replace(f"{IMAGE} ", IMAGE).replace(f" {IMAGE}", IMAGE)
         return f"{text}{END_OF_CHUNK}{self._encoder.eos}"
+
+    def stretch(self, stretch: TextStretch) -> str:
+        """A `document` with the chunks that this stretch has in the whole one."""
+        text = OPENING.join(stretch.texts)
+        return self.document(text if stretch.ends_document else text.removesuffix(" "))
 
     def count_images(self, ids: list[int], most: int) -> int:
         count = ids.count(self.image_id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from flamingo_data.checks import Count, checked
 from flamingo_data.errors import Skip
 from flamingo_data.task import Pieces, Sample
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.parts import TokenStretch
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask, at_least
 
 # A model learns a token from the one before it.
@@ -45,11 +47,15 @@ class TextTask(TokenTask):
         text = encoder.clean(read_text(sample))
         if not text.strip():
             raise Skip("empty_text")
-        if self.splits:
+        if self.splits or sample.part:
             ids = encoder.encode_bare(text) + encoder.eos_ids
+            stretch = TokenStretch(ids, sample.part)
             # A last piece of one token would teach nothing, so the piece before it gives up one of its own.
-            starts = [min(start, max(0, len(ids) - _FEWEST_TOKENS)) for start in range(0, len(ids), room)]
-            return Pieces(self._example(sample, ids[start:end]) for start, end in zip(starts, [*starts[1:], len(ids)]))
+            last = max(stretch.start, stretch.end - _FEWEST_TOKENS)
+            starts = [min(start, last) for start in range(stretch.start, stretch.end, room)]
+            bounds = list(zip(starts, [*starts[1:], stretch.end]))
+            examples = (self._example(sample, ids[start:end]) for start, end in bounds)
+            return Pieces(examples, (stretch.part(start, end) for start, end in bounds))
         ids = encoder.encode(text, self.shape.max_tokens + len(encoder.suffix) + 1)
         ids = ids[len(encoder.prefix) : len(ids) - len(encoder.suffix)]
         if len(ids) > room:
@@ -58,6 +64,14 @@ class TextTask(TokenTask):
 
     def _example(self, sample: Sample, ids: list[int]) -> Example:
         return Example(sample.key, self.encoder.prefix + ids, self.encoder.prefix + ids, [])
+
+    def cutting_as(self, options: Mapping[str, Any]) -> TextTask | None:
+        if options.keys() - {"max_tokens", "splits"}:
+            return None
+        task = copy.copy(self)
+        task.shape = Shape(options.get("max_tokens", self.shape.max_tokens), max_images=0)
+        task._room, task.splits = task.shape.max_tokens - len(self.encoder.prefix), options.get("splits", self.splits)
+        return task
 
     def options(self) -> dict[str, Any]:
         return {"type": "text", "max_tokens": self.shape.max_tokens, "splits": self.splits}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
 
@@ -10,7 +12,7 @@ from flamingo_data.checks import Count, Probability, checked
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.media.aspect import AspectSetting
 from flamingo_data.media.transform import Processed
-from flamingo_data.task import Pieces, Sample
+from flamingo_data.task import Part, Pieces, Sample
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import lay_out_and_load
 from flamingo_data.tasks.interleaved.documents import Article, read_document
@@ -18,11 +20,15 @@ from flamingo_data.tasks.interleaved.formats import NevaFormat, OpenFlamingoForm
 from flamingo_data.tasks.placeholders import NEVA_TOKENS, Cut, PlaceholderSetting, PlaceholderTask
 from flamingo_data.tasks.tokens import Example, Shape
 
+_CUTTING_OPTIONS = {"max_tokens", "max_images", "splits", "flip_probability"}
 _ADVICE = {
     "nothing_to_train": "Raise max_tokens. In OpenFlamingo's format only text that follows an image is trained on.",
     "missing_indices": "Match images to sentences first, or read MMC4's own layout with the mmc4 task.",
     "missing_image": "'images' must name members of the sample, such as '0.jpg' for KEY.0.jpg, and not URLs.",
 }
+
+#: Pieces, their parts, and notes of what was lost.
+_Layout = tuple[list[Cut], list[Part], list[str]]
 
 
 class InterleavedTask(PlaceholderTask):
@@ -46,6 +52,8 @@ class InterleavedTask(PlaceholderTask):
         self.format = NevaFormat(*arguments) if format == "neva" else OpenFlamingoFormat(*arguments)
 
     def prepare(self, sample: Sample) -> Example | Pieces:
+        if sample.part and not self.splits:
+            return self._cutting(self.shape, splits=True).prepare(sample)
         document = read_document(sample, self.encoder.clean, self.encoder.eos)
         faults: dict[int, BadSample] = {}
         expansions = self._expansions(document, faults)
@@ -54,12 +62,20 @@ class InterleavedTask(PlaceholderTask):
             flip = sample.chance(self.flip_probability, "flip", image)
             return self.aspect.load(document.images[image].read(), sample.limits, flip, document.images[image].page)
 
-        (cuts, notes), images = lay_out_and_load(lambda: self._pieces(document, expansions, faults), load, faults)
+        def cut_and_load(part: Part | None) -> tuple[_Layout, Iterator[Processed]]:
+            return lay_out_and_load(lambda: self._pieces(document, expansions, faults, part), load, faults)
+
+        (cuts, parts, notes), images = cut_and_load(None)
         if not cuts or (faults and not any(cut.images for cut in cuts)):
             raise next(iter(faults.values()), Skip("nothing_to_train", "no trained text is left within max_tokens"))
-        sample.notes += [*notes, *(fault.reason for fault in faults.values())]
+        notes += [fault.reason for fault in faults.values()]
+        if sample.part:  # It lies in the document as that is without its broken images, which are known only now.
+            (cuts, parts, notes), images = cut_and_load(sample.part)
+            if not cuts:
+                raise Skip("nothing_to_train", "what was left of it has no trained text within max_tokens")
+        sample.notes += notes
         examples = [Example(sample.key, cut.ids, cut.labels, list(islice(images, cut.images))) for cut in cuts]
-        return Pieces(examples) if self.splits else examples[0]
+        return Pieces(examples, parts) if self.splits else examples[0]
 
     def _expansions(self, document: Article, faults: dict[int, BadSample]) -> dict[int, list[int]]:
         expansions = {}
@@ -72,16 +88,33 @@ class InterleavedTask(PlaceholderTask):
         return expansions
 
     def _pieces(
-        self, document: Article, expansions: dict[int, list[int]], faults: dict[int, BadSample]
-    ) -> tuple[tuple[list[Cut], list[str]], list[int]]:
-        """The pieces that have something to train on with notes of what was lost, and their images."""
+        self, document: Article, expansions: dict[int, list[int]], faults: dict[int, BadSample], part: Part | None
+    ) -> tuple[_Layout, list[int]]:
+        """The pieces that have something to train on, and their images."""
         texts, images = document.layout(None if self.splits else self.shape.max_images, faults)
         notes = ["too_many_images"] if len(images) + len(faults) < len(document.images) else []
-        cuts = self.format.pieces(texts, [expansions[image] for image in images], document.ends_with_eos, notes.append)
+        expanded = [expansions[image] for image in images]
+        cuts, parts, before = self.format.pieces(texts, expanded, document.ends_with_eos, notes.append, part)
         notes += ["nothing_to_train" for cut in cuts if not cut.trains()]
-        rest = iter(images)
+        rest = iter(images[before:])
         shown = [image for cut in cuts for image in islice(rest, cut.images) if cut.trains()]
-        return ([cut for cut in cuts if cut.trains()], notes), shown
+        parts = [own for own, cut in zip(parts, cuts) if cut.trains()]
+        return ([cut for cut in cuts if cut.trains()], parts, notes), shown
+
+    def cutting_as(self, options: Mapping[str, Any]) -> InterleavedTask | None:
+        # An image is one token in OpenFlamingo's format, whatever its shape.
+        if options.keys() - _CUTTING_OPTIONS - ({"aspect"} if self.format_name == "openflamingo" else set()):
+            return None
+        bounds = {name: options[name] for name in ("max_tokens", "max_images") if name in options}
+        # In NeVA's format a document that was cut off is its first piece, so it is safe to take it as split.
+        splits = options.get("splits", self.splits or self.format_name == "neva")
+        return self._cutting(replace(self.shape, **bounds), splits)
+
+    def _cutting(self, shape: Shape, splits: bool) -> InterleavedTask:
+        task = copy.copy(self)
+        task.shape, task.splits = shape, splits
+        task.format = type(self.format)(self.encoder, self.placeholders, shape, splits)
+        return task
 
     def options(self) -> dict[str, Any]:
         own = {"type": "interleaved", "format": self.format_name, "flip_probability": self.flip_probability}

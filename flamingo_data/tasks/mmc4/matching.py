@@ -13,6 +13,7 @@ from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
 from flamingo_data.tasks.mmc4.layouts import Chat, Page
 from flamingo_data.text.encoder import TextEncoder
 
+MATCHING_OPTIONS = ("sim_threshold", "min_num_images", "single_image_drop_probability")
 _USUAL_THRESHOLDS = (0.15, 0.2, 0.22, 0.24, 0.26, 0.28, 0.3, 0.35)
 
 
@@ -38,11 +39,11 @@ class Matching(Task):
         return {**variants}
 
     def matching_options(self) -> dict[str, Any]:
-        return {
-            "sim_threshold": self.sim_threshold,
-            "min_num_images": self.min_num_images,
-            "single_image_drop_probability": self.drop_probability,
-        }
+        return dict(zip(MATCHING_OPTIONS, (self.sim_threshold, self.min_num_images, self.drop_probability)))
+
+    def match_as(self, options: Mapping[str, Any]) -> None:
+        values = (options.get(name, own) for name, own in self.matching_options().items())
+        self.sim_threshold, self.min_num_images, self.drop_probability = values
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         if "low_similarity" in skipped:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -11,12 +12,13 @@ from flamingo_data.checks import Count, NonNegative, Number, Probability, checke
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.media.transform import Processed
 from flamingo_data.task import Pieces, Sample, Task
-from flamingo_data.tasks.chunks import ChunkFormat
+from flamingo_data.tasks.chunks import OPENING, ChunkFormat
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import lay_out_and_load
 from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
 from flamingo_data.tasks.mmc4.layouts import Chat, MarkedText, image_bytes
-from flamingo_data.tasks.mmc4.matching import Matching
+from flamingo_data.tasks.mmc4.matching import MATCHING_OPTIONS, Matching
+from flamingo_data.tasks.parts import TextStretch
 from flamingo_data.tasks.tokens import Example, Shape, TokenTask, at_least
 
 
@@ -46,30 +48,54 @@ class Mmc4Task(Matching, TokenTask):
         return self.prepare_record(EmbeddedJson.parse(sample.member(["json"], "no_json"), sample.limits), sample)
 
     def prepare_record(self, record: EmbeddedJson, sample: Sample) -> Example | Pieces:
+        if sample.part and not self.splits:
+            return self._cutting({"splits": True}).prepare_record(record, sample)
         source = self.source_of(record, self.encoder, sample.limits)
         faults: dict[int, BadSample] = {}
 
-        def lay_out() -> tuple[list[list[int]], list[int]]:
+        def lay_out() -> tuple[tuple[MarkedText, list[list[int]]], list[int]]:
             layout = source.layout(None if self.splits else self.max_num_images, faults)
             pieces, count = self._tokenise(layout, sample, isinstance(source, Chat))
-            return pieces, layout.images[:count]
+            return (layout, pieces), layout.images[:count]
 
         def load(image: int) -> Processed:
             flip = sample.chance(self.flip_probability, "flip", image)
             return self.transform.load(image_bytes(source, image), sample.limits, flip)
 
         try:
-            pieces, images = lay_out_and_load(lay_out, load, faults)
+            (layout, pieces), images = lay_out_and_load(lay_out, load, faults)
         except Skip as skip:
             if faults and skip.reason != "single_image_dropped":
                 raise next(iter(faults.values())) from None  # That, not the filter, is what lost the document.
             raise
         sample.notes += [fault.reason for fault in faults.values()]
+        stretch = TextStretch(layout.text.split(OPENING), sample.part) if self.splits else None
+        if stretch and sample.part:
+            pieces, images = self._split_again(stretch, sample), islice(images, stretch.images.start, None)
         examples = [
             Example(sample.key, ids, self.format.labels(ids), list(islice(images, ids.count(self.format.image_id))))
             for ids in pieces
         ]
-        return Pieces(examples) if self.splits else examples[0]
+        if not stretch:
+            return examples[0]
+        return Pieces(examples, stretch.parts_by_images(len(example.images) for example in examples))
+
+    def _split_again(self, stretch: TextStretch, sample: Sample) -> list[list[int]]:
+        if len(stretch.texts) == 1:
+            raise Skip("nothing_to_train", "what was left of it has no image at this threshold")
+        sample.notes.clear()
+        return self.format.split(self.format.stretch(stretch), self.max_tokens, self.max_num_images, sample.note)
+
+    def cutting_as(self, options: Mapping[str, Any]) -> Mmc4Task | None:
+        known = {*MATCHING_OPTIONS, "max_tokens", "max_num_images", "flip_probability", "splits"}
+        return None if options.keys() - known else self._cutting(options)
+
+    def _cutting(self, options: Mapping[str, Any]) -> Mmc4Task:
+        task = copy.copy(self)
+        task.match_as(options)
+        for name in options.keys() & {"max_tokens", "max_num_images", "splits"}:
+            setattr(task, name, options[name])
+        return task
 
     def _tokenise(self, layout: MarkedText, sample: Sample, is_chat: bool) -> tuple[list[list[int]], int]:
         """The ids of each piece, and the number of images in them."""

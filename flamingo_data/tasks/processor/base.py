@@ -19,7 +19,7 @@ from flamingo_data.tasks.processor.writer import Budget, ModelExample
 from flamingo_data.tasks.tokens import at_least
 
 _MAX_TOKENS = 2048
-_UNBOUNDED = sys.maxsize
+UNBOUNDED = sys.maxsize
 # Every lane holds a block of decoded images, and one image in tiles can take over 10 MB.
 _BLOCK_BYTES = 256 * MB
 _NOTHING_FITS = (
@@ -40,7 +40,7 @@ class ProcessorTask(PackableTask):
         encoder = self.adapter.encoder
         fewest = len(encoder.prefix) + len(encoder.suffix) + 2
         tokens = at_least(fewest, max_tokens or context.row_tokens or _MAX_TOKENS, "max_tokens")
-        self.most = Budget(tokens, max_images, max_patches or context.row_patches or _UNBOUNDED)
+        self.most = Budget(tokens, max_images, max_patches or context.row_patches or UNBOUNDED)
 
     def cleaned(self, text: str, sample: Sample) -> str:
         if (clean := self.adapter.clean(text)) != text and "marker_removed" not in sample.notes:
@@ -61,7 +61,7 @@ class ProcessorTask(PackableTask):
         return self.most
 
     def block_budget(self, rows: int) -> Any:
-        return rows * self.most.tokens, _UNBOUNDED, _BLOCK_BYTES // self.adapter.patch_bytes
+        return rows * self.most.tokens, UNBOUNDED, _BLOCK_BYTES // self.adapter.patch_bytes
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         super().mixed_with(others)
@@ -74,10 +74,10 @@ class ProcessorTask(PackableTask):
     def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> ProcessorTask:
         """Images are not stacked in slots, so by default only its tokens bound a row."""
         self.adapter.check_packing()
-        if self._row_patches and _UNBOUNDED > self.most.patches > self._row_patches:
+        if self._row_patches and UNBOUNDED > self.most.patches > self._row_patches:
             raise ConfigError(f"packing.max_patches must be at least the task's max_patches, {self.most.patches}.")
         tokens = at_least(self.most.tokens, max_tokens or self.most.tokens, "packing.max_tokens")
-        images = at_least(self.most.images, max_images or _UNBOUNDED, "packing.max_images")
+        images = at_least(self.most.images, max_images or UNBOUNDED, "packing.max_images")
         packer = copy.copy(self)
         packer.most = Budget(tokens, images, self._row_patches or self.most.patches)
         return packer
@@ -89,7 +89,7 @@ class ProcessorTask(PackableTask):
         return describe(batch, self.adapter)
 
     def options(self) -> dict[str, Any]:
-        bounds = {f"max_{name}": None if most == _UNBOUNDED else most for name, most in self.most._asdict().items()}
+        bounds = {f"max_{name}": None if most == UNBOUNDED else most for name, most in self.most._asdict().items()}
         return {"type": self.kind, "processor": self.adapter.fingerprint, **bounds}
 
     def advice(self, skipped: Mapping[str, int]) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, Callable, NamedTuple, Optional
@@ -11,21 +13,23 @@ from typing import Any, Callable, NamedTuple, Optional
 from flamingo_data.checks import Count, NonNegative, Number, Probability, checked
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.formats import IMAGE_SUFFIXES
-from flamingo_data.task import Pieces, Sample
+from flamingo_data.task import Part, Pieces, Sample
 from flamingo_data.tasks.chunks import OPENING
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.interleaved.documents import Arrangement, read_document
 from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
 from flamingo_data.tasks.mmc4.layouts import image_bytes
-from flamingo_data.tasks.mmc4.matching import Matching
-from flamingo_data.tasks.processor.base import ProcessorTask
+from flamingo_data.tasks.mmc4.matching import MATCHING_OPTIONS, Matching
+from flamingo_data.tasks.parts import TextStretch
+from flamingo_data.tasks.processor.base import UNBOUNDED, ProcessorTask
 from flamingo_data.tasks.processor.visuals import Picture
-from flamingo_data.tasks.processor.writer import Draft, ModelExample
+from flamingo_data.tasks.processor.writer import Budget, Draft, ModelExample
 from flamingo_data.tasks.text import read_text
 from flamingo_data.text.spans import Transcript
 
 # Each broken image costs a new layout of the whole document.
 _MOST_BROKEN_IMAGES = 100
+_BOUNDS = [f"max_{name}" for name in Budget._fields]
 
 
 class _Content(NamedTuple):
@@ -42,12 +46,14 @@ class _DocumentTask(ProcessorTask):
 
     def prepare(self, sample: Sample) -> ModelExample | Pieces:
         pictures, layout = self._read(sample)
+        splits = self.splits or bool(sample.part)
         faults: dict[int, BadSample] = {}
         while True:
             notes: list[str] = []
             try:
-                texts, shown = layout(None if self.splits else self.most.images, faults)
-                drafts = self._drafts(texts, [pictures[number] for number in shown], notes.append)
+                texts, shown = layout(None if splits else self.most.images, faults)
+                texts, visible = [*texts[:-1], texts[-1] + self.adapter.encoder.eos], [pictures[n] for n in shown]
+                drafts, parts = self._drafts(TextStretch(texts, None), visible, self.most, splits, notes.append)
                 self._check_images(sum(len(draft.images) for draft in drafts), sample, bool(faults))
                 examples = [draft.finish() for draft in drafts]
                 break
@@ -55,24 +61,54 @@ class _DocumentTask(ProcessorTask):
                 known, faults = faults, {number: each.fault for number, each in enumerate(pictures) if each.fault}
                 if not len(known) < len(faults) <= _MOST_BROKEN_IMAGES:
                     raise next(iter(faults.values()), skip) from None
+        if sample.part:  # It lies in the document as that is without its broken images, which are known only now.
+            return self._part(TextStretch(texts, sample.part), visible, sample)
         sample.notes += [*notes, *(fault.reason for fault in faults.values())]
         if self.kind == "interleaved" and len(shown) + len(faults) < len(pictures):
             sample.note("too_many_images")
-        return Pieces(examples) if self.splits else examples[0]
+        return Pieces(examples, parts) if self.splits else examples[0]
 
-    def _drafts(self, texts: list[str], pictures: list[Picture], note: Callable[[str], None]) -> list[Draft]:
-        encoder = self.adapter.encoder
-        text = self.adapter.markers["image"].join(texts) + encoder.eos
-        pieces = self.adapter.writer.drafts(Transcript(text, [(0, len(text))]), pictures, self.most, note)
-        drafts = list(islice(pieces, None if self.splits else 1))
+    def _part(self, stretch: TextStretch, pictures: list[Picture], sample: Sample) -> Pieces:
+        """Where a last piece of one token would be left, which teaches nothing, a token less in each avoids that."""
+        tries = []
+        for tokens in (self.most.tokens, self.most.tokens - 1):
+            notes: list[str] = []
+            with suppress(Skip) if tries else nullcontext():
+                tries.append(
+                    (notes, *self._drafts(stretch, pictures, self.most._replace(tokens=tokens), True, notes.append))
+                )
+            if "nothing_to_train" not in notes:
+                break
+        sample.notes[:], drafts, parts = min(tries, key=lambda each: len(each[0]))
+        return Pieces((draft.finish() for draft in drafts), parts)
+
+    def _drafts(
+        self, stretch: TextStretch, pictures: list[Picture], most: Budget, splits: bool, note: Callable[[str], None]
+    ) -> tuple[list[Draft], list[Part]]:
+        marker = self.adapter.markers["image"]
+        text = marker.join(stretch.texts)
+        pieces = self.adapter.writer.drafts(Transcript(text, [(0, len(text))]), pictures[stretch.images], most, note)
+        drafts = list(islice(pieces, None if splits else 1))
+        parts = stretch.parts_by_marked_text(marker, (draft.end for draft in drafts))
         if drafts and drafts[-1].end < len(text):
             note("truncated")
         for draft in drafts:
             if not draft.trains():
                 note("nothing_to_train")
-        if not (drafts := [draft for draft in drafts if draft.trains()]):
+        if not (parts := [part for part, draft in zip(parts, drafts) if draft.trains()]):
             raise Skip("nothing_to_train", "no text is left within max_tokens")
-        return drafts
+        return [draft for draft in drafts if draft.trains()], parts
+
+    def cutting_as(self, options: Mapping[str, Any]) -> _DocumentTask | None:
+        if options.keys() - {*_BOUNDS, *MATCHING_OPTIONS, "flip_probability", "splits"}:
+            return None
+        task = copy.copy(self)
+        bounds = (options.get(name, most) for name, most in zip(_BOUNDS, self.most))
+        task.most = Budget(*(UNBOUNDED if most is None else most for most in bounds))
+        task.splits = options.get("splits", self.splits)
+        if isinstance(task, Matching):
+            task.match_as(options)
+        return task
 
     def _check_images(self, count: int, sample: Sample, some_broke: bool) -> None:
         if count < max(self.fewest_images, some_broke):

@@ -1,0 +1,71 @@
+"""Says which piece of its sample an example is, so that a changed run can make what is left of the sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable, Optional
+
+from flamingo_data.digests import digest
+from flamingo_data.errors import FlamingoDataError, Skip
+from flamingo_data.state.positions import Extent
+from flamingo_data.task import PackableTask, Part, Pieces, Result, Task, lost_piece
+
+#: Prepares one sample with a task: all of it, or a part.
+Run = Callable[[Task, Optional[Part]], Result]
+#: An example, the number of its piece, and what it has of its sample.
+Piece = tuple[Any, int, Extent]
+
+_WHOLE: Extent = {}
+
+
+def pieces_of(task: Task, value: Any) -> list[Piece]:
+    """The examples in what `task` made of a whole sample."""
+    if not isinstance(value, Pieces):
+        return [(value, 0, _WHOLE)]
+    if len(value) == 1:
+        return [(value[0], 0, _WHOLE)]
+    if value.parts:
+        return _with_parts(value, 0)
+    assert isinstance(task, PackableTask)
+    costs = (cost if isinstance(cost, Sequence) else [cost] for cost in map(task.cost, value))
+    extent = {"costs": digest([[*map(int, amounts)] for amounts in costs], 4)}
+    return [(example, number, extent) for number, example in enumerate(value)]
+
+
+def made_again(task: Task, number: int, extent: Extent | None, run: Run) -> Result:
+    """What `task` makes of an example that a stage held. The value is a list of `Piece`, a `Skip` or an error."""
+    is_changed = extent is not None and "changed" in extent
+    if extent and "unknown" in extent:
+        before = extent["changed"]
+        if isinstance(task, PackableTask) and (earlier := task.cutting_as(before)):
+            if _has_failed(found := made_again(earlier, number, None, run)):
+                return found
+            [(_, _, extent)] = found.value
+        elif before.get("splits") is False:
+            extent = _WHOLE
+        elif before.get("splits"):
+            return Result(lost_piece())
+    if _has_failed(result := run(task, extent.get("part") if extent else None)):
+        return result
+    # The run that first prepared it has counted its notes, but new options may cut off more.
+    return Result(_wanted(task, result.value, number, extent) or lost_piece(), result.notes if is_changed else ())
+
+
+def _wanted(task: Task, value: Any, number: int, extent: Extent | None) -> list[Piece]:
+    if extent and "part" in extent:
+        return _with_parts(value, number) if isinstance(value, Pieces) and value.parts else []
+    pieces = pieces_of(task, value)
+    if extent is None:
+        return pieces[number : number + 1]
+    if "costs" in extent:
+        return [piece for piece in pieces[number : number + 1] if piece[2].get("costs") == extent["costs"]]
+    return [] if "unknown" in extent and len(pieces) > 1 else pieces
+
+
+def _with_parts(examples: Pieces, first: int) -> list[Piece]:
+    extents: Iterable[Extent] = ({"part": [*map(int, part)]} for part in examples.parts)
+    return [(example, number, extent) for number, (example, extent) in enumerate(zip(examples, extents), first)]
+
+
+def _has_failed(result: Result) -> bool:
+    return isinstance(result.value, (Skip, FlamingoDataError))
