@@ -16,6 +16,7 @@ typedef struct {
     Codes dc, ac;
     Steps steps;
     int16_t last_dc, *blocks; /* those of one row of MCUs, line after line */
+    uint8_t *memory;          /* its plane's */
     int across, down, blocks_in_line;
 } Channel;
 
@@ -45,10 +46,11 @@ SIMD static int set_up(Decoder *decoder) {
         plane->stride = 8 * channel->blocks_in_line + 2 * VECTOR;
         plane->height = (header->height * channel->down - 1) / luma->down + 1;
         plane->width = (header->width * channel->across - 1) / luma->across + 1;
-        const size_t block_bytes = channel->down * channel->blocks_in_line * BLOCK_BYTES;
-        channel->blocks = malloc(block_bytes + 8 * channel->down * decoder->rows * plane->stride);
-        if (!channel->blocks || !build_codes(&channel->dc, component->dc, 0) || !build_codes(&channel->ac, component->ac, 1)) return 0;
-        plane->samples = (uint8_t *)channel->blocks + block_bytes + VECTOR;
+        channel->blocks = malloc(channel->down * channel->blocks_in_line * BLOCK_BYTES);
+        channel->memory = malloc(8 * channel->down * decoder->rows * plane->stride);
+        if (!channel->blocks || !channel->memory) return 0;
+        if (!build_codes(&channel->dc, component->dc, 0) || !build_codes(&channel->ac, component->ac, 1)) return 0;
+        plane->samples = channel->memory + VECTOR;
         build_steps(&channel->steps, component->steps);
     }
     decoder->next = header->scan;
@@ -121,7 +123,7 @@ int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const V
     /* Rows below the view are read too, since damage there is libjpeg-turbo's to judge. */
     for (int row = 0; sound && row < decoder->rows; row++) sound = read_mcu_row(decoder, row) && draw_mcu_row(decoder, row, needed);
     sound = sound && resize(read_planes, &decoder->image, view, plans, out);
-    for (int c = 0; c < CHANNELS; c++) free(decoder->channels[c].blocks);
+    for (int c = 0; c < CHANNELS; c++) free(decoder->channels[c].blocks), free(decoder->channels[c].memory);
     free(decoder->interval), free(decoder);
     return sound;
 }

@@ -207,9 +207,8 @@ SIMD INLINE void across_taps(const Axis *axis, const Vec *pairs, uint8_t *out, p
     }
 }
 
-/* The band is followed by room for itself in 16 bits. */
-SIMD static void across_simd(const Axis *axis, uint8_t *band, ptrdiff_t reach, uint8_t *out, ptrdiff_t stride) {
-    Vec *pairs = (Vec *)(band + BAND * CHANNELS * reach);
+/* `pairs` has room for the band in 16 bits. */
+SIMD static void across_simd(const Axis *axis, const uint8_t *band, ptrdiff_t reach, Vec *pairs, uint8_t *out, ptrdiff_t stride) {
     gather_columns(band, reach, axis->highest - axis->lowest, pairs);
     switch (axis->taps) {
     case 6: across_taps(axis, pairs, out, stride, 6); break;
@@ -238,7 +237,7 @@ SIMD static void copy_row_simd(const Array *array, int y, int x, int count, uint
     copy_row(array, y, x, count, planes, stride);
 }
 #else
-#define across_simd across_portable
+#define across_simd(axis, band, reach, pairs, out, stride) across_portable(axis, band, reach, out, stride)
 #define down_simd down_portable
 #define copy_row_simd copy_row
 #endif
@@ -248,20 +247,27 @@ void read_array(const void *array, int y, int x, int count, uint8_t *planes, ptr
     else copy_row(array, y, x, count, planes, stride);
 }
 
+/* Each buffer is an allocation of its own, so that a sanitizer sees a step from one into the next. */
+static void *allocate_vectors(size_t bytes) {
+    void *memory;
+    return posix_memalign(&memory, VECTOR, bytes) ? NULL : memory;
+}
+
 static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *rows, const Axis *columns, uint8_t *out) {
     const ptrdiff_t reach = ROUND_UP(needed.width + columns->taps + 2 * VECTOR, VECTOR);
     const ptrdiff_t stride = ROUND_UP(columns->scaling.count, VECTOR), length = CHANNELS * stride;
     const ptrdiff_t narrowed_bytes = (needed.height + rows->taps + BAND) * length, band_bytes = BAND * CHANNELS * reach;
     /* What lies past the data is left as it is, since it only ever meets a weight of zero. */
-    uint8_t *memory = malloc(narrowed_bytes + length + 3 * band_bytes + 2 * VECTOR);
-    if (!memory) return 0;
-    uint8_t *narrowed = memory + -(uintptr_t)memory % VECTOR, *finished = narrowed + narrowed_bytes;
-    uint8_t *band = finished + length + VECTOR;
+    uint8_t *narrowed = allocate_vectors(narrowed_bytes), *finished = allocate_vectors(length);
+    uint8_t *padded_band = allocate_vectors(VECTOR + band_bytes);
+    void *pairs = allocate_vectors(2 * band_bytes);
+    if (!narrowed || !finished || !padded_band || !pairs) return free(narrowed), free(finished), free(padded_band), free(pairs), 0;
+    uint8_t *band = padded_band + VECTOR;
 
     for (int y = 0; y < needed.height; y += BAND) {
         for (int i = 0; i < MIN(BAND, needed.height - y); i++)
             read(image, needed.top + y + i, needed.left, needed.width, band + i * CHANNELS * reach, reach);
-        if (uses_simd) across_simd(columns, band, reach, narrowed + y * length, stride);
+        if (uses_simd) across_simd(columns, band, reach, pairs, narrowed + y * length, stride);
         else across_portable(columns, band, reach, narrowed + y * length, stride);
     }
     for (ptrdiff_t y = 0; y < rows->scaling.count; y++) {
@@ -270,7 +276,7 @@ static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *
         for (int c = 0; c < CHANNELS; c++)
             memcpy(out + (c * rows->scaling.count + y) * columns->scaling.count, finished + c * stride, columns->scaling.count);
     }
-    return free(memory), 1;
+    return free(narrowed), free(finished), free(padded_band), free(pairs), 1;
 }
 
 int resize(ReadRow *read, const void *image, const View *view, Plans *plans, uint8_t *out) {
