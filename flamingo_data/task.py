@@ -18,6 +18,7 @@ from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip
 from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import decode_image
+from flamingo_data.media.notes import Noting
 from flamingo_data.media.pixels import Normalization
 from flamingo_data.media.seeding import DrawingFrom, seeded_generators
 from flamingo_data.randomness import uniform
@@ -98,9 +99,12 @@ class Sample(Mapping[str, bytes]):
     def choose(self, options: Sequence[T], purpose: str, number: int = 0) -> T:
         return options[int(self.random(purpose, number) * len(options))]
 
-    def seeded(self) -> AbstractContextManager[None]:
-        """Within it, the generators of Python, NumPy and torch follow from this sample. For use in `prepare`."""
-        return seeded_generators()
+    def seeded(self, *transforms: Any) -> AbstractContextManager[None]:
+        """Within it, the generators of Python, NumPy and torch follow from this sample. For use in `prepare`.
+
+        So do those that `transforms` keep for themselves, as Albumentations' do.
+        """
+        return seeded_generators(*transforms)
 
     def note(self, what: str) -> None:
         """Count something that was lost from a sample that is still used, such as one corrupt image of several."""
@@ -313,11 +317,12 @@ def _curate(curation: Curation, given: TaskInput, limits: Limits, training: bool
     return result
 
 
-def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Any:
-    """Do what `run_task` has left, if anything. Return an example, a `Skip`, or an error to raise."""
+def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Result:
+    """Do what `run_task` has left, if anything. The notes are those that decoding has added."""
     if not isinstance(task, BucketedTask) or isinstance(unfinished, (Skip, FlamingoDataError)):
-        return unfinished
-    return _apply_error_policy(attempt(task.finish, unfinished, Sample(key, {}, shard=shard)), skip_errors)
+        return Result(unfinished)
+    sample = Sample(key, {}, shard=shard)
+    return Result(_apply_error_policy(attempt(task.finish, unfinished, sample), skip_errors), sample.notes)
 
 
 def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
@@ -329,7 +334,7 @@ def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
 def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample, who: str = "The task or image processor") -> Any:
     """Run a task's step on behalf of `sample`. Return its result, its `Skip`, or the error to raise for it."""
     try:
-        with DrawingFrom(sample.random):
+        with DrawingFrom(sample.random), Noting(sample.notes):
             result = step(argument)
         if result is None:
             raise TypeError("the task returned None; return an example, or Skip('reason')")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Callable, Optional
 
@@ -23,8 +23,7 @@ from flamingo_data.media.jpeg import checking_only as checking_only
 from flamingo_data.media.jpeg import is_checking as is_checking
 from flamingo_data.media.pixels import Normalization, pixel_path
 from flamingo_data.media.recipes import Recipe, is_from_transformers, pinned, recognise
-from flamingo_data.media.seeding import DrawingFrom, is_random, seeded_generators
-from flamingo_data.randomness import permutation
+from flamingo_data.media.seeding import DrawingFrom, Seeded, noise, seeded_generators, seeded_if_random
 
 logger = logging.getLogger("flamingo_data")
 
@@ -44,8 +43,6 @@ class ImageTransform:
         processor = getattr(processor, "image_processor", processor)
         self.uint8 = uint8
         self.recipe = processor if isinstance(processor, Recipe) else _checked_recipe(processor)
-        # A fused transform leaves its processor behind, so a processor that cannot be pickled does no harm.
-        self._processor = None if self.recipe else processor
         if not self.recipe and (uint8 or fast_decode):
             raise ConfigError(
                 f"{'uint8_images' if uint8 else 'fast_decode'} needs an image processor that only resizes, "
@@ -55,10 +52,15 @@ class ImageTransform:
             logger.info("Images are decoded and resized by %s.", pixel_path())
         # Twice the target leaves the antialiasing filter something to work on.
         self.least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
-        #: Whether the processor draws from the process's generators, so that only one thread at a time can call it.
-        self.takes_turns = not self.recipe and is_random(partial(_call, processor), *map(_probe, _PROBE_SIZES))
+        # A fused transform leaves its processor behind, so a processor that cannot be pickled does no harm.
+        self._processor: Any = None
+        if not self.recipe:
+            probes = [Image.fromarray(noise(size)) for size in sorted(_PROBE_SIZES)]
+            self._processor = seeded_if_random(_as_function(processor), probes)
+        #: Whether the processor draws from generators that threads share, so that only one at a time can call it.
+        self.takes_turns = isinstance(self._processor, Seeded)
         with _probing():
-            probe = self.probe(_probe(_beyond(self.recipe, _PROBE_SIZES[0])))
+            probe = self.probe(noise(_beyond(self.recipe, _PROBE_SIZES[0])))
         if probe.ndim < 3 or probe.shape[-3] not in (1, 3, 4):
             raise ConfigError(
                 f"The image processor must return (channels, height, width), not the shape {probe.shape}. "
@@ -84,8 +86,7 @@ class ImageTransform:
         if self.recipe:
             return _fused(self.recipe, Decoded(pixels, *pixels.shape[:2]), flip)
         # The image is flipped and not the result, which may be tiles.
-        with seeded_generators() if self.takes_turns else nullcontext():
-            return np.ascontiguousarray(_call(self._processor, pixels[:, ::-1] if flip else pixels))
+        return np.ascontiguousarray(_call(self._processor, pixels[:, ::-1] if flip else pixels))
 
     def probe(self, pixels: Pixels) -> Processed:
         """`apply`, for an image that belongs to no sample."""
@@ -130,14 +131,18 @@ def _stack(
     return out.view(*leading_shape, *shape)
 
 
+def _as_function(processor: Any) -> Any:
+    return partial(_call_transformers, processor) if is_from_transformers(processor) else processor
+
+
+def _call_transformers(processor: Any, image: Image.Image) -> Any:
+    if image.height in (1, 3):  # transformers 4 would take the rows for channels.
+        image = image.resize((2 * image.width, 2 * image.height), Image.Resampling.NEAREST)
+    return processor(image, return_tensors="pt")["pixel_values"][0]
+
+
 def _call(processor: Any, pixels: Pixels) -> Processed:
-    image = Image.fromarray(pixels)
-    if is_from_transformers(processor):
-        if image.height in (1, 3):  # transformers 4 would take the rows for channels.
-            image = image.resize((2 * image.width, 2 * image.height), Image.Resampling.NEAREST)
-        result = processor(image, return_tensors="pt")["pixel_values"][0]
-    else:
-        result = processor(image)
+    result = processor(Image.fromarray(pixels))
     if isinstance(result, torch.Tensor):
         result = (result.float() if result.dtype is torch.bfloat16 else result).detach().numpy()
     if not isinstance(result, np.ndarray):
@@ -170,9 +175,9 @@ def _probing() -> Iterator[None]:
 
 
 def _agrees(recipe: Recipe, processor: Any, size: tuple[int, int]) -> bool:
-    pixels = _probe(_beyond(recipe, size))
+    pixels = noise(_beyond(recipe, size))
     view = recipe.view(*pixels.shape[:2])
-    theirs = _call(pinned(processor, view) if recipe.is_random else processor, pixels)
+    theirs = _call(pinned(processor, view) if recipe.is_random else _as_function(processor), pixels)
     ours = recipe.normalization(torch.from_numpy(view.of(pixels))).numpy()
     if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
         return False
@@ -184,9 +189,3 @@ def _beyond(recipe: Recipe | None, size: tuple[int, int]) -> tuple[int, int]:
     """A probe's size, with room for a crop that no resize comes before."""
     height, width = recipe.region.size if recipe and isinstance(recipe.region, RandomPlace) else (0, 0)
     return size[0] + height, size[1] + width
-
-
-def _probe(size: tuple[int, int]) -> Pixels:
-    """Noise, in which a shift by one pixel or another filter shows."""
-    tile = (permutation(61 * 67 * 3, "probe") % 256).astype(np.uint8).reshape(61, 67, 3)
-    return np.ascontiguousarray(np.tile(tile, (size[0] // 61 + 1, size[1] // 67 + 1, 1))[: size[0], : size[1]])

@@ -7,7 +7,7 @@ a batch that lost a corrupt clip waits for the next of its bucket. Waiting examp
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Callable, NamedTuple
 
 from flamingo_data.errors import FlamingoDataError, Skip
@@ -18,13 +18,14 @@ from flamingo_data.stream.stats import Tally
 from flamingo_data.task import BucketedTask, finish_example
 
 Bucket = tuple[Hashable, int]  # Its name and its batch size.
+_Finished = tuple[Item, Sequence[str]]  # An example and its notes.
 
 
 class _Group(NamedTuple):
     """One bucket's examples on their way through the workers, and the lane as it was when they left."""
 
     bucket: Bucket
-    jobs: list[Callable[[], Item]]
+    jobs: list[Callable[[], _Finished]]
     position: LanePosition
     unfinished: list[SampleAddress]
     tally: Tally
@@ -66,7 +67,9 @@ class Bucketer:
             self._last = group._replace(jobs=[])
             self.tally.add(tally)
             for job in jobs:
-                self._keep(self._finished, self.tally.timed("prepare", job), bucket)
+                item, notes = self.tally.timed("prepare", job)
+                self.tally.notes.update(notes)
+                self._keep(self._finished, item, bucket)
             batch = self._finished.pop_full(bucket)
         if not batch:
             self.tally.add(self._examples.tally.drain())
@@ -103,7 +106,7 @@ class Bucketer:
         self._step += len(self._lane.layout.own_lanes)
         return _Group(bucket, jobs, self._upstream(), self._unfinished.addresses(), tally)
 
-    def _start_finishing(self, item: Item) -> Callable[[], Item]:
+    def _start_finishing(self, item: Item) -> Callable[[], _Finished]:
         return self._lane.workers.submit(_finish, item.value, item.origins[0])
 
     def _keep(self, waiting: _Waiting, item: Item, bucket: Bucket | None = None) -> None:
@@ -126,7 +129,7 @@ class Bucketer:
             self._keep(decoded, fetch().items[0])
         jobs = [(self._start_finishing(item), bucket) for bucket, items in decoded.items() for item in items]
         for job, bucket in jobs:
-            self._keep(self._finished, job(), bucket)
+            self._keep(self._finished, job()[0], bucket)
         self._is_restored = True
 
     def _bucket(self, item: Item) -> Bucket:
@@ -135,7 +138,7 @@ class Bucketer:
         return task.bucket(item.value)
 
 
-def _finish(spec: LoaderSpec, unfinished: Any, origin: Provenance) -> Item:
+def _finish(spec: LoaderSpec, unfinished: Any, origin: Provenance) -> _Finished:
     task, skips = spec.sources[origin.source].task, spec.on_task_error == "skip"
-    example = finish_example(task, unfinished, key=origin.key, shard=spec.label(origin), skip_errors=skips)
-    return Item(example, (origin,))
+    example, notes, _ = finish_example(task, unfinished, key=origin.key, shard=spec.label(origin), skip_errors=skips)
+    return Item(example, (origin,)), notes

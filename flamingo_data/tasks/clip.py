@@ -17,7 +17,7 @@ from flamingo_data.descriptions import Row, Strip
 from flamingo_data.errors import ConfigError
 from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.crops import RandomArea
-from flamingo_data.media.seeding import Seeded, is_random
+from flamingo_data.media.seeding import DrawingFrom, seeded_if_random
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.caption import advice_on_pairs, pairs_per_job, read_caption
@@ -65,7 +65,10 @@ class ClipTask(ImageTask):
         return finish_together(results, samples, lambda text, image: (text, image))
 
     def _settled(self, sample: Sample) -> tuple[_Text, Callable[[], Processed]]:
-        ids, image = self.text.encode(read_caption(sample, self.text.clean)), sample.member(IMAGE_SUFFIXES, "no_image")
+        ids, is_cut = self.text.encode(read_caption(sample, self.text.clean))
+        image = sample.member(IMAGE_SUFFIXES, "no_image")
+        if is_cut:
+            sample.note("truncated")
         transform = self._training_transform if sample.training else self.transform
         return (sample.key, ids), transform.plan(image, sample.limits, sample.chance(self.flip_probability, "flip"))
 
@@ -114,8 +117,9 @@ class _TransformersText:
     def clean(self, text: str) -> str:
         return self._encoder.clean(text)
 
-    def encode(self, text: str) -> Any:
-        return self._encoder.encode(text, self.length)
+    def encode(self, text: str) -> tuple[Any, bool]:
+        """The ids, and whether they were cut."""
+        return self._encoder.encode_cut([text], self.length)[0]
 
     def batch(self, rows: Any) -> dict[str, NDArray[np.int64]]:
         return dict(zip(("input_ids", "attention_mask"), pad(rows, self._pad_id, self.length)))
@@ -136,8 +140,8 @@ class _OpenClipText:
         else:
             special = [tokenizer.decoder[token] for token in tokenizer.all_special_ids]
         self._special = re.compile("|".join(map(re.escape, special)), re.IGNORECASE)
-        if is_random(self._tokenizer, ["a word " * self.length]):  # Some drop words at random from a long caption.
-            self._tokenizer = Seeded(self._tokenizer)
+        # Some drop words at random from a long caption.
+        self._tokenizer = seeded_if_random(self._tokenizer, [["a word " * self.length]], "tokenizer")
 
     def clean(self, text: str) -> str:
         text = text[: self.length * _MOST_CHARACTERS_PER_TOKEN]
@@ -145,8 +149,14 @@ class _OpenClipText:
         mended = text if text.isascii() and text.isprintable() and "&" not in text else self._tokenizer.clean_fn(text)
         return self._special.sub(" ", mended).replace("&", " & ") if self._special.search(mended) else text
 
-    def encode(self, text: str) -> Any:
-        return self._tokenizer([text]).numpy()[0]
+    def encode(self, text: str) -> tuple[Any, bool]:
+        """The ids, and whether they were cut."""
+        ids = self._tokenizer([text]).numpy()[0]
+        if ids[-1] == ids[-2]:  # They are padding.
+            return ids, False
+        with DrawingFrom():  # This call must not use up one of the sample's seeds.
+            longer = self._tokenizer([text], context_length=self.length + 1).numpy()[0]
+        return ids, not np.array_equal(ids, longer[:-1])
 
     def batch(self, rows: Any) -> dict[str, NDArray[np.int64]]:
         return {"input_ids": np.stack(rows)}

@@ -145,3 +145,16 @@ def test_fast_decode_takes_the_same_box():
         with DrawingFrom():
             images.append(transform.load(data, Limits()).astype(int))
     assert 0 < np.abs(images[0] - images[1]).mean() < 3
+
+
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("open_clip", marks=pytest.mark.slow)])
+def test_a_cut_caption_is_counted(tmp_path, tokenizer, kind):
+    if kind == "open_clip":
+        import open_clip
+
+        tokenizer = open_clip.get_tokenizer("ViT-B-32")
+    exact = 7 if kind == "open_clip" else len(tokenizer("cat" + " cat" * 4)["input_ids"])
+    shards = write_shards(tmp_path, [4], lambda n: {"jpg": IMAGE, "txt": "cat" + " cat" * (3 + n)})
+    task = {"type": "clip", "max_tokens": exact}
+    list(loader := clip_loader(shards, tokenizer, task=task, evaluate=True, batches_per_epoch=None))
+    assert loader.stats()["notes"] == {"truncated": 2}

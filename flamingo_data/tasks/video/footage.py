@@ -14,6 +14,7 @@ from flamingo_data.errors import BadSample
 from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import Pixels, check_size, decode_image, image_size
+from flamingo_data.media.notes import Noting
 from flamingo_data.media.pixels import Crop, resize
 from flamingo_data.media.video import Clip, Content, fetch
 from flamingo_data.sources.manifest import VIDEO_SUFFIXES, LocalPath
@@ -76,7 +77,8 @@ class Footage:
 
     def measure(self, verify: bool = False) -> Measures:
         """An image's header tells its size. To `verify` it is to decode it, a JPEG at an eighth of the scale."""
-        whole = self._clip or (decode_image(self._image_bytes(), self._limits, least_side=1) if verify else None)
+        with Noting([]):  # `read` decodes it again, and its notes are counted then.
+            whole = self._clip or (decode_image(self._image_bytes(), self._limits, least_side=1) if verify else None)
         height, width = (whole.height, whole.width) if whole else image_size(self._image_bytes(), self._limits)
         return Measures(len(self), *_cropped_size(height, width, self._crop), self.fps)
 

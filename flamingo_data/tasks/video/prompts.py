@@ -11,6 +11,7 @@ from pydantic import Field
 
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.media.notes import note
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.tables import column_name
 from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank
@@ -78,7 +79,14 @@ class Tokenizers:
         self._lengths = [_length(encoder, length) for encoder, length in zip(self._encoders, lengths)]
 
     def encode(self, text: str) -> list[list[int]]:
-        return [encoder.encode(encoder.clean(text), most) for encoder, most in zip(self._encoders, self._lengths)]
+        """Ids from each tokenizer. A cut is counted as the note `truncated`."""
+        rows = []
+        for encoder, most in zip(self._encoders, self._lengths):
+            [(ids, is_cut)] = encoder.encode_cut([encoder.clean(text)], most)
+            rows.append(ids)
+            if is_cut:
+                note("truncated", text)
+        return rows
 
     def collate(self, encoded: Sequence[list[list[int]]], extra_copies: int) -> dict[str, Any]:
         """`prompt_ids` and `prompt_mask`: (B, L), or (B, 1 + extra_copies, L). A list of tokenizers gives lists."""

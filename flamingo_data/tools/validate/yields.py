@@ -92,10 +92,10 @@ def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> tuple[Resul
         [result] = run_task(
             task, [item], curation=source.curation, limits=spec.limits, training=spec.training, skip_errors=True
         )
-        value = finish_example(task, result.value, key=item.record.key, shard=item.shard, skip_errors=True)
+        value, notes, _ = finish_example(task, result.value, key=item.record.key, shard=item.shard, skip_errors=True)
         if isinstance(value, FlamingoDataError):
             raise value
-        return result._replace(value=value)
+        return result._replace(value=value, notes=[*result.notes, *notes])
 
     results, images_at = [], {}
     for threshold, task in source.task.threshold_variants().items():
