@@ -17,7 +17,8 @@ from PIL import Image
 from flamingo_data.errors import BadSample
 from flamingo_data.formats import PILLOW_FORMATS
 from flamingo_data.media import png
-from flamingo_data.media.depths import TOO_DARK, from_16_bits, to_8_bits, to_rgb
+from flamingo_data.media.depths import FULL_16_BITS, TOO_DARK, from_16_bits, tagged_white, to_8_bits, to_rgb
+from flamingo_data.media.notes import note
 from flamingo_data.media.orientation import (
     EXIF_MARK,
     ORIENTATION_TAG,
@@ -28,6 +29,7 @@ from flamingo_data.media.orientation import (
     upright,
 )
 from flamingo_data.media.tiff import Tiff, raw_mode, with_raw_mode
+from flamingo_data.media.tone_mapping import Colours, to_sdr
 
 #: A larger image is converted a strip at a time, in place of several whole copies.
 _LARGE_PIXELS = 8_000_000
@@ -38,6 +40,7 @@ _GIANT_PIXELS = 64_000_000
 _OVERSAMPLING = 8
 _WIDTH, _HEIGHT = 256, 257
 _DEEP_COLOUR = re.compile(r"(RGB[AXa]?|LA|R);16[BLN]")
+_AVIF_CODE_POINTS = re.compile(rb"colrnclx\0(.)\0(.)", re.DOTALL)
 
 _one_giant = threading.Lock()
 
@@ -78,6 +81,32 @@ class ImageFile:
 
     def pixels(self, needed_side: int = 0) -> NDArray[np.uint8]:
         """Upright RGB, once. A giant comes smaller if it is going to be resized to `needed_side` anyway."""
+        if self._is_animated():
+            note("first_frame_only", self._data)
+        colours, pixels = self._colours(), self._upright_pixels(needed_side)
+        return to_sdr(pixels, colours) if colours.is_hdr else pixels
+
+    def _is_animated(self) -> bool:
+        if self._png:
+            return self._png.is_animated()
+        if self.format == "TIFF":
+            return False
+        try:
+            return bool(getattr(self._open() if self.format == "GIF" else self._image, "is_animated", False))
+        except Exception:  # Pillow met a GIF's second frame, and found it damaged.
+            return True
+
+    def _colours(self) -> Colours:
+        """Only PNG and AVIF can say that they are HDR."""
+        code_points = self._png.code_points() if self._png else b""
+        if self.format == "AVIF":
+            header = self._data[: self._data.find(b"mdat")]
+            # With a gain map (`tmap`), the HDR tags are those of another picture, which Pillow does not make.
+            if b"tmap" not in header and (match := _AVIF_CODE_POINTS.search(header)):
+                code_points = b"".join(match.groups())
+        return Colours(primaries=code_points[0], transfer=code_points[1]) if len(code_points) == 2 else Colours()
+
+    def _upright_pixels(self, needed_side: int) -> NDArray[np.uint8]:
         orientation, size = self._orientation(), self.size()
         area = size[0] * size[1]
         if area <= _LARGE_PIXELS:
@@ -122,12 +151,18 @@ class ImageFile:
         image, self._image = self._image, None  # Its pixels are freed as soon as the caller is done with them.
         stored = raw_mode(image.tile[0]) if image.tile else ""
         image.load()
-        if not (_DEEP_COLOUR.fullmatch(stored) and ("transparency" in image.info or _is_faint(image))):
-            return to_8_bits(image)
+        white = FULL_16_BITS if self._png and self._png.names_colour_space() else None
+        if not _DEEP_COLOUR.fullmatch(stored):
+            return to_8_bits(image, white)
+        if not stored.startswith("LA"):  # Grey may be a measurement, but colour has its format's white.
+            white = tagged_white(image) or FULL_16_BITS
+        has_fewer_bits = white < FULL_16_BITS if white else _is_faint(image)
+        if not (has_fewer_bits or "transparency" in image.info):
+            return image
         if isinstance(image, Tiff) and image.has_deep_planes and not stored.startswith("R;"):
             raise image.unsupported()  # libtiff never hands over their low bytes.
         mode = "RGBa" if stored.startswith("RGBa") else image.mode
-        return from_16_bits(self._all_16_bits(stored), mode, image.info.get("transparency"))
+        return from_16_bits(self._all_16_bits(stored), mode, image.info.get("transparency"), white)
 
     def _all_16_bits(self, stored: str) -> NDArray[Any]:
         """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""

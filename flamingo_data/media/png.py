@@ -16,6 +16,7 @@ MAGIC = b"\x89PNG\r\n\x1a\n"
 
 _CHUNK_HEAD = struct.Struct(">I4s")
 _OF_THE_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+_OF_THE_COLOURS = (b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP")
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 _EXIF_AS_TEXT = (b"raw profile type exif", b"raw profile type app1")
 _XMP = b"xml:com.adobe.xmp"
@@ -37,7 +38,7 @@ class Png:
             chunk = view[position : position + length + 12]
             if kind in _TEXTS:
                 self._texts.setdefault(bytes(chunk[8:88]).partition(b"\0")[0].lower(), (kind, chunk[8:-4]))
-            elif kind in _OF_THE_PIXELS or kind == b"eXIf":
+            elif kind in _OF_THE_PIXELS or kind in _OF_THE_COLOURS or kind in (b"eXIf", b"acTL"):
                 self._chunks.append((kind, chunk))
             position += len(chunk)
         header = bytes(next(self._contents(b"IHDR"), b""))
@@ -46,6 +47,17 @@ class Png:
     def without_metadata(self) -> bytes:
         kept: list[bytes | memoryview] = [MAGIC, *(chunk for kind, chunk in self._chunks if kind in _OF_THE_PIXELS)]
         return self._data if sum(map(len, kept)) == len(self._data) else b"".join(kept)
+
+    def names_colour_space(self) -> bool:
+        """If so, it is a picture to look at and no measurement, and white is the largest value of its bits."""
+        return any(kind in _OF_THE_COLOURS for kind, _ in self._chunks)
+
+    def code_points(self) -> bytes:
+        """Its primaries and its transfer, by their numbers in ITU-T H.273, if it gives them."""
+        return bytes(next(self._contents(b"cICP"), b"")[:2])
+
+    def is_animated(self) -> bool:
+        return int.from_bytes(next(self._contents(b"acTL"), b"")[:4], "big") > 1
 
     def orientation(self) -> int:
         exif = [*map(bytes, self._contents(b"eXIf")), self._text(b"exif")]

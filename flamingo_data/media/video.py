@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, NamedTuple, Union
 
@@ -19,25 +19,15 @@ import numpy as np
 from flamingo_data import checks
 from flamingo_data.errors import BadSample, StoreError
 from flamingo_data.limits import Limits
-from flamingo_data.media.containers import is_cut_short
+from flamingo_data.media.containers import Length, check_length
 from flamingo_data.media.decoding import Pixels, check_size
+from flamingo_data.media.frame_colours import RgbConverter, peak_nits
+from flamingo_data.media.notes import note
 
 # FFmpeg picks a demuxer by content, and some (HLS, DASH, concat) open whatever the content names.
 _SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none", "enable_drefs": "0"}
 # Decoders count the padding of their buffers against `max_pixels`.
 _PIXEL_HEADROOM = 2
-# FFmpeg converts none of these to RGB. Its older versions take them for BT.601, and give wrong colours.
-_UNCONVERTIBLE = {
-    8: "YCgCo",
-    10: "BT.2020 constant luminance",
-    11: "SMPTE 2085",
-    12: "chroma-derived",
-    13: "chroma-derived constant luminance",
-    14: "ICtCp",
-    15: "IPT-C2",
-    16: "YCgCo-Re",
-    17: "YCgCo-Ro",
-}
 
 #: A file, its bytes, or what reads them.
 Content = Union[Path, bytes, Callable[[], bytes]]
@@ -59,14 +49,16 @@ class Clip:
 
     def __init__(self, source: Content, limits: Limits) -> None:
         self._source, self._limits = source, limits
-        with self._opened(check_length=True) as (container, stream):
+        with self._opened(is_first=True) as (container, stream):
+            converter = RgbConverter(load_av(), stream.codec_context)
             check_frame_size(stream.codec_context.height, stream.codec_context.width, limits)
             self._list_frames(container, stream)
             #: Whether frames are evenly spaced in time. If not, `fps` is their average rate.
             self.constant_rate, self.fps = self._rate(stream)
             with closing(self._decode(container, stream, [0])) as frames:
                 first = next(frames)
-            _check_colour_space(first)
+            converter.check(first)
+            self._peak_nits = peak_nits(first)
             self._orientation = _orientation_of(first)
             square_width = max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         self._stored_size = first.height, square_width
@@ -90,14 +82,13 @@ class Clip:
         height, width = self._stored_size
         transposed, row_step, column_step = self._orientation
         with self._opened() as (container, stream), closing(self._decode(container, stream, wanted)) as frames:
-            convert = _rgb_converter(height, width)
+            convert = RgbConverter(load_av(), stream.codec_context)
             for index, frame in zip(wanted, frames):
-                _check_colour_space(frame)
-                pixels = convert(frame).to_ndarray()
+                pixels = convert(frame, height, width, self._peak_nits)
                 yield index, (pixels.swapaxes(0, 1) if transposed else pixels)[::row_step, ::column_step]
 
     @contextmanager
-    def _opened(self, check_length: bool = False) -> Iterator[tuple[Any, Any]]:
+    def _opened(self, is_first: bool = False) -> Iterator[tuple[Any, Any]]:
         av, source = load_av(), fetch(self._source)
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
         options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
@@ -106,7 +97,8 @@ class Clip:
             with ExitStack() as stack:
                 file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
                 stack.enter_context(file)
-                if check_length and is_cut_short(file, self._limits.clip_frames):
+                length = check_length(file, self._limits.clip_frames) if is_first else None
+                if length is Length.CUT_SHORT:
                     raise BadSample("corrupt_video", "it is cut short or damaged; copy it again")
                 container = stack.enter_context(av.open(file, "r", **options))
                 cover_art = av.stream.Disposition.attached_pic
@@ -116,6 +108,8 @@ class Clip:
                 stream.codec_context.thread_count = 1  # The loader's pool is already as wide as the user wants.
                 stream.codec_context.options = dict(bounded)
                 yield container, stream
+                if length is Length.UNSTATED:
+                    note("clip_length_unstated", source)
         except av.FFmpegError as error:
             raise BadSample("corrupt_video", f"it is no whole MP4, MOV, MKV, WebM or AVI: {error.strerror}") from None
         except FileNotFoundError:
@@ -132,8 +126,9 @@ class Clip:
         self._keyframes: list[tuple[int, int]] = []
         # AVI stores no times, so FFmpeg makes them up in decoding order. Reordered frames can then only be counted.
         self._counted = container.format.name == "avi" and bool(stream.codec_context.has_b_frames)
+        stated_frames = 0 if container.format.name == "avi" else stream.frames  # A live AVI states a billion.
         for number, packet in enumerate(_packets(container, stream), 1):
-            if max(number, stream.frames) > self._limits.clip_frames:
+            if max(number, stated_frames) > self._limits.clip_frames:
                 raise BadSample("clip_too_long", self._limits.exceeded("clip_frames", "it has too many frames"))
             if packet.is_corrupt:
                 raise BadSample("corrupt_video", f"it is damaged or cut short at frame {number}")
@@ -222,20 +217,6 @@ def load_av() -> Any:
 
 def fetch(content: Content) -> bytes | Path:
     return content() if callable(content) else content
-
-
-def _check_colour_space(frame: Any) -> None:
-    if name := _UNCONVERTIBLE.get(int(frame.colorspace)):
-        raise BadSample("unsupported_colour_space", f"its colour space is {name}; convert the clip to BT.709")
-
-
-def _rgb_converter(height: int, width: int) -> Callable[[Any], Any]:
-    av = load_av()
-    convert = partial(av.video.reformatter.VideoReformatter().reformat, width=width, height=height, format="rgb24")
-    if int(av.__version__.partition(".")[0]) >= 17:
-        return partial(convert, threads=1)  # It would start a thread per core for each clip.
-    # Earlier versions heed a frame's colour space only if it differs from the one asked for, and its range if told.
-    return lambda frame: convert(frame, dst_colorspace="ITU601", src_color_range=frame.color_range)
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:

@@ -12,6 +12,7 @@ from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
 from flamingo_data.media import image_file
 from flamingo_data.media.decoding import count_pages, decode_image, decode_reduced, image_size, plain_jpeg_size
+from flamingo_data.media.notes import Noting
 from tests.support.shards import encode, picture
 
 RAMP = np.tile(np.linspace(0, 1, 64), (8, 1))
@@ -63,15 +64,63 @@ def test_a_dark_image_stays_dark(values, brightest):
     assert pixels_of(encode(Image.fromarray(values), "TIFF")).max() == brightest
 
 
-@pytest.mark.parametrize("white", [255, 4095, 65535])
-def test_colour_in_16_bits(white):
-    values = (RAMP[..., None] * [white, white / 2, 0]).astype(">u2")
-    data = raw_png([row.tobytes() for row in values], 64, 16, 2)
-    assert np.abs(pixels_of(data) - RAMP[..., None] * [255, 127.5, 0]).max() <= 1.5
+def notes_of(data):
+    with Noting(notes := []):
+        pixels_of(data), pixels_of(data)
+    return notes
 
 
-@pytest.mark.parametrize(("white", "opaque"), [(255, 255), (4095, 4095), (4095, 65535), (65535, 65535)])
-@pytest.mark.parametrize(("colour_type", "colours"), [(4, 1), (6, 3)])
+@pytest.mark.parametrize("brightest", [200, 1000, 4000, 8000, 65535])
+@pytest.mark.parametrize("channels", [3, 4])
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "packed TIFF", "packed planes"])
+def test_colour_in_16_bits_is_as_dark_as_its_format_says(kind, channels, brightest):
+    values = (RAMP[..., None] * [brightest, brightest / 2, 0, 0] + [0, 0, 0, 65535]).astype(">u2")[..., :channels]
+    if kind == "PNG":
+        data = raw_png([row.tobytes() for row in values], 64, 16, 2 if channels == 3 else 6)
+    else:
+        data = raw_tiff(values, "packed" in kind, "planes" in kind, {338: [2]} if channels == 4 else {})
+    assert np.abs(pixels_of(data) - values[..., :3] / 257).max() <= 1
+    assert notes_of(data) == []
+
+
+DIM = (RAMP * 1000).astype(">u2")
+
+
+@pytest.mark.parametrize(
+    ("make", "brightest", "is_guessed"),
+    [
+        (lambda: raw_png(DIM, 64, 16, 0), 250, True),
+        (lambda: raw_png(DIM, 64, 16, 0, chunk(b"gAMA", struct.pack(">I", 45455))), 3, False),
+        (lambda: raw_png(DIM, 64, 16, 0, chunk(b"sRGB", b"\0")), 3, False),
+        (lambda: raw_png(np.dstack([DIM, 0 * DIM + 65535]).astype(">u2"), 64, 16, 4), 250, True),
+        (lambda: raw_png(np.dstack([DIM, 0 * DIM + 65535]).astype(">u2"), 64, 16, 4, chunk(b"sRGB", b"\0")), 3, False),
+        (lambda: raw_png((DIM * 60).astype(">u2"), 64, 16, 0), 234, False),
+        (lambda: raw_tiff(DIM[..., None], False), 250, True),
+        (lambda: raw_tiff(DIM[..., None], False, more={281: [4095]}), 62, False),
+        (lambda: raw_tiff(DIM[..., None], False, more={281: [65535]}), 3, False),
+        (lambda: raw_tiff(DIM[..., None], False, more={281: [255]}), 250, True),
+        (lambda: encode(Image.fromarray(DIM.astype(np.uint16)), "TIFF", icc_profile=b"a profile"), 3, False),
+        (lambda: raw_tiff(np.dstack([DIM] * 3).astype("u2"), False, more={281: [1000] * 3}), 3, False),
+        (lambda: raw_tiff(np.dstack([DIM] * 3).astype("u2"), False, more={281: [255] * 3}), 3, False),
+        (lambda: raw_tiff(DIM[..., None].astype("f4"), False), 249, True),
+    ],
+)
+def test_a_stated_white_is_used_and_a_guess_is_counted_once(make, brightest, is_guessed):
+    assert (pixels_of(make()).max(), notes_of(make())) == (brightest, ["range_guessed"] * is_guessed)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF"])
+def test_an_animation_gives_its_first_frame_and_is_counted(kind):
+    first, second = (Image.new("RGB", (16, 16), (level,) * 3) for level in (40, 200))
+    data = encode(first, kind, save_all=True, append_images=[second])
+    assert np.abs(pixels_of(data) - 40).max() <= 2
+    assert (notes_of(data), notes_of(encode(first, kind))) == (["first_frame_only"], [])
+
+
+@pytest.mark.parametrize(
+    ("white", "opaque", "colour_type", "colours"),
+    [(255, 255, 4, 1), (4095, 4095, 4, 1), (4095, 65535, 4, 1), (65535, 65535, 4, 1), (65535, 65535, 6, 3)],
+)
 def test_opacity_in_16_bits(white, opaque, colour_type, colours):
     opacity = np.linspace(0, 1, 8)[:, None] + 0 * RAMP
     values = np.dstack([RAMP * white] * colours + [opacity * opaque]).astype(">u2")
@@ -200,7 +249,8 @@ def test_a_grey_tiff_of_any_type(packed, order, dtype, low, high):
 @pytest.mark.parametrize("channels", [3, 4])
 def test_a_colour_tiff_in_16_bits(order, white, packed, planar, channels):
     values = np.dstack([RAMP, RAMP / 2, 0 * RAMP, 1 + 0 * RAMP])[..., :channels] * white
-    data = raw_tiff(values.astype(order + "u2"), packed, planar, {338: [2]} if channels == 4 else {})
+    alpha = {338: [2]} if channels == 4 else {}
+    data = raw_tiff(values.astype(order + "u2"), packed, planar, {281: [white] * channels, **alpha})
     assert np.abs(pixels_of(data) - RAMP[..., None] * [255, 127.5, 0]).max() <= 1.5
 
 
@@ -210,7 +260,7 @@ def test_a_colour_tiff_in_16_bits(order, white, packed, planar, channels):
 )
 def test_a_sound_tiff_that_cannot_be_read_is_named_for_what_it_is(dtype, planar, words):
     with pytest.raises(BadSample, match=words) as caught:
-        pixels_of(raw_tiff(np.dstack([RAMP * 255] * 3).astype(dtype), True, planar))
+        pixels_of(raw_tiff(np.dstack([RAMP * 255] * 3).astype(dtype), True, planar, {281: [255] * 3}))
     assert caught.value.reason == "unsupported_pixels"
 
 

@@ -2,7 +2,10 @@
 
 import io
 import random
+import re
+import struct
 import threading
+from contextlib import suppress
 from fractions import Fraction
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from types import SimpleNamespace
@@ -13,6 +16,8 @@ import pytest
 
 from flamingo_data.errors import BadSample
 from flamingo_data.limits import Limits
+from flamingo_data.media.containers import Length, check_length
+from flamingo_data.media.notes import Noting
 from flamingo_data.media.video import Clip
 from tests.support.clips import clip, encode, number_of, numbered_frame, with_display_matrix
 
@@ -212,10 +217,12 @@ def test_a_playlist_opens_no_other_file_or_url(tmp_path, monkeypatch):
         assert len(list(container.decode())) == 4
 
 
-def recorded_live(suffix):
+def recorded_live(suffix, movflags=""):
     """As written to a pipe, which leaves the lengths unstated."""
     whole, pipe = io.BytesIO(clip(20, **KINDS[suffix])), SimpleNamespace(write=(data := bytearray()).extend)
-    options = {"movflags": "frag_keyframe+empty_moov"} if suffix == "mp4" else {}
+    options = {"movflags": "frag_keyframe+empty_moov" + movflags} if suffix == "mp4" else {}
+    if suffix in ("mkv", "webm"):
+        suffix, options = suffix.replace("mkv", "matroska"), {"cluster_time_limit": "200"}
     with av.open(whole) as source, av.open(pipe, "w", format=suffix, options=options) as container:
         stream = container.add_stream_from_template(source.streams.video[0])
         for packet in source.demux():
@@ -243,6 +250,48 @@ def test_a_live_recording_is_read_unless_it_is_cut_off(suffix):
     data = recorded_live(suffix)
     assert len(Clip(data, LIMITS)) == 20
     assert reason(data[: len(data) * 7 // 8]) == "corrupt_video"
+
+
+def length_and_notes(data):
+    with Noting(notes := []):
+        return len(Clip(data, LIMITS)), notes
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mov", "mkv", "webm", "avi"])
+def test_a_clip_of_stated_length_has_no_note(suffix):
+    assert length_and_notes(clip(20, **KINDS[suffix])) == (20, [])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "movflags"), [("mkv", ""), ("webm", ""), ("avi", ""), ("mp4", ""), ("mp4", "+dash")]
+)
+def test_no_cut_of_a_live_recording_passes_unnoticed(suffix, movflags):
+    data, shorter = recorded_live(suffix, movflags), 0
+    parts = [match.start() for match in re.finditer(b"\x1f\x43\xb6\x75|....(moof|mdat|sidx)|00dc", data, re.DOTALL)]
+    for end in [*parts, *range(0, len(data), 97)]:
+        with suppress(BadSample):
+            length, notes = length_and_notes(data[:end])
+            assert length == 20 or notes == ["clip_length_unstated"]
+            shorter += length < 20
+    assert shorter
+
+
+def test_fragments_are_held_to_their_index():
+    data = recorded_live("mp4")
+    assert length_and_notes(data) == (20, [])
+    data = data[: data.rindex(b"mfra") - 4]
+    first, second = (match.start() for match in re.finditer(b"....moof", data, re.DOTALL))
+    entries = [struct.pack(">I8x", size) for size in (second - first, len(data) - second)]
+    index = struct.pack(">I4s4xII8x2xH", 56, b"sidx", 1, 24, 2) + b"".join(entries)
+    whole, cut = (io.BytesIO(data[:first] + index + data[first:end]) for end in (None, second))
+    assert check_length(whole, 100) is Length.WHOLE
+    assert reason(cut.getvalue()) == reason(data[: data.rindex(b"mdat") - 4]) == "corrupt_video"
+
+
+def test_an_avi_that_is_cut_off_past_its_first_gigabyte_is_damaged():
+    more = b"RIFF" + struct.pack("<I", 104) + b"AVIX" + b"JUNK" + struct.pack("<I", 92) + bytes(92)
+    data = clip(20, **KINDS["avi"]) + more
+    assert (len(Clip(data, LIMITS)), reason(data[:-1])) == (20, "corrupt_video")
 
 
 @pytest.mark.parametrize(("space", "name"), [(8, "YCgCo"), (10, "BT.2020 constant luminance"), (14, "ICtCp")])

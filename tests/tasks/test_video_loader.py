@@ -3,14 +3,16 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from flamingo_data import Loader
 from flamingo_data.errors import ConfigError, NoUsableDataError, StateError
 from tests.support.clips import clip, numbers_of
 from tests.support.commands import put
-from tests.support.shards import jpeg, write_shards
+from tests.support.shards import encode, jpeg, write_shards
 
 PLAIN = {"type": "video", "num_frames": 4, "size": 40}
 BUCKETED = {
@@ -159,3 +161,14 @@ def test_a_spreadsheet_of_preference_pairs_with_its_own_caption_column(tmp_path)
     (batch,) = loader_of({"manifest": put(tmp_path / "pairs.csv", text)}, task, evaluate=True)
     assert (numbers_of(batch["video"][0])[0], numbers_of(batch["video_rejected"][0])[0]) == (0, 100)
     assert (batch["text"], batch["score"].item(), batch["score_rejected"].item()) == (["A cat"], 0.75, 0.25)
+
+
+@pytest.mark.parametrize("task", [PLAIN, BUCKETED], ids=["plain", "bucketed"])
+@pytest.mark.parametrize("measures", ["48,80", ","], ids=["stated", "measured"])
+def test_guesses_and_cuts_are_counted_once(tmp_path, tokenizer, task, measures):
+    put(tmp_path / "deep.png", encode(Image.fromarray(np.full((48, 80), 900, np.uint16)), "PNG"))
+    put(tmp_path / "plain.jpg", jpeg(size=(80, 48)))
+    rows = [f"{file},{text},{measures}" for file in ("deep.png", "plain.jpg") for text in ("cat", "cat", "cat " * 30)]
+    source = {"manifest": put(tmp_path / "rows.csv", "\n".join(["file,text,height,width", *rows]))}
+    list(loader := loader_of(source, {**task, "max_tokens": 12}, tokenizer=tokenizer, evaluate=True))
+    assert (loader.stats()["delivered"], loader.stats()["notes"]) == (6, {"range_guessed": 3, "truncated": 2})
