@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Callable, Union
 
 from flamingo_data.config.files import Config
-from flamingo_data.errors import ConfigError
+from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.integrations._shared import all_states, ends_epoch, equalize_steps, metrics, place, resume
 from flamingo_data.loader import Loader
 
@@ -29,13 +28,16 @@ Recipe = Union[Config, Callable[[], Loader]]
 
 
 class DataModule(pl.LightningDataModule):
-    """`train` and `val` are each a config, or a function that makes a `Loader`. They are made once ranks exist."""
+    """`train` and `val` are each a config, or a function that makes a `Loader`. They are made once ranks exist.
 
-    def __init__(self, train: Recipe, val: Recipe | None = None) -> None:
+    `restart_data` accepts a checkpoint that holds no position, and then starts the data anew.
+    """
+
+    def __init__(self, train: Recipe, val: Recipe | None = None, *, restart_data: bool = False) -> None:
         super().__init__()
         if isinstance(train, Loader) or isinstance(val, Loader):
             raise ConfigError("Lightning starts its ranks later. Pass a config, or a function that makes the Loader.")
-        self._train, self._val = train, val
+        self._train, self._val, self._restart_data = train, val, restart_data
         self._training: _TrainingFeed | None = None
         self._validation: _Feed | None = None
         self._saved: list[Any] | None = None
@@ -56,17 +58,17 @@ class DataModule(pl.LightningDataModule):
         has_trained = trainer.fit_loop.epoch_loop.batch_progress.total.processed > 0
         if self._training and has_trained and self._saved is None:  # Lightning reloads, or fits once more.
             return self._training
+        if self._saved is None and has_trained and trainer.ckpt_path and not self._restart_data:
+            raise StateError(
+                f"Cannot resume the data: {trainer.ckpt_path} has no state of {type(self).__qualname__}. Lightning "
+                "files it under the name of the data module's class, so keep that name. For a checkpoint that another "
+                "loader wrote, pass restart_data=True to start the data anew."
+            )
         loader = self._made(self._train, evaluate=False)
         self._training = _TrainingFeed(loader, trainer)
         if self._saved is not None:
             resume(loader, self._saved)
             self._training.align_lightning()
-        elif has_trained:
-            warnings.warn(
-                f"The checkpoint has no state of {type(self).__qualname__}, so the data starts anew and samples will "
-                "repeat. Lightning files the state under the name of the DataModule's class: was it renamed?",
-                stacklevel=2,
-            )
         self._saved = None
         return self._training
 

@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import json
+import runpy
 import subprocess
 import sys
 from collections import Counter
@@ -95,6 +97,61 @@ def test_the_weights_of_a_checkpoint_reach_a_resumed_trainer_and_from_pretrained
     torch.testing.assert_close(loaded.state_dict(), whole, rtol=0, atol=0)
 
 
+def test_default_passes_that_skip_samples_follow_one_another_until_max_steps(make_trainer, tmp_path):
+    chat = {"messages": [message("user", "What?"), message("assistant", "Noise.")]}
+    shard = shard_of(tmp_path, members(chat), members({"messages": [message("user", "Well?")]}))
+    loader = Loader(sources=shard, task="conversation", processor=processor_of("llava"), batch_size=1, workers=0)
+    trainer = make_trainer(loader, copy.deepcopy(model_of("llava")), max_steps=4, save_strategy="no")
+    assert trainer.train().global_step == 4
+
+
+@pytest.mark.parametrize("saved", [{"save_steps": 1}, {"save_strategy": "epoch"}], ids=["each step", "each epoch"])
+def test_a_resume_takes_the_same_optimizer_steps(make_trainer, tmp_path, saved):
+    """A pass has a length of eight batches and ends after five, in the middle of an accumulation."""
+    shards = number_shards(tmp_path / "holes", [8] * 4, lambda number: number % 8 > 4)
+
+    def trained(resume):
+        options = {"max_steps": 7, "gradient_accumulation_steps": 2, "learning_rate": 0.1, **saved}
+        trainer = make_trainer(token_loader(shards, epoch_mode="pass"), **options)
+        trainer.train(resume)
+        return trainer.model.state_dict()
+
+    whole = trained(None)
+    checkpoints = sorted(map(str, tmp_path.glob("run/checkpoint-[1-6]")))
+    assert len(checkpoints) >= 2
+    for checkpoint in checkpoints:
+        torch.testing.assert_close(trained(checkpoint), whole, rtol=0, atol=0)
+
+
+def test_a_transformers_that_resumes_inexactly_is_refused(tmp_path, monkeypatch):
+    file = adapter("transformers.trainer").__file__
+    (tmp_path / "transformers-5.27.0.dist-info").mkdir()
+    (tmp_path / "transformers-5.27.0.dist-info/METADATA").write_text("Name: transformers\nVersion: 5.27.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match="pip install -U transformers"):
+        runpy.run_path(file)
+
+
+@pytest.mark.parametrize(("batch_size", "steps_left"), [(8, 7), (2, 28)])
+def test_another_global_batch_trains_all_epochs_and_ends_the_schedule(
+    make_trainer, shards, tmp_path, batch_size, steps_left
+):
+    def trained(batch_size, resume=None):
+        loader = token_loader(shards, epoch_mode="pass", batch_size=batch_size)
+        trainer = make_trainer(loader, max_steps=-1, num_train_epochs=3, save_steps=2)
+        trainer.train(resume and str(tmp_path / f"run/checkpoint-{resume}"))
+        return trainer
+
+    before, after = rows(trained(4))[:10], trained(batch_size, resume=10)
+    assert sorted(sample for step in before + rows(after) for sample in step) == sorted([*range(32)] * 3)
+    assert (after.state.global_step, after.state.max_steps) == (10 + steps_left,) * 2
+    assert after.lr_scheduler.get_last_lr()[0] == 0
+    assert json.loads((tmp_path / "run/checkpoint-12/loader_plan.json").read_text()) == {
+        "fresh_steps": 96 // batch_size
+    }
+    torch.testing.assert_close(trained(batch_size, 12).model.state_dict(), after.model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_checkpoint_between_fetching_and_training_loses_no_batch(make_trainer):
     from transformers import TrainerCallback
 
@@ -174,6 +231,38 @@ def test_a_loader_on_another_rank_than_the_framework_is_refused(shards):
 def test_lightning_takes_no_loader_that_was_made_before_its_ranks(shards):
     with pytest.raises(ConfigError, match="function that makes"):
         adapter("lightning").DataModule(token_loader(shards, batches_per_epoch=4))
+
+
+def test_lightning_refuses_a_checkpoint_without_the_position(shards, tmp_path):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = torch.nn.Linear(1, 1), []
+
+        def training_step(self, batch):
+            self.seen.append(batch["keys"])
+            return self.layer.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(kind, steps, checkpoint=None, **options):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        model, trainer = Model(), lightning.Trainer(accelerator="cpu", max_steps=steps, **quiet)
+        data = kind(lambda: token_loader(shards, batches_per_epoch=6), **options)
+        trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{steps}.ckpt")
+        return model.seen
+
+    class Renamed(adapter("lightning").DataModule):
+        pass
+
+    first = fit(adapter("lightning").DataModule, 2)
+    with pytest.raises(StateError, match="restart_data"):
+        fit(Renamed, 4, tmp_path / "2.ckpt")
+    assert fit(Renamed, 4, tmp_path / "2.ckpt", restart_data=True) == first
 
 
 def clip_data(*words, epoch=0):

@@ -72,8 +72,7 @@ class EvaluationMixin(transformers.Trainer):
         labels = inputs.get("labels")
         if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.is_floating_point():
             return rows
-        is_decoder = not getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-        return int((labels[:, int(getattr(self, "_loss_shifts_labels", is_decoder)) :] != IGNORED).sum())
+        return int((labels[:, int(self._loss_shifts_labels) :] != IGNORED).sum())
 
     def _pass_over(self, loader: Loader) -> Feed:
         if not loader._config.evaluate:

@@ -16,7 +16,7 @@ from flamingo_data.loader import Loader
 
 def place_under(trainer: Any, loader: Loader) -> None:
     accelerator = trainer.accelerator
-    shared_by = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else 1
+    shared_by = trainer.get_tp_size()
     if shared_by == 1 or getattr(accelerator, "parallelism_config", None):
         place_on(accelerator, loader)
     else:  # DeepSpeed's tensor parallelism, whose groups are neighbouring processes.

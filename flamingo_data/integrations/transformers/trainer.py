@@ -5,21 +5,32 @@ from __future__ import annotations
 import inspect
 import json
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
+from transformers.utils.versions import require_version
 
 from flamingo_data.errors import ConfigError, StateError
+from flamingo_data.files import atomic_write
 from flamingo_data.integrations._shared import all_states, metrics, read_states, resume, write_states
 from flamingo_data.integrations.transformers.evaluation import EvaluationMixin, holds_loader
 from flamingo_data.integrations.transformers.feeds import Feed, place_under
 from flamingo_data.loader import Loader
 
+# Before 5.25, Trainer counts a resumed epoch's steps from zero. Before 5.27.1, it carries the gradients of a pass's
+# last batches into the next pass, and a checkpoint between the two loses them.
+require_version(
+    "transformers>=5.27.1",
+    "An older Trainer takes other optimizer steps after a resume. Run: pip install -U transformers",
+)
+
 STATE_FILE = "loader_state.json"
+#: The steps that the run's present settings would give from a fresh start.
+_PLAN_FILE = "loader_plan.json"
 _DATASETS = ("train_dataset", "eval_dataset")
 
 
@@ -29,7 +40,9 @@ class LoaderMixin(EvaluationMixin):
     _first_state: dict[str, Any] | None = None
     #: The optimizer step whose batches were last fetched, and the state before them.
     _before_step: tuple[int, dict[str, Any]] | None = None
-    _has_resumed = False
+    #: The checkpoint from which the loader has resumed.
+    _resumed_from: Path | None = None
+    _fresh_steps: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if not any(base.__module__.startswith("trl.") for base in type(self).__mro__):
@@ -58,7 +71,7 @@ class LoaderMixin(EvaluationMixin):
             self._first_state, self._before_step = loader.state_dict(), None
             is_latest = resume_from_checkpoint is True
             folder = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint
-            self._has_resumed = bool(folder) and self._resume(loader, Path(folder, STATE_FILE))
+            self._resumed_from = Path(folder) if folder and self._resume(loader, Path(folder, STATE_FILE)) else None
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -73,11 +86,13 @@ class LoaderMixin(EvaluationMixin):
         return super().get_batch_samples(*args, **kwargs)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
-        epochs, *rest = super().set_initial_training_values(*args, **kwargs)
-        loader = self._loader
-        if loader and self.args.max_steps > 0 and (self._has_resumed or loader._config.epoch_mode == "pass"):
+        epochs, per_epoch, *rest, steps = super().set_initial_training_values(*args, **kwargs)
+        loader, self._fresh_steps = self._loader, steps
+        if loader and self.args.max_steps > 0 and (self._resumed_from or loader._config.is_one_pass):
             epochs = sys.maxsize  # Epochs may be, or have been, shorter than the length says.
-        return epochs, *rest
+        elif loader and self._resumed_from:
+            steps = self._last_step(loader, self._resumed_from, per_epoch, steps)
+        return epochs, per_epoch, *rest, steps
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._loader and self.control.should_log and "loss" in logs:  # Trainer's own call, which all ranks make.
@@ -87,7 +102,7 @@ class LoaderMixin(EvaluationMixin):
     def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """The epoch, and the batches of it that are done. Trainer would divide its step by today's epoch length."""
         estimate = super()._init_training_state(max_steps, *args, **kwargs)
-        if not (self._loader and self._has_resumed):
+        if not (self._loader and self._resumed_from):
             return estimate
         done = 0 if self.args.ignore_data_skip else self._loader.batches_done
         return self._loader.epoch, done - done % self.args.gradient_accumulation_steps
@@ -112,6 +127,9 @@ class LoaderMixin(EvaluationMixin):
             states = all_states(self._loader, before if step == self.state.global_step else None)
             if self.args.should_save:
                 write_states(Path(output_dir, STATE_FILE), states)
+                if self._fresh_steps != self.state.max_steps:
+                    with atomic_write(Path(output_dir, _PLAN_FILE)) as file:
+                        file.write(json.dumps({"fresh_steps": self._fresh_steps}).encode())
 
     def _resume(self, loader: Loader, file: Path) -> bool:
         if not file.exists():
@@ -122,23 +140,15 @@ class LoaderMixin(EvaluationMixin):
                 "save_only_model, or set ignore_data_skip=True to start the data anew."
             )
         resume(loader, read_states(file))
-        if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-            self.args.ignore_data_skip = True  # Older versions have no other way not to skip batches on top of ours.
-        self._warn_if_steps_changed(loader, file.with_name("trainer_state.json"))
         return True
 
-    def _warn_if_steps_changed(self, loader: Loader, file: Path) -> None:
-        if self.args.max_steps > 0 or not file.exists():
-            return
-        planned = json.loads(file.read_bytes())["max_steps"]
-        per_epoch = -(-len(loader) // self.args.gradient_accumulation_steps)
-        if abs(per_epoch * self.args.num_train_epochs - planned) >= 1:
-            warnings.warn(
-                f"The run was planned for {planned} steps, and is now for {per_epoch * self.args.num_train_epochs:g}. "
-                "The data goes on exactly, but Trainer's schedule and its last step count from the saved step. If the "
-                "world size changed, change the batch size to keep the global batch.",
-                stacklevel=4,
-            )
+    def _last_step(self, loader: Loader, checkpoint: Path, per_epoch: int, fresh_steps: int) -> int:
+        """Where a resumed run's epochs end. Trainer would take the steps that are done for steps of today's size."""
+        saved, plan = read_states(checkpoint / TRAINER_STATE_NAME), checkpoint / _PLAN_FILE
+        if fresh_steps == (read_states(plan)["fresh_steps"] if plan.exists() else saved["max_steps"]):
+            return saved["max_steps"]
+        done = loader.epoch * per_epoch + loader.batches_done // self.args.gradient_accumulation_steps
+        return saved["global_step"] + fresh_steps - done
 
     def _adopt_batch_size(self, loader: Loader) -> None:
         """Trainer's own number feeds its throughput figures and DeepSpeed's config."""
