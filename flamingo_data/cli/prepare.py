@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
         crew = Crew(runner, _CLUSTER_WORKERS, rank, world_size)
     bar = partial(progress_bar, "Encoding", unit="jobs")
     outcome = prepare(extraction, folder, crew, overwrite=args.overwrite, progress=bar)
-    lines = describe_written(outcome, "encoded", {"Input shards with a fault": outcome["bad_inputs"]})
+    losses = {"Captions that were cut": outcome["cut_captions"], "Input shards with a fault": outcome["bad_inputs"]}
+    lines = describe_written(outcome, "encoded", losses)
     written, unfinished = outcome["written"], outcome["unfinished"]
     if world_size > 1:
         # The rank that finishes last reports on the whole folder.

@@ -133,3 +133,28 @@ def test_stored_optional_arrays_still_open():
     assert (raw["latent"].shape, raw["text"], raw["true_fps"].item()) == ((1, 4, 2, 2, 4), ["a red car"], 24)
     dropped = next(iter(loader_of(FIXTURES / "features_v1_optional", {**task, "cfg": 1})))
     assert (dropped["text"], dropped["text_mask"].sum()) == ([""], 1)
+
+
+@pytest.mark.parametrize("task", [{}, {"buckets": 2}, {"max_length": 4}])
+def test_stored_latents_alone_still_open(task):
+    """`prepare` wrote the fixture from a black and a white image, with `text_encoder: null`. One has no caption."""
+    [batch] = loader_of(FIXTURES / "prepared_latents/out", task, evaluate=True)
+    assert (batch["latent"].shape, batch["latent"].mean((1, 2, 3, 4)).tolist()) == ((2, 3, 1, 4, 4), [-1, 1])
+    assert batch["text"] == ["a black wall", ""]
+    assert not {"text_embedding", "text_mask"} & set(batch)
+
+
+def test_cfg_empties_the_caption_of_a_latent_alone():
+    assert set(next(iter(loader_of(FIXTURES / "prepared_latents/out", {"cfg": 1})))["text"]) == {""}
+
+
+def test_latents_alone_share_no_batch_with_embeddings_and_a_lost_embedding_is_counted(tmp_path):
+    latent = torch.ones(2, 1, 2, 2)
+    embedded = pack(Features(latent, torch.ones(3, 6), 8, {}))
+    alone, lost = (pack(Features(latent, None, 0, {"text_encoder": name})) for name in (None, "umt5"))
+    write_shard(tmp_path / "mixed.tar", [("a", embedded), ("b", alone)])
+    with pytest.raises(ConfigError, match="b has 2 latent channels and no text embedding"):
+        list(loader_of(tmp_path / "mixed.tar", {}, evaluate=True))
+    write_shard(tmp_path / "lost.tar", [("a", lost), ("b", alone)])
+    loader = loader_of(tmp_path / "lost.tar", {}, evaluate=True)
+    assert ([batch["keys"] for batch in loader], loader.stats()["skipped"]) == ([["b"]], {"corrupt_features": 1})

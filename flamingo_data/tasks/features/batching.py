@@ -19,7 +19,7 @@ from flamingo_data.media.buffers import BufferPool, Deferred
 class EncodedClip(NamedTuple):
     key: str
     latent: torch.Tensor
-    text_embedding: torch.Tensor
+    text_embedding: torch.Tensor | None
     max_length: int
     text: str
     numbers: dict[str, float]
@@ -27,27 +27,35 @@ class EncodedClip(NamedTuple):
 
 def collate_clips(examples: list[EncodedClip]) -> dict[str, Any]:
     _check_one_kind(examples)
-    latents, texts = [each.latent for each in examples], [each.text_embedding for each in examples]
+    latents = [each.latent for each in examples]
     latent_shape = [max(sides) for sides in zip(*(latent.shape for latent in latents))]
-    text_shape = [max(each.max_length for each in examples), texts[0].shape[1]]
     return {
         "latent": _padded(latents, latent_shape),
         "latent_mask": _mask([latent.shape[1:] for latent in latents], latent_shape[1:]),
-        "text_embedding": _padded(texts, text_shape),
-        "text_mask": _mask([text.shape[:1] for text in texts], text_shape[:1]),
+        **_text_fields(examples),
         **{name: np.array([each.numbers[name] for each in examples], np.float32) for name in examples[0].numbers},
         "text": [each.text for each in examples],
         "keys": [each.key for each in examples],
     }
 
 
+def _text_fields(examples: list[EncodedClip]) -> dict[str, Any]:
+    if not (texts := [each.text_embedding for each in examples if each.text_embedding is not None]):
+        return {}
+    shape = [max(each.max_length for each in examples), texts[0].shape[1]]
+    return {"text_embedding": _padded(texts, shape), "text_mask": _mask([text.shape[:1] for text in texts], shape[:1])}
+
+
 def describe_row(batch: Mapping[str, Any], row: int) -> Row:
-    mask, text_mask = batch["latent_mask"][row], batch["text_mask"][row]
+    mask = batch["latent_mask"][row]
     frames, height, width = int(mask[:, 0, 0].sum()), int(mask[0, :, 0].sum()), int(mask[0, 0].sum())
-    latent, text_rows = batch["latent"][row, :, :frames, :height, :width].float(), int(text_mask.sum())
+    latent = batch["latent"][row, :, :frames, :height, :width].float()
     shown = latent[: 3 if len(latent) >= 3 else 1]
     numbers = {name: float(batch[name][row]) for name in ("width", "height", "num_frames", "fps")}
-    facts = [f"latent {tuple(latent.shape)}", f"{text_rows:,} text rows", f"{len(text_mask) - text_rows:,} padding"]
+    facts = [f"latent {tuple(latent.shape)}"]
+    if "text_mask" in batch:
+        text_mask = batch["text_mask"][row]
+        facts += [f"{int(text_mask.sum()):,} text rows", f"{int((~text_mask).sum()):,} padding"]
     details = [
         f"channels shown: {len(shown)} of {len(latent)}",
         f"mean {latent.mean():.3g}, std {latent.std(correction=0):.3g}",
@@ -56,10 +64,15 @@ def describe_row(batch: Mapping[str, Any], row: int) -> Row:
     return Row(batch["keys"][row], [Strip(shown, [True] * frames, None), batch["text"][row]], facts, details)
 
 
+def _kind(clip: EncodedClip) -> str:
+    text = "no text embedding" if clip.text_embedding is None else f"text of width {clip.text_embedding.shape[1]}"
+    return f"{clip.latent.shape[0]} latent channels and {text}"
+
+
 def _check_one_kind(examples: list[EncodedClip]) -> None:
-    keys = {(each.latent.shape[0], each.text_embedding.shape[1]): each.key for each in examples}
+    keys = {_kind(each): each.key for each in examples}
     if len(keys) > 1:
-        kinds = [f"{key} has {kind[0]} latent channels and text of width {kind[1]}" for kind, key in keys.items()]
+        kinds = [f"{key} has {kind}" for kind, key in keys.items()]
         raise ConfigError(
             f"Features from different encoders cannot share a batch: {kinds[0]}, but {kinds[1]}. "
             "Give each set of shards a loader of its own."

@@ -30,10 +30,10 @@ class BucketedFeaturesTask(BucketedTask):
 
     def prepare(self, sample: Sample) -> _Waiting:
         record = stored.read_record(sample) if stored.SUFFIX in sample else {}
-        shape, rows = record.get("latent_shape"), record.get("text_length")
+        shape, rows = record.get("latent_shape"), record.get("text_length") if stored.has_text(record) else 0
         if not (isinstance(shape, list) and all(type(number) is int for number in (*shape, rows))):
             latent, text, _, record, *_ = self.features.unpack(sample)
-            shape, rows = list(latent.shape), len(text)
+            shape, rows = list(latent.shape), 0 if text is None else len(text)
         if rows and rows > (self.features.max_length or rows):
             sample.note("text_truncated")  # What `finish` notes is not counted.
         return _Waiting(sample, tuple(shape), self._batch_size(record))

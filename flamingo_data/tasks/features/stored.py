@@ -19,8 +19,8 @@ SUFFIX = "safetensors"
 class Features(NamedTuple):
     #: (C, T, H, W), the mode of the posterior and not scaled. An image has T = 1.
     latent: torch.Tensor
-    #: (length, D). Masked padding is not stored: it is zeros, and usually most of the rows.
-    text_embedding: torch.Tensor
+    #: (length, D). Masked padding is not stored: it is zeros, and usually most of the rows. None for latents alone.
+    text_embedding: torch.Tensor | None
     #: The length that the text is padded to.
     max_length: int
     metadata: dict[str, Any]
@@ -38,7 +38,8 @@ def safetensors() -> Any:
 
 def pack(features: Features) -> dict[str, bytes]:
     """A sample's members. Their bytes depend on nothing but `features`."""
-    lengths = {"text_length": len(features.text_embedding), "max_length": features.max_length}
+    text = features.text_embedding
+    lengths = {} if text is None else {"text_length": len(text), "max_length": features.max_length}
     record = {"format": FORMAT_VERSION, **features.metadata, **lengths, "latent_shape": list(features.latent.shape)}
     arrays = {name: each.contiguous() for name, each in features._asdict().items() if isinstance(each, torch.Tensor)}
     return {"json": json.dumps(record).encode(), SUFFIX: safetensors().save(arrays)}
@@ -52,6 +53,11 @@ def read_record(sample: Sample) -> dict[str, Any]:
     return record
 
 
+def has_text(record: dict[str, Any]) -> bool:
+    """A sample says that it is a latent alone, so that one which has lost its embedding is not taken for that."""
+    return record.get("text_encoder", "") is not None
+
+
 def unpack(sample: Sample) -> Features:
     record, load = read_record(sample), safetensors().load
     try:
@@ -62,14 +68,16 @@ def unpack(sample: Sample) -> Features:
         raise BadSample("corrupt_features", str(error)) from None
     latent, text = arrays.get("latent"), arrays.get("text_embedding")
     check_array("latent", latent, axes=4)
+    channels, frames = latent.shape[:2]
+    std = _optional(arrays, "posterior_std", [latent.shape])
+    scaling = _optional(arrays, "scaling", [(2, channels, 1), (2, channels, frames)])
+    if text is None and not has_text(record):
+        return Features(latent, None, 0, record, std, scaling)
     check_array("text embedding", text, axes=2)
     length, max_length = record.get("text_length"), record.get("max_length")
     if type(length) is not int or type(max_length) is not int or not 0 < length <= min(len(text), max_length):
         stated = f"text_length {length!r:.40} and max_length {max_length!r:.40}"
         raise BadSample("bad_text_length", f"it has {stated}, with {len(text):,} rows of text")
-    channels, frames = latent.shape[:2]
-    std = _optional(arrays, "posterior_std", [latent.shape])
-    scaling = _optional(arrays, "scaling", [(2, channels, 1), (2, channels, frames)])
     empty = arrays.get("empty_embedding")
     if empty is not None:
         _optional(arrays, "empty_embedding", [(*empty.shape[:1], text.shape[1])])
@@ -97,5 +105,5 @@ def check_values(features: Features, max_magnitude: float | None = None) -> None
         raise BadSample("non_finite_latent", "its latent holds NaN or infinity")
     if max_magnitude is not None and magnitude.item() > max_magnitude:
         raise BadSample("latent_too_large", f"its latent reaches {magnitude.item():g}; see the task's max_magnitude")
-    if not features.text_embedding.abs().max().isfinite():
+    if features.text_embedding is not None and not features.text_embedding.abs().max().isfinite():
         raise BadSample("non_finite_embedding", "its text embedding holds NaN or infinity")

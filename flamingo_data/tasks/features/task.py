@@ -55,11 +55,11 @@ class FeaturesTask(Task):
     def prepare(self, sample: Sample) -> EncodedClip:
         features = self.unpack(sample)
         max_length = self._padded_length(features)
-        if len(features.text_embedding) > max_length:
+        if features.text_embedding is not None and len(features.text_embedding) > max_length:
             sample.note("text_truncated")
         latent = self._converted(self._latent(features, sample), features.latent.dtype)
         caption, text = self._prompt(features, sample)
-        text = self._converted(text[:max_length], text.dtype)
+        text = None if text is None else self._converted(text[:max_length], text.dtype)
         stored.check_values(stored.Features(latent, text, max_length, features.metadata), self.max_magnitude)
         numbers = {name: _number(features.metadata, names) for name, names in _NUMBERS.items()}
         if latent.shape[1] == 1 and math.isnan(numbers["num_frames"]):
@@ -95,9 +95,10 @@ class FeaturesTask(Task):
             latent = (latent.float() - shift) * scale
         return latent
 
-    def _prompt(self, features: stored.Features, sample: Sample) -> tuple[str, torch.Tensor]:
+    def _prompt(self, features: stored.Features, sample: Sample) -> tuple[str, torch.Tensor | None]:
         if self.cfg:
-            empty = _needed(features.empty_embedding, "no_empty_prompt", "cfg")
+            is_alone = features.text_embedding is None
+            empty = None if is_alone else _needed(features.empty_embedding, "no_empty_prompt", "cfg")
             if sample.chance(self.cfg, "caption_dropout"):
                 return "", empty
         caption = features.metadata.get("text")

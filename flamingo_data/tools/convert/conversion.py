@@ -82,7 +82,8 @@ def _write(output: OutputFolder, job: Job) -> dict[str, str]:
     """If the input is damaged, the shard's name and the fault."""
     tally = Tally()
     try:
-        output.write(job.name, job.samples(tally), tally, job.fingerprint())
+        fingerprint = job.fingerprint()  # Taken first, so that a change while it is read shows in the next run.
+        output.write(job.name, job.samples(tally), tally, lambda: fingerprint)
     except DamagedInput as fault:
         return {job.name: str(fault)}
     return {}

@@ -46,7 +46,7 @@ class _Choice(NamedTuple):
     metadata: dict[str, Any]
 
 
-def make_clip_reader(options: Mapping[str, Any]) -> ClipReader:
+def make_clip_reader(options: Mapping[str, Any], require_caption: bool = True) -> ClipReader:
     checks.known_keys("clips", options, [*_Scaling.model_fields, *_VIDEO_OPTIONS])
     own = {name: value for name, value in options.items() if name not in _VIDEO_OPTIONS}
     others = {name: value for name, value in options.items() if name not in own and value is not None}
@@ -57,7 +57,9 @@ def make_clip_reader(options: Mapping[str, Any]) -> ClipReader:
         others = {"bucket_multiple": 16, **others, "buckets": _without_batch_sizes(others["buckets"])}
     else:
         others = {"num_frames": 17, **others}
-    video = checks.call_with_options("clips", make_video_task, others, TaskContext())
+    video = checks.call_with_options(
+        "clips", make_video_task, {**others, "require_caption": require_caption}, TaskContext()
+    )
     if isinstance(video, BucketedVideoTask):
         return _InBuckets(video)
     assert isinstance(video, VideoTask)
@@ -84,7 +86,7 @@ class ClipReader(Task):
         if selection:
             indices, fps, true_fps, padding, suffix = selection
             metadata.update(num_frames=len(indices) - padding, framerate=fps, true_fps=true_fps)
-            caption += suffix
+            caption += suffix if caption else ""
         if scores := [fields[name] for name in _SCORE_FIELDS if is_number(fields.get(name))]:
             metadata["aesthetic_score"] = scores[0]
         return Captioned(sample.key, footage.read(indices, (height, width)), caption, {**metadata, "source": fields})

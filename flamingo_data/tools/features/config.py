@@ -8,6 +8,7 @@ from typing import Annotated, Any, Optional
 from pydantic import BeforeValidator
 
 from flamingo_data import checks
+from flamingo_data.checkpoints import float_dtype
 from flamingo_data.checks import Count, Flag, NonNegative, PathText, Text
 from flamingo_data.config.assembly import make_sources
 from flamingo_data.config.files import read_config
@@ -36,7 +37,7 @@ def _preparation(
     visual_encoder: _Encoder,
     output_dir: Optional[PathText] = None,
     clips: Optional[dict[str, Any]] = None,
-    text_encoder: Optional[_Encoder] = None,
+    text_encoder: Optional[_Encoder] = {},  # noqa: B006 (it is only read)
     empty_prompt: Flag = True,
     dtype: Text = "bfloat16",
     seed: NonNegative = 0,
@@ -47,15 +48,15 @@ def _preparation(
     storage_options: StorageOptions = None,
     limits: Optional[Limits] = None,
 ) -> tuple[Extraction, str | None]:
-    bounds, reader = limits or Limits(), make_clip_reader(clips or {})
+    bounds, reader = limits or Limits(), make_clip_reader(clips or {}, require_caption=text_encoder is not None)
     kind = UsersEncoder if "callable" in visual_encoder else Autoencoder
     visual = checks.call_with_options("visual_encoder", kind, visual_encoder, device)
     own, shared = text_encoder or {}, {"dtype": dtype, "device": device}
     if misplaced := next(filter(own.__contains__, shared), None):
         raise ConfigError(f"{misplaced} serves both encoders. Move it out of text_encoder, to the config's top level.")
-    text = checks.call_with_options("text_encoder", TextEmbedder, {**own, **shared})
+    text = None if text_encoder is None else checks.call_with_options("text_encoder", TextEmbedder, {**own, **shared})
     only, *others = make_sources(source, reader, TaskContext(), bounds, storage_options)
     if others or only.task is not reader:
         raise ConfigError("source must be one set of shards or one manifest, with no task. Prepare each by itself.")
-    extraction = Extraction(only, visual, text, empty_prompt, bounds, seed, batch_size, decode_threads, cpu_threads)
-    return extraction, output_dir
+    as_stored, threads = float_dtype("dtype", dtype), (decode_threads, cpu_threads)
+    return Extraction(only, visual, text, as_stored, empty_prompt, bounds, seed, batch_size, *threads), output_dir

@@ -9,8 +9,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Optional, cast
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,12 +27,10 @@ from flamingo_data.task import Task, TaskInput, run_task
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
 from flamingo_data.tools.features.clips import Captioned, ClipReader
+from flamingo_data.tools.features.inputs import Inputs, Span, fetch_and_sum
 from flamingo_data.tools.features.visual import Latents, VisualEncoder
-from flamingo_data.tools.writing.receipts import OF_A_SHARD
+from flamingo_data.tools.writing.receipts import OF_A_CAPTION, OF_A_SHARD
 from flamingo_data.tools.writing.writer import RawSample
-
-#: A range of an input shard for `Source.scan`, or None for all of it.
-Span = Optional[tuple[int, int]]
 
 _LEAST_SAMPLES = 8
 _MOST_SPANS = 256
@@ -45,13 +43,19 @@ class Extraction:
     #: Its task is a `ClipReader`.
     source: SourceSpec
     visual: VisualEncoder
-    text: TextEmbedder
+    #: None stores latents alone.
+    text: TextEmbedder | None
+    dtype: torch.dtype
     empty_prompt: bool
     limits: Limits
     seed: int
     batch_size: int
     decode_threads: int
     cpu_threads: int
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(self.source.shards, self.limits)
 
     def settings(self) -> dict[str, Any]:
         """What all shards in one folder must share. Batch size and device change only rounding, so they may differ."""
@@ -61,8 +65,8 @@ class Extraction:
             "members": self.source.curation.members,
             "clips": self.source.task.options(),
             "visual_encoder": self.visual.settings(),
-            "text_encoder": self.text.settings(),
-            "dtype": dtype_name(self.text.dtype),
+            "text_encoder": self.text and self.text.settings(),
+            "dtype": dtype_name(self.dtype),
             "seed": self.seed,
             **({} if self.empty_prompt else {"empty_prompt": False}),
         }
@@ -80,18 +84,23 @@ class Extraction:
                     return [(start, min(start + step, size)) for start in range(0, size, step)]
         return [None]
 
-    def samples(self, shard: int, tally: Tally, spans: Sequence[Span] = ()) -> Generator[RawSample, None, None]:
-        """Of these spans, or of the whole shard."""
-        with closing(self._samples(shard, tally, spans or self.spans(shard))) as samples:
+    def samples(
+        self, shard: int, tally: Tally, sums: list[int], spans: Sequence[Span] = ()
+    ) -> Generator[RawSample, None, None]:
+        """Of these spans, or of the whole shard. `sums` gains the checksum of each record that is read."""
+        with closing(self._samples(shard, tally, sums, spans or self.spans(shard))) as samples:
             yield from without_repeats(samples, tally, self.source.shards.label(shard))
 
-    def _samples(self, shard: int, tally: Tally, spans: Sequence[Span]) -> Generator[RawSample, None, None]:
+    def _samples(
+        self, shard: int, tally: Tally, sums: list[int], spans: Sequence[Span]
+    ) -> Generator[RawSample, None, None]:
         with _torch_threads(self.cpu_threads):
             torch.manual_seed(hash64(self.seed))
             self.visual.load()
             reader = cast(ClipReader, self.source.task).fitted_to(self.visual.compression())
-            self.text.load()
-            with closing(self._items(reader, shard, spans, tally)) as items:
+            if self.text:
+                self.text.load()
+            with closing(self._items(reader, shard, spans, tally, sums)) as items:
                 for batch in _batches(items, self.batch_size):
                     for item, features in zip(batch, self._encode(batch, shard)):
                         try:
@@ -99,14 +108,16 @@ class Extraction:
                         except Skip as skip:
                             tally.skip(skip, self.source.shards.label(shard), item.key)
                         else:
+                            self._count_cut(item, shard, tally)
                             yield item.key, stored.pack(features)
 
     def _items(
-        self, reader: Task, shard: int, spans: Sequence[Span], tally: Tally
+        self, reader: Task, shard: int, spans: Sequence[Span], tally: Tally, sums: list[int]
     ) -> Generator[tuple[Span, Captioned], None, None]:
         """Usable samples in order. Threads decode the next ones while the encoders work."""
         with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, spans, tally)) as records:
-            started = ((span, record.key, pool.submit(self._decode, reader, shard, record)) for span, record in records)
+            decode = partial(self._decode, reader, shard, sums)
+            started = ((span, record.key, pool.submit(decode, record)) for span, record in records)
             ahead = deque(itertools.islice(started, self.batch_size + self.decode_threads))
             while ahead:
                 span, key, future = ahead.popleft()
@@ -118,30 +129,36 @@ class Extraction:
                     yield span, result
 
     def _records(self, shard: int, spans: Sequence[Span], tally: Tally) -> Generator[tuple[Span, Record], None, None]:
-        source, reading = self.source.shards, ReadContext(self.limits)
         for span in spans:
             try:
-                with closing(source.scan(shard, *span, reading) if span else source.read(shard, 0, reading)) as records:
+                with closing(self.inputs.records(shard, span)) as records:
                     yield from ((span, record) for record in records)
             except ShardError as fault:
-                tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), source.label(shard), "")
+                tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
 
-    def _decode(self, task: Task, shard: int, record: Record) -> Captioned | Skip:
+    def _decode(self, task: Task, shard: int, sums: list[int], record: Record) -> Captioned | Skip:
+        sums.append(fetch_and_sum(record))
         given = [TaskInput(record, self.source.shards.label(shard), f"{self.seed}/{shard}/{record.key}")]
         curation = self.source.curation
         [(clip, *_)] = run_task(task, given, curation=curation, limits=self.limits, training=True, skip_errors=False)
         if isinstance(clip, FlamingoDataError):
             raise clip
-        if isinstance(clip, Skip):
+        if isinstance(clip, Skip) or not self.text:
             return clip
         text = self.text.clean(clip.caption)
         return clip._replace(caption=text) if text.strip() else Skip("empty_caption", "cleaning left nothing of it")
+
+    def _count_cut(self, item: Captioned, shard: int, tally: Tally) -> None:
+        if self.text and self.text.load()[0].encode_cut([item.caption], self.text.max_length)[0][1]:
+            detail = f"it has more tokens than text_encoder.max_length, {self.text.max_length}"
+            tally.skip(Skip(OF_A_CAPTION + "truncated", detail), self.source.shards.label(shard), item.key)
 
     def _encode(self, batch: list[Captioned], shard: int) -> list[stored.Features]:
         torch.manual_seed(hash64(self.seed, shard, batch[0].key))  # For a user's encoder that samples.
         try:
             latents = self._latents(batch)
-            texts, empty = self._texts([item.caption for item in batch]), self._empty_embedding
+            texts = _embedded(self.text, [item.caption for item in batch]) if self.text else None
+            empty = self._empty_embedding
         except FlamingoDataError:
             raise
         except Exception as cause:
@@ -151,33 +168,25 @@ class Extraction:
                 f"shape {shapes}: {type(cause).__name__}: {cause}. Check that the frames and size under 'clips' suit "
                 "it; if memory ran out, lower batch_size. Finished shards are kept."
             ) from cause
-        made_by = {
-            "dtype": dtype_name(self.text.dtype),
-            "visual_encoder": self.visual.label,
-            "text_encoder": self.text.checkpoint.label,
-            "cleaning": self.text.cleaning,
-            "mask_padding": self.text.mask_padding,
-        }
+        made_by: dict[str, Any] = {"dtype": dtype_name(self.dtype), "visual_encoder": self.visual.label}
+        made_by["text_encoder"] = self.text and self.text.checkpoint.label
+        if self.text:
+            made_by.update(cleaning=self.text.cleaning, mask_padding=self.text.mask_padding)
         records = [{**made_by, "text": item.caption, **item.metadata} for item in batch]
+        max_length = self.text.max_length if self.text else 0
         return [
-            stored.Features(latent, text, self.text.max_length, record, std, scaling, empty)
-            for (latent, std, scaling), text, record in zip(latents, texts, records)
-        ]
-
-    def _texts(self, captions: list[str]) -> list[torch.Tensor]:
-        values, lengths = self.text.embed(list(map(self.text.tokenize, captions)))
-        return [
-            (rows[:length] if self.text.mask_padding else rows).cpu() for rows, length in zip(values, lengths.tolist())
+            stored.Features(latent, texts[row] if texts else None, max_length, records[row], std, scaling, empty)
+            for row, (latent, std, scaling) in enumerate(latents)
         ]
 
     @cached_property
     def _empty_embedding(self) -> torch.Tensor | None:
-        if not self.empty_prompt:
+        if not (self.text and self.empty_prompt):
             return None
         if self.text.mask_padding and not self.text.tokenize(""):
             # With no end token all is padding, which is zeros. One row of it keeps attention from an empty mask.
-            return torch.zeros(1, self.text.embed([]).values.shape[2], dtype=self.text.dtype)
-        return self._texts([""])[0]
+            return torch.zeros(1, self.text.embed([]).values.shape[2], dtype=self.dtype)
+        return _embedded(self.text, [""])[0]
 
     def _latents(self, batch: list[Captioned]) -> list[Latents]:
         """One for each clip, without a batch axis. Clips of one shape are encoded together."""
@@ -188,8 +197,8 @@ class Extraction:
         for group in places.values():
             values, std, scaling = self.visual(torch.from_numpy(np.stack([batch[place].pixels for place in group])))
             for row, place in enumerate(group):
-                own_std = None if std is None else std[row].to("cpu", self.text.dtype)
-                latents[place] = Latents(values[row].to("cpu", self.text.dtype), own_std, scaling)
+                own_std = None if std is None else std[row].to("cpu", self.dtype)
+                latents[place] = Latents(values[row].to("cpu", self.dtype), own_std, scaling)
         return [latents[place] for place in range(len(batch))]
 
 
@@ -202,6 +211,11 @@ def without_repeats(samples: Iterable[RawSample], tally: Tally, label: str) -> I
         else:
             yield key, members
         previous_key = key
+
+
+def _embedded(text: TextEmbedder, captions: list[str]) -> list[torch.Tensor]:
+    values, lengths = text.embed(list(map(text.tokenize, captions)))
+    return [(rows[:length] if text.mask_padding else rows).cpu() for rows, length in zip(values, lengths.tolist())]
 
 
 def _batches(items: Iterable[tuple[Span, Captioned]], size: int) -> Iterator[list[Captioned]]:

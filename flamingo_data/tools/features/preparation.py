@@ -6,21 +6,20 @@ import os
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
-from flamingo_data.digests import digest, sampled_digest
-from flamingo_data.errors import ConfigError, NoUsableDataError
+from flamingo_data.errors import ConfigError, NoUsableDataError, StoreError
 from flamingo_data.limits import Limits
-from flamingo_data.sources.manifest import LocalPath
 from flamingo_data.sources.source import TarSource
-from flamingo_data.stores.locations import name_of, scheme_of
-from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stream.stats import Tally
-from flamingo_data.tools.features.extraction import Extraction, Span
+from flamingo_data.tools.features.extraction import Extraction
+from flamingo_data.tools.features.inputs import Fingerprint, Span, checksum
 from flamingo_data.tools.features.parts import Parts, remove_parts
 from flamingo_data.tools.writing.output import OutputFolder, Progress
-from flamingo_data.tools.writing.receipts import OF_A_SHARD, Receipt, add_up, report
+from flamingo_data.tools.writing.receipts import OF_A_CAPTION, OF_A_SHARD, Receipt, add_up, report
 
 #: Runs a function over items, here or elsewhere, and yields the results in any order.
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Generator[Any, None, None]]
@@ -67,15 +66,18 @@ def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool,
         with progress(len(jobs)) as advance, closing(results):
             for shard, parts, _ in _while_usable(results, extraction.limits, has_samples=bool(kept)):
                 advance(1)
-                if parts is None or parts.join(extraction.source.shards.label(shard)):
+                if parts is None or parts.join():
                     written.add(shard)
     finished = output.finish(names)
     if len(finished) == len(names):
         remove_parts(output)  # An earlier run may have split the work in another way.
+    elif crew.ranks == 1:
+        raise StoreError("The input changed while it was being encoded. Run the command again to encode what differs.")
     return {
         **report(output.path, finished, len(kept)),
         "written": len(written),
         "unfinished": len(names) - len(finished),  # Other ranks have these to go.
+        "cut_captions": add_up(finished).losses(OF_A_CAPTION),
         "bad_inputs": add_up(finished).losses(OF_A_SHARD),
     }
 
@@ -92,7 +94,7 @@ def _spans(extraction: Extraction, crew: Crew) -> list[list[Span]]:
 def _jobs(extraction: Extraction, output: OutputFolder, shard: int, spans: list[Span], own: range) -> list[_Job]:
     if len(spans) == 1:
         return [_Job(shard)]
-    parts = Parts(output, _name(shard), spans, _fingerprint(extraction, shard), extraction.settings())
+    parts = Parts(output, _name(shard), extraction.inputs, shard, spans, extraction.settings())
     parts.claim(own)
     return [_Job(shard, parts, part) for part in own]
 
@@ -122,10 +124,15 @@ def _keep_what_fits(extraction: Extraction, output: OutputFolder, own: Iterable[
     found = {shard: receipts[_name(shard)] for shard in own if _name(shard) in receipts}
     # An input that was missing or damaged is tried again.
     whole = {shard for shard, receipt in found.items() if receipt.samples and not receipt.losses(OF_A_SHARD)}
-    kept = {shard for shard in whole if _made_from(found[shard], _fingerprint(extraction, shard))}
-    output.discard({*surplus, *map(_name, whole - kept)}, overwrite)
+    with ThreadPoolExecutor(_PLANNING_THREADS) as pool:
+        before = [Fingerprint.parse(found[shard].inputs) for shard in whole]
+        kept = {shard: now for shard, now in zip(whole, pool.map(extraction.inputs.if_unchanged, whole, before)) if now}
+    output.discard({*surplus, *map(_name, whole.difference(kept))}, overwrite)
     output.discard([_name(shard) for shard in found if shard not in whole], overwrite=True)
-    return kept
+    for shard, now in kept.items():
+        if str(now) != found[shard].inputs:  # So that input which has moved is read through only once.
+            output.save_receipt(_name(shard), replace(found[shard], inputs=str(now)))
+    return set(kept)
 
 
 def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Job, Receipt]:
@@ -135,17 +142,17 @@ def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Jo
     if receipt := output.receipt(_name(shard)):  # Its worker died after writing it, and the scheduler asks again.
         return job, receipt
     if parts:
-        return job, parts.write(extraction, shard, part)
-    tally, inputs = Tally(), _fingerprint(extraction, shard)
-    with closing(extraction.samples(shard, tally)) as samples:
-        return job, output.write(_name(shard), samples, tally, inputs)
+        return job, parts.write(extraction, part)
+    tally, looked, sums = Tally(), extraction.inputs.look(shard), list[int]()
+    with closing(extraction.samples(shard, tally, sums)) as samples:
+        return job, output.write(_name(shard), samples, tally, lambda: str(looked._replace(content=checksum(sums))))
 
 
 def _try_one_sample(extraction: Extraction, shards: range) -> None:
     """A mistyped model or path must not cost the shards that are already there."""
     tally = Tally()
     for shard in shards:
-        with closing(extraction.samples(shard, tally)) as samples:
+        with closing(extraction.samples(shard, tally, [])) as samples:
             if next(samples, None):
                 return
         if sum(tally.skipped.values()) > extraction.limits.skips_at_start:
@@ -155,24 +162,6 @@ def _try_one_sample(extraction: Extraction, shards: range) -> None:
 
 def _name(shard: int) -> str:
     return f"{shard:06d}.tar"
-
-
-def _fingerprint(extraction: Extraction, shard: int) -> str:
-    """A tar's name and, if it is at hand, a digest of it; or a digest of a manifest's rows and their clips' sizes."""
-    source = extraction.source.shards
-    if isinstance(source, TarSource):
-        location = source.locations[shard]
-        return f"{digest(name_of(location))}/{sampled_digest(location) if os.path.isfile(location) else ''}"
-    rows = []
-    for record in source.read(shard, 0, ReadContext(extraction.limits)):
-        sizes = [os.path.getsize(member) for member in record.members.values() if isinstance(member, LocalPath)]
-        rows.append((record.key, record.members.get("json"), sizes, record.problem and record.problem.reason))
-    return f"{digest(rows)}/"
-
-
-def _made_from(receipt: Receipt, fingerprint: str) -> bool:
-    """A tar that has been deleted, or has moved between a disk and a store, is known by its name alone."""
-    return receipt.inputs.startswith(fingerprint) or fingerprint.startswith(receipt.inputs)
 
 
 def _unusable(what: str, total: Receipt) -> NoUsableDataError:

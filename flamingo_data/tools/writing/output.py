@@ -82,12 +82,14 @@ class OutputFolder:
         names = sorted(name.removesuffix(".json") for name in _names_in(self._records) if name.endswith(".tar.json"))
         return {name: receipt for name in names if (receipt := self.receipt(name))}
 
-    def write(self, name: str, samples: Iterable[RawSample], tally: Tally, inputs: str = "") -> Receipt:
-        """Write the shard `name`, such as `00007.tar`. `samples` fills `tally` as it runs."""
+    def save_receipt(self, name: str, receipt: Receipt) -> None:
+        _save(self._records / f"{name}.json", asdict(receipt))
+
+    def write(self, name: str, samples: Iterable[RawSample], tally: Tally, inputs: Callable[[], str] = str) -> Receipt:
+        """Write the shard `name`, such as `00007.tar`. `samples` fills `tally` as it runs; `inputs` is called after."""
 
         def save_receipt(count: int, size: int) -> Receipt:
-            receipt = Receipt.of(tally, count, size, inputs)
-            _save(self._records / f"{name}.json", asdict(receipt))
+            self.save_receipt(name, receipt := Receipt.of(tally, count, size, inputs()))
             return receipt
 
         rest = iter(samples)

@@ -11,8 +11,8 @@ from typing import Any
 from flamingo_data.errors import Skip
 from flamingo_data.stream.stats import Tally
 
-# A receipt has one table of reasons. These mark the ones that count images or input shards, and not samples.
-OF_AN_IMAGE, OF_A_SHARD = "image:", "shard:"
+# A receipt has one table of reasons. These mark the ones that count something else than samples.
+OF_AN_IMAGE, OF_A_CAPTION, OF_A_SHARD = "image:", "caption:", "shard:"
 
 
 def skip_image(tally: Tally, skip: Skip, place: str) -> None:
@@ -67,4 +67,4 @@ def report(output_dir: Path, receipts: Sequence[Receipt], kept: int) -> dict[str
 
 
 def _bare(reason: str) -> str:
-    return reason.removeprefix(OF_AN_IMAGE).removeprefix(OF_A_SHARD)
+    return reason.removeprefix(OF_AN_IMAGE).removeprefix(OF_A_CAPTION).removeprefix(OF_A_SHARD)

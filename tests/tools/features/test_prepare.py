@@ -295,3 +295,24 @@ def test_a_missing_extra_is_named(tmp_path, umt5, monkeypatch, module, extra, wo
     config = write_config(tmp_path, mixed_shards(tmp_path / "raw", [1]), umt5, {"name": umt5})
     monkeypatch.setitem(sys.modules, module, None)
     assert f"pip install 'flamingo_data[{extra}]'" in refusal("prepare", config, *words)
+
+
+def test_without_a_text_encoder_latents_are_stored_alone_and_can_be_previewed(tmp_path, prepare):
+    shards = write_shards(tmp_path / "raw", [3], lambda n: members_of(n) if n else {"mp4": members_of(n)["mp4"]})
+    embedded, alone = prepare(shards), prepare(shards, text_encoder=None)
+    assert [each["text"] for each in alone.values()] == ["", "photo 1", "a clip of 2"]
+    assert len(embedded) == 2
+    for key, features in embedded.items():
+        assert torch.equal(alone[key]["latent"], features["latent"])
+        assert not {"text_embedding", "empty_embedding", "text_length"} & set(alone[key])
+    config = put(tmp_path / "train.yaml", f"{{task: features, sources: {tmp_path / 'out'}, batch_size: 3}}")
+    assert run("preview", config, "--output", tmp_path / "page.html").status == 0
+    assert "a clip of 2" in (tmp_path / "page.html").read_text()
+
+
+def test_captions_that_are_cut_are_counted(tmp_path, umt5):
+    shards = write_shards(tmp_path / "raw", [20], lambda n: {"jpg": jpeg(), "txt": "a photo " * (30 if n % 4 else 1)})
+    config = write_config(tmp_path, shards, {"name": umt5, "max_length": 16})
+    result = run_json("prepare", config)
+    assert (result["samples"], result["skipped"], result["cut_captions"]) == (20, {}, {"truncated": 15})
+    assert "max_length, 16" in run("prepare", config).out
