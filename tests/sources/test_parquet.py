@@ -198,3 +198,24 @@ def test_a_server_without_ranges_is_refused(tmp_path):
             open_shards(f"{server.url}/a.parquet", Limits()).size(0, ReadContext())
     finally:
         server.stop()
+
+
+@pytest.mark.parametrize("order", ["thumb bytes path", "bytes thumb path", "path more thumb bytes", "bytes more"])
+@pytest.mark.parametrize("column", ["image", "images"])
+def test_of_a_structs_binary_fields_bytes_is_the_image(tmp_path, order, column):
+    def cell(number):
+        fields = {"bytes": image(number), "thumb": image(99, 50), "path": "a.jpg"}
+        fields["more"] = {"bytes": b"inner", "sizes": [{"width": 1, "height": 2}]}
+        return {name: fields[name] for name in order.split()}
+
+    source = write(tmp_path / "a.parquet", [{column: cell(n) if column == "image" else [cell(n)]} for n in range(5)])
+    found = [record.read()["jpg" if column == "image" else "0.jpg"] for record in source.read(0, 0, ReadContext())]
+    assert found == [image(number) for number in range(5)]
+
+
+def test_a_dictionary_may_have_more_entries_than_its_row_group_has_values(tmp_path):
+    """pyarrow writes the whole dictionary of a categorical column into every row group."""
+    images = [image(number, 50) for number in range(20)]
+    pq.write_table(pa.table({"image": pa.array(images).dictionary_encode()}), tmp_path / "a.parquet", row_group_size=3)
+    records = open_shards(tmp_path / "a.parquet", Limits()).read(0, 0, ReadContext())
+    assert [record.read()["jpg"] for record in records] == images

@@ -129,7 +129,9 @@ class ColumnStream:
                 cursor = Cursor(self._buffer.read, offset)
                 header = cursor.struct()
                 kind, details = header[1], header.get(5) or header.get(7) or header[8]
-                if header[3] < 0 or not 0 <= details[1] <= self._count:
+                # A dictionary may serve the whole file, but each of its entries takes four bytes.
+                most = header[2] // 4 if kind == _DICTIONARY_PAGE else self._count
+                if header[3] < 0 or not 0 <= details[1] <= most:
                     raise ValueError("a page header is corrupt")
                 rows = None if self._repeats else details[1]
                 page = Page(kind, cursor.position, cursor.position + header[3], header[2], details, rows)

@@ -41,11 +41,10 @@ class Table:
         owners = [path[0] for path in reader.column_paths]
 
         #: The columns that hold files' bytes, each with the number of its leaf.
-        self.media = {
-            name: number
-            for number, (name, leaf) in enumerate(zip(owners, leaves))
-            if _holds_media(schema.field(name).type) and leaf.logical_type.type == "NONE" and _is_bytes(leaf)
+        places = {
+            each.name: owners.index(each.name) + _media_leaf(each.type) for each in schema if _holds_media(each.type)
         }
+        self.media = {name: leaf for name, leaf in places.items() if _is_bytes(leaves[leaf])}
         texts = {name: owners.index(name) for name in schema.names if name.lower() in TEXT_COLUMNS}
         large = self.media or {name: leaf for name, leaf in texts.items() if _is_text(schema.field(name).type)}
         large = {
@@ -153,7 +152,7 @@ def _reader(read: Read, size: int, metadata: Any = None) -> Any:
 
 
 def _is_bytes(leaf: Any) -> bool:
-    return bool(leaf.physical_type == "BYTE_ARRAY")
+    return bool(leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE")
 
 
 def _is_text(kind: Any) -> bool:
@@ -166,6 +165,18 @@ def _holds_media(kind: Any) -> bool:
     if str(kind).startswith("struct") and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
     return str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def _media_leaf(kind: Any) -> int:
+    """The place of the bytes among the leaves of a column that holds media. Other fields may hold bytes too."""
+    kind = getattr(kind, "value_type", kind)
+    before = range(kind.get_field_index("bytes") if str(kind).startswith("struct") else 0)
+    return sum(_count_leaves(kind.field(number).type) for number in before)
+
+
+def _count_leaves(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_count_leaves(kind.field(number).type) for number in range(kind.num_fields)) or 1
 
 
 def _with_json(value: Any, kind: Any) -> Any:
