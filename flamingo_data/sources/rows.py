@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.media_root import MediaRoot, file_name
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import FileSource
-from flamingo_data.stores.locations import beside, name_of, scheme_of
+from flamingo_data.stores.locations import beside, label_of, name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 
 #: Of each of these lists, the first column that has a value counts.
@@ -97,11 +98,13 @@ class RowSource(FileSource):
         mapping: RowMapping | None = None,
     ) -> None:
         super().__init__(locations, storage_options)
-        self._mapping = mapping or RowMapping()
+        self._mapping, self._folders = mapping or RowMapping(), _folders_of_namesakes(locations)
 
     def with_every_column(self) -> RowSource:
         mapping = RowMapping(self._mapping.media_root, other_roots=self._mapping.other_roots)
-        return type(self)(self.locations, self.storage_options, mapping)
+        whole = type(self)(self.locations, self.storage_options, mapping)
+        whole._folders = {}  # A shard's keys must not depend on which others there are.
+        return whole
 
     def is_local(self, shard: int) -> bool:
         return False
@@ -111,8 +114,29 @@ class RowSource(FileSource):
         location = self.locations[shard]
         home = None if scheme_of(location) == "pipe" else beside(location, "")
         starts = [folder for folder in (self._mapping.media_root, home) if folder]
-        stem = _ENDING.sub("", name_of(location)).replace(".", "_")  # A tar could hold no key with a dot.
+        stem = self._folders.get(location, "") + _stem(location)
         return RecordMaker(self._mapping, starts, stem, media, LooseFiles(reading, self.storage_options))
+
+
+def _stem(location: str) -> str:
+    return _ENDING.sub("", name_of(location)).replace(".", "_")  # A tar could hold no key with a dot.
+
+
+def _folders_of_namesakes(locations: Sequence[str]) -> dict[str, str]:
+    """For files with one stem, what goes before it in a key: as few of their folders as tell them apart."""
+    by_stem: dict[str, list[str]] = {}
+    for location in dict.fromkeys(locations):
+        by_stem.setdefault(_stem(location), []).append(location)
+    folders = {}
+    for namesakes in (each for each in by_stem.values() if len(each) > 1):
+        paths = {each: label_of(each).replace(".", "_").split("/")[:-1] for each in namesakes}
+        depths = range(1, max(map(len, paths.values())) + 1)
+        counts = Counter("/".join(path[-depth:]) for path in paths.values() for depth in depths if depth <= len(path))
+        for number, (location, path) in enumerate(paths.items()):
+            endings = ("/".join(path[-depth:]) for depth in depths)
+            # Pipes, and `a.json` beside `a.jsonl`, have only their place in the list.
+            folders[location] = next((each for each in endings if counts[each] == 1), f"#{number}") + "/"
+    return folders
 
 
 def _columns_of(members: frozenset[str], media: Collection[str]) -> set[str]:

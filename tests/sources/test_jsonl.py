@@ -6,6 +6,7 @@ import pytest
 
 from flamingo_data.errors import BadSample, ShardError
 from flamingo_data.limits import Limits
+from flamingo_data.sources.blocks import probe
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.rows import RowMapping
 from flamingo_data.stores.streams import ReadContext
@@ -121,3 +122,25 @@ def test_paths_start_at_media_root_and_are_fetched_only_when_wanted(tmp_path):
     assert (members["0.png"], members["0.mp4"]) == (b"first", b"clip")
     with pytest.raises(BadSample, match=r"missing_file.*lost\.jpg"):
         members["1.jpg"]
+
+
+def test_files_of_one_name_give_keys_of_their_own_and_others_keep_theirs(tmp_path):
+    stems = {
+        "en/train.jsonl": "en/train",
+        "v1.0/de/train.jsonl": "v1_0/de/train",
+        "v2/de/train.jsonl": "v2/de/train",
+        "en/extra.jsonl": "extra",
+        "en/a.b.jsonl": "#0/a_b",
+        "en/a_b.json": "#1/a_b",
+    }
+    for folder in (tmp_path / "here", tmp_path / "moved/away"):
+        paths = [put(folder / name, '{"text": "one"}\n') for name in stems]
+        source = open_shards([*paths, paths[3]], Limits())
+        keys = [record.key for shard in range(len(source)) for record in source.read(shard, 0, ReadContext())]
+        assert keys == [f"{stem}/0" for stem in (*stems.values(), "extra")]
+
+
+def test_a_shard_is_known_again_at_a_resume_once_it_has_a_namesake(tmp_path):
+    paths = [put(tmp_path / name / "train.jsonl", json.dumps({"text": name})) for name in ("en", "de")]
+    alone, together = (probe(open_shards(each, Limits()), 0, True, ReadContext()) for each in (paths[:1], paths))
+    assert alone.digest == together.digest != ""

@@ -130,8 +130,9 @@ def test_no_byte_of_a_file_that_is_no_image_is_shown(data, caplog):
             return image_format(sample["jpg"])
 
     put(data / "token.jpg", b"hf_secret_of_the_user")
+    put(data / "b.jpg", jpeg())
     with caplog.at_level(logging.DEBUG):
-        assert read(table("jsonl", data, ["token.jpg"]), Decodes()) == ([], {"corrupt_image": 1})
+        assert read(table("jsonl", data, ["token.jpg", "b.jpg"]), Decodes()) == (["JPEG"], {"corrupt_image": 1})
     assert "corrupt_image" in caplog.text
     assert "hf_" not in caplog.text
 
