@@ -14,6 +14,7 @@ from flamingo_data.errors import ShardError
 from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import split_name
 from flamingo_data.sources.tar import BLOCK, is_header, read_members
+from flamingo_data.sources.tar_traits import Outline
 from flamingo_data.stores.streams import ByteSource, ObjectFacts
 
 PROBE_BYTES = 8 * 1024
@@ -57,7 +58,11 @@ class TarProfile:
     layout: TarLayout
     #: A range that starts up to here is reached by walking.
     walked_bytes: int
+    #: Its first sample.
+    usual: Outline
     marks: Marks = field(default_factory=Marks)
+    #: Set once a search has landed inside a member. Every later range walks.
+    holds_tars: bool = False
 
 
 class HeldBytes(ByteSource):
@@ -106,17 +111,19 @@ class HeldBytes(ByteSource):
         return chunk
 
 
-def learn_layout(source: ByteSource, size: int, head: bytes, limits: Limits, usual: TarLayout | None) -> TarLayout:
-    """`head` is the shard's start. If it begins as is `usual` among its neighbours, no more of it is fetched."""
+def learn_layout(
+    source: ByteSource, size: int, head: bytes, limits: Limits, usual: TarLayout | None
+) -> tuple[TarLayout, str]:
+    """With the first key. If `head`, the shard's start, is as is `usual` among its neighbours, no more is fetched."""
     held = HeldBytes(source, size, ahead=PROBE_BYTES, room=MB, head=head)
-    style, first_key, sizes = None, None, dict[str, int]()
+    style, first_key, sizes = None, "", dict[str, int]()
     begin = end = next_start = 0
     with suppress(ShardError):  # The range that holds the fault reports it.
         members = read_members(held, head[:BLOCK], 0, limits, file_size=size, read_bytes=0)
         for name, offset, start, length, _ in islice(members, PROBED_MEMBERS):
             header = held.fetch((start - BLOCK, BLOCK))
             if is_header(held.fetch((start, min(length, BLOCK)))) or find_header(header) is None:
-                return TarLayout()
+                return TarLayout(), ""
             if not (parts := split_name(name)):
                 continue
             key, suffix = parts
@@ -127,9 +134,9 @@ def learn_layout(source: ByteSource, size: int, head: bytes, limits: Limits, usu
                 style, first_key, begin = header[STYLE], key, offset
             sizes[suffix], end = length, start + length
             if usual and end > len(head) and style == usual.style and extension_of(name) in usual.extensions:
-                return usual
+                return usual, first_key
     largest = max(sizes.values(), default=0)
-    return TarLayout(
+    layout = TarLayout(
         style,
         tuple(map(extension_of, sizes)),
         max(end - begin, BLOCK),
@@ -137,10 +144,19 @@ def learn_layout(source: ByteSource, size: int, head: bytes, limits: Limits, usu
         ends_with_largest=[*sizes.values()][-1:] == [largest],
         ahead=min(max(next_start, end) - begin - largest + BLOCK, _MOST_AHEAD_BYTES),
     )
+    return layout, first_key
 
 
 def extension_of(name: str) -> str:
     return name.rpartition(".")[2].lower()
+
+
+def find_extended_header(data: bytes) -> int | None:
+    """The place of the PAX header whose records fill the rest of `data`."""
+    for place in range(len(data) - 2 * BLOCK, -1, -BLOCK):
+        if is_header(header := data[place : place + BLOCK]):
+            return place if header[156:157] in (b"x", b"X") else None
+    return None
 
 
 def find_header(data: bytes) -> int | None:

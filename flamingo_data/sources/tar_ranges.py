@@ -4,8 +4,9 @@ A position cuts a shard at the first change of key after its *anchor*: the first
 at or past it. A range owns what lies between the cuts of its two ends.
 
 A header found by searching may belong to a tar inside a member, and only a *walk* along all headers before it can rule
-that out. So a range walks where that is cheap, and wherever it is in doubt. Otherwise it trusts its search, and the
-range before it, which knows the truth there, refuses the shard if that trust would be misplaced.
+that out. So a range walks where that is cheap, and wherever it is in doubt: if the headers that it finds end early, or
+are unlike the shard's first. Otherwise it trusts its search. The range before it knows the truth there, and refuses
+the shard if only the shape of the samples stands between the next range and a member's inside.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from bisect import bisect
 from collections import OrderedDict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import Callable
 
 from flamingo_data.errors import ConfigError, ShardError
@@ -28,9 +29,11 @@ from flamingo_data.sources.tar_profiles import (
     HeldBytes,
     TarProfile,
     extension_of,
+    find_extended_header,
     find_header,
     learn_layout,
 )
+from flamingo_data.sources.tar_traits import Outline, Traits, outlines
 from flamingo_data.stores.gzipped import GZIP_MAGIC
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import scheme_of
@@ -39,6 +42,10 @@ from flamingo_data.stores.zstd import ZSTD_MAGICS
 
 # A search starts this early, to see the PAX or long-name header of the anchor.
 _LOOK_BACK_BYTES = 4 * BLOCK
+# bsdtar shortens a long path without a trace, so where a longer PAX header may end, its start is looked for.
+_LONG_HEADER_BYTES = 32 * BLOCK
+# So many samples must agree before a trait is taken for the shard's, or found to be lacking.
+_COMPARED_SAMPLES = 12
 # Headers are trusted once they have led this far, and past so many members, without an end of archive.
 _TRUST_BYTES = 64 * 1024
 _TRUST_MEMBERS, _TRUST_LOCAL_MEMBERS = 4, 16
@@ -60,6 +67,7 @@ class TarRanges:
     def __init__(self, locations: Sequence[str], open_shard: _Opener) -> None:
         self._locations, self._open = locations, open_shard
         self._profiles: OrderedDict[int, TarProfile | None] = OrderedDict()
+        self._traits = Traits()
 
     def size(self, shard: int, reading: ReadContext) -> int | None:
         profile = self._profile(shard, reading)
@@ -72,7 +80,7 @@ class TarRanges:
                 raise ConfigError("it can only be read from its start. Set shuffle: shards.")
             if source.size() != profile.size:
                 raise changed_error(self._locations[shard])
-            yield from TarRange(source, profile, reading.limits, start, end).records()
+            yield from TarRange(source, profile, self._traits, reading.limits, start, end).records()
 
     def _profile(self, shard: int, reading: ReadContext) -> TarProfile | None:
         with suppress(KeyError):
@@ -98,14 +106,17 @@ class TarRanges:
             if (first := shard - shard % -(-count // _MODEL_SHARDS)) != shard:
                 with suppress(ShardError):
                     model = self._profile(first, reading)
-            layout = learn_layout(source, size, head, reading.limits, model.layout if model else None)
+            layout, first_key = learn_layout(source, size, head, reading.limits, model.layout if model else None)
         members = max(_WALKED_MEMBERS // count, _WALKED_MEMBERS_OF_A_SHARD) if isinstance(source, LocalFile) else 0
         walked = size if layout.style is None else members * layout.sample_bytes // layout.members
-        return TarProfile(size, head[:BLOCK], facts, layout, walked)
+        return TarProfile(size, head[:BLOCK], facts, layout, walked, Outline(first_key, layout.members))
 
 
 class TarRange:
-    def __init__(self, source: ByteSource, profile: TarProfile, limits: Limits, start: int, end: int) -> None:
+    def __init__(
+        self, source: ByteSource, profile: TarProfile, traits: Traits, limits: Limits, start: int, end: int
+    ) -> None:
+        self._traits = traits
         self._source, self._profile, self._layout, self._limits = source, profile, profile.layout, limits
         self._start, self._end = start, min(end, profile.size)
         self._file = source if isinstance(source, LocalFile) else None
@@ -115,7 +126,8 @@ class TarRange:
     def records(self) -> Iterator[Record]:
         if self._start >= self._end:
             return
-        members = self._entered() if self._start > self._profile.walked_bytes else None
+        walks = self._start <= self._profile.walked_bytes or self._profile.holds_tars
+        members = None if walks else self._entered()
         try:
             if members is None:
                 self._owns = not self._start
@@ -157,19 +169,23 @@ class TarRange:
 
     def _walked(self) -> Iterator[Member]:
         """The members from a little before the range."""
+        offset = self._mark_before(self._start)
+        self._expect(self._start if self._file else offset, self._end + (0 if self._file else self._beyond()))
+        return self._members(offset)
+
+    def _mark_before(self, position: int) -> int:
+        """The offset of one of the shard's own headers, a little before `position`."""
         offsets, gap = self._profile.marks.offsets, max(_TRUST_BYTES, self._profile.size // _MOST_MARKS)
-        if self._start > offsets[-1] + gap:
+        if position > offsets[-1] + gap:
             self._bytes = self._held(MB)
             self._expect(0, 0)
             with self._profile.marks.lock:
                 for _, offset, _, _, _ in self._members(offsets[-1]):
                     if offset >= offsets[-1] + gap:
                         offsets.append(offset)
-                    if offset >= self._start:
+                    if offset >= position:
                         break
-        offset = offsets[bisect(offsets, self._start) - 1]
-        self._expect(self._start if self._file else offset, self._end + (0 if self._file else self._beyond()))
-        return self._members(offset)
+        return offsets[bisect(offsets, position) - 1]
 
     def _entered(self) -> Iterator[Member] | None:
         """The range's members, or None if the header that a search finds is in doubt."""
@@ -183,7 +199,8 @@ class TarRange:
                 return iter(())  # Both ends have the same anchor.
             self._bytes.read(found, layout.ahead - 2 * BLOCK if jumps and layout.members > 1 else BLOCK)
             self._expect(0, end + beyond)
-            if self._is_trusted(found, start):
+            if (seen := self._trusted_members(found, start)) and not self._lies_in_member(found, seen):
+                self._expect(0, end + beyond)
                 return iter(list(self._loaded(self._owned(self._members(found, joined=False)))))
         return None
 
@@ -192,32 +209,65 @@ class TarRange:
         size = self._profile.size
         # The end of a tar that is the last member looks like the shard's own end, so there it looks further back.
         base = max(0, min(position - _LOOK_BACK_BYTES, size - _TRUST_BYTES * 3 // 2)) // BLOCK * BLOCK
-        step = max(step // BLOCK * BLOCK, _SEARCH_BYTES if self._file else PROBE_BYTES)
+        first, step = base, max(step // BLOCK * BLOCK, _SEARCH_BYTES if self._file else PROBE_BYTES)
         while base < end:
             if isinstance(self._bytes, HeldBytes) and self._bytes.expected.stop < base + step:
                 self._expect(0, base + step)
             # A remote search takes what is at hand before it asks for more.
             data = self._bytes.read(base, step if self._file else BLOCK)
             if (place := find_header(data)) is not None:
-                return base + place
+                return self._with_long_header(base + place, first)
             base += max(BLOCK, len(data) // BLOCK * BLOCK)
         return None
 
-    def _is_trusted(self, found: int, position: int) -> bool:
-        """It does not depend on where the range ends, so the range before can foresee the answer."""
+    def _with_long_header(self, found: int, searched_from: int) -> int:
+        """Where the member begins whose header a search has found, if the search began inside its PAX records."""
+        base = max(0, found - _LONG_HEADER_BYTES)
+        if base < searched_from < found and self._bytes.fetch((found - BLOCK, BLOCK)).rstrip(b"\0").endswith(b"\n"):
+            place = find_extended_header(self._bytes.fetch((base, found - base)))
+            return found if place is None else base + place
+        return found
+
+    def _trusted_members(self, found: int, position: int) -> list[Member]:
+        """The first few from `found`, or none if their headers are in doubt.
+
+        It does not depend on where the range ends, so the range before can foresee the answer.
+        """
         is_familiar, enough = False, _TRUST_LOCAL_MEMBERS if self._file else _TRUST_MEMBERS
+        seen: list[Member] = []
         with suppress(ShardError):
-            for count, (name, offset, start, _, _) in enumerate(self._members(found, joined=False), 1):
+            for count, member in enumerate(self._members(found, joined=False), 1):
+                seen.append(member)
+                name, offset, start, _, _ = member
                 if not is_familiar:
                     header = self._bytes.fetch((start - BLOCK, BLOCK))
                     may_be_cut = start - BLOCK == found >= position and (header[99] or b"?" in header[:100])
                     if may_be_cut or count > PROBED_MEMBERS:
-                        return False
+                        return []
                     is_familiar = header[STYLE] == self._layout.style and extension_of(name) in self._layout.extensions
                 if is_familiar and count >= enough and offset > found + _TRUST_BYTES:
                     break
-            return is_familiar
-        return False
+            return seen if is_familiar else []
+        return []
+
+    def _lies_in_member(self, found: int, seen: list[Member]) -> bool:
+        """Samples that are unlike the shard's first are held against a walk. `ShardError` leaves them in doubt."""
+        traits, usual = self._traits, self._profile.usual
+        if not traits.lacking(usual, list(outlines(seen))):
+            return False
+        run = list(islice(outlines(self._members(found, joined=False)), _COMPARED_SAMPLES))
+        self._expect(0, 0)
+        with traits.lock, suppress(ShardError):  # Past a damaged header, a search is all there is.
+            if traits.lacking(usual, run) and not self._profile.holds_tars:
+                traits.learn(usual, islice(outlines(self._members(0)), _COMPARED_SAMPLES))
+            if (lacking := traits.lacking(usual, run)) and not self._profile.holds_tars:
+                start = seen[0][2]
+                own = (member[2] for member in self._members(self._mark_before(found)))
+                if next((each for each in own if each >= start), None) == start:
+                    traits.telling -= lacking
+                else:
+                    self._profile.holds_tars = True
+        return self._profile.holds_tars
 
     def _owned(self, members: Iterator[Member]) -> Iterator[Member]:
         """Those between the two cuts."""
@@ -248,8 +298,9 @@ class TarRange:
                 members = self._members(found, joined=False)
                 theirs = next((each for each in members if each[2] - BLOCK >= end and split_name(each[0])), None)
         agrees = (theirs and (theirs[0], theirs[2])) == (anchor and (anchor[0], anchor[2]))
-        if not agrees and (found is None or self._is_trusted(found, end)):
+        if not agrees and (found is None or self._trusted_members(found, end)):
+            is_same_member = theirs and anchor and theirs[2] == anchor[2]
+            what = "has a very long PAX header" if is_same_member else "holds a tar that looks like the shard itself"
             raise ConfigError(
-                f"a member near byte {end:,} holds a tar that looks like the shard itself, "
-                "so the shard cannot be read in blocks. Set shuffle: shards, or compress such members."
+                f"a member near byte {end:,} {what}, so the shard cannot be read in blocks. Set shuffle: shards."
             )

@@ -3,8 +3,11 @@
 import io
 import pickle
 import random
+import shutil
+import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -14,6 +17,7 @@ from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.sources.test_tar import DIALECTS, by_tarfile, flat, rewritten
 from tests.support import servers
+from tests.support.commands import put
 from tests.support.shards import tar_bytes, write_tar
 
 V7 = "v7"
@@ -189,3 +193,60 @@ def test_a_new_shard_costs_one_request_and_few_are_remembered(tmp_path, web, mon
     for n in range(8, 40):
         shards.size(n, reading)
     assert len(pickle.dumps(shards)) < remembered + 512
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ("{}.jpg", "frame{}.jpg"),
+        pytest.param("{:05d}.jpg", "{:09d}.jpg", marks=pytest.mark.slow),
+        pytest.param("007{:04d}.jpg", "{:07d}.jpg", marks=pytest.mark.slow),
+        pytest.param("{}.jpg {}.txt", "{}.jpg", marks=pytest.mark.slow),
+    ],
+)
+def test_no_rank_delivers_what_lies_inside_a_member(tmp_path, location, outer, inner):
+    """Each range has a source of its own, as on a rank that has read nothing else."""
+    frames = tar_bytes([(inner.format(n), b"inside" * 1500) for n in range(60)])
+    members = [(name, b"own" * 3000) for n in range(60) for name in outer.format(n, n).split()]
+    members.insert(len(members) // 2, (members[len(members) // 2][0].replace("jpg", "tar"), frames))
+    members.append((members[-1][0].partition(".")[0] + ".tar", frames))
+    size, found = write_tar(tmp_path / "0.tar", members) and (tmp_path / "0.tar").stat().st_size, []
+    for start in range(0, size, 130_000):
+        with suppress(ConfigError):
+            for record in TarSource([location]).scan(0, start, start + 130_000, ReadContext()):
+                found += record.read().values()
+    assert b"own" * 3000 in found
+    assert b"inside" * 1500 not in found
+
+
+@pytest.mark.parametrize(("keys", "most"), [("hashes", 0.35), ("classes", 1.0)])
+def test_keys_that_vary_by_nature_cost_at_most_one_walk(tmp_path, web, keys, most):
+    rng, reading = random.Random(0), ReadContext()
+    names = [rng.randbytes(8).hex() if keys == "hashes" else f"{'abcdefgh'[n // 50]}_{n}" for n in range(400)]
+    write_tar(tmp_path / "0.tar", [(f"{name}.jpg", b"x" * 9000) for name in names])
+    shards, size = TarSource([f"{web}/0.tar?{n}" for n in range(4)]), (tmp_path / "0.tar").stat().st_size
+    for shard in range(4):
+        assert len(list(shards.scan(shard, size // 2, size // 2 + 10 * 9728, reading))) == 10
+    assert reading.bytes_fetched < most * size
+
+
+@pytest.mark.parametrize("writer", ["bsdtar", "imitation"])
+def test_a_path_that_is_shortened_without_a_trace_is_read_whole(tmp_path, location, writer):
+    """Where a path does not fit, bsdtar leaves just the file's name in the header that follows the PAX header."""
+    members = [("/".join(["d" * 200] * 14) + f"/{n:03d}.jpg", b"x" * 9000) for n in range(24)]
+    if writer == "imitation":
+        data = bytearray(tar_bytes(members))
+        for member in tarfile.TarFile(fileobj=io.BytesIO(data)).getmembers():
+            header = slice(member.offset_data - 512, member.offset_data)
+            data[header] = rewritten(bytes(data[header]), 0, member.name[-7:].encode().ljust(100, b"\0"))
+        (tmp_path / "0.tar").write_bytes(data)
+    elif shutil.which("bsdtar"):
+        for name, content in members:
+            put(tmp_path / name, content)
+        subprocess.run(["bsdtar", "-cf", "0.tar", *dict(members)], cwd=tmp_path, check=True)
+    else:
+        pytest.skip("needs bsdtar, from libarchive-tools")
+    with tarfile.open(tmp_path / "0.tar") as tar:
+        cuts = [member.offset_data - 512 * (1 + n % 8) for n, member in enumerate(tar)][1:]
+    records, faults = scanned(location, cuts, rng=random.Random(0))
+    assert (flat((record.key, record.read()) for record in records), faults) == (members, [])
