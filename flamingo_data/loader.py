@@ -18,6 +18,7 @@ from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.remembered import with_saved_options
 from flamingo_data.errors import ConfigError, MissingLanesError
 from flamingo_data.order.layout import Layout
+from flamingo_data.runtime.agreement import Agreement
 from flamingo_data.runtime.equal_steps import EqualSteps
 from flamingo_data.runtime.membership import NOT_A_DATASET, Membership
 from flamingo_data.runtime.supply import Supply
@@ -58,6 +59,8 @@ class Loader:
         self._epochs = Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training)
         world_size = self._layout.world_size
         self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
+        self._agreement = Agreement(self._keeper, compares_length=not config.batches_per_epoch)
+        self._stated_length = 0
 
     @classmethod
     def _of(cls, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> Loader:
@@ -86,6 +89,7 @@ class Loader:
     def __len__(self) -> int:
         """Batches per epoch on each rank. A pass with equal steps is shorter if samples are skipped."""
         if length := self._spec.epoch_length or (self._spec.fills and self._steps_in_a_pass()):
+            self._stated_length = length
             return length
         if self._spec.fills:
             raise TypeError("With packing or buckets a pass has no length: it ends with its data.")
@@ -220,8 +224,8 @@ class Loader:
         if delivery.batch is None:
             skipped = dict(delivery.tally.skipped)
             logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
-        while self._keeper.planner.readings:
-            delivery.tally.traffic(self._keeper.planner.readings.pop())
+        while self._keeper.planner.looks.readings:
+            delivery.tally.traffic(self._keeper.planner.looks.readings.pop())
         delivery.tally.filler_rows += sum(self.filler) if self._spec.fills else 0
         now = time.perf_counter()
         self._statistics.record(delivery.tally, int(delivery.batch is not None), now - began)
@@ -243,10 +247,18 @@ class Loader:
             )
         self._epochs.move_to(before := self._epochs.upcoming())
         try:
+            self._agreement.before_batch(before)
             receive, equal = partial(self._supply.next, self._assignment(spec)), self._equal_steps
             steps = partial(self._steps_in_a_pass, before.position)
             delivery = equal.next(before, receive, steps) if equal else receive()
             progress = self._epochs.advance(delivery.position, int(delivery.batch is not None), delivery.ends_pass)
+            self._agreement.after_batch(progress)
+            if progress.done == self._stated_length > 0 and not progress.finished:
+                logger.warning(
+                    "This pass has more than the %d batches that len(loader) gave, and a loop that stops there misses "
+                    "the rest. 'flamingo-data validate SHARDS' checks the recorded sizes.",
+                    progress.done,
+                )
             if progress.finished and self._state_dir:
                 self._state_dir.save(self._keeper.encode(progress), self._layout)
             self._epochs.move_to(progress)

@@ -13,6 +13,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def counts_kept_apart(tmp_path_factory):
+    os.environ["FLAMINGO_DATA_COUNTS"] = str(tmp_path_factory.mktemp("counts"))
+
+
 @pytest.fixture(scope="session")
 def tokenizer():
     from tests.support.tokenizers import make_tokenizer

@@ -14,8 +14,10 @@ from flamingo_data.limits import Limits
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.ranks import find_rank
+from flamingo_data.runtime.team import RankTeam
 from flamingo_data.state.fingerprint import flat_fingerprint
 from flamingo_data.state.keeper import StateKeeper
+from flamingo_data.state.looks import Looks
 from flamingo_data.state.planner import NamedSource, Planner
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.bucket import Bucketer
@@ -72,6 +74,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         shares=[1] * len(sources) if config.evaluate else shares,
         fills=config.is_one_pass or config.equal_steps,
     )
+    team = RankTeam(config.group, world_size, config.limits, config.is_one_pass)
     planner = Planner(
         [NamedSource(source.name, source.shards, share / sum(shares)) for source, share in zip(sources, shares)],
         config.window_samples,
@@ -79,7 +82,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         config.resampled,
         evaluates=config.evaluate,
         counts=config.is_one_pass,
-        limits=config.limits,
+        looks=Looks(config.limits, team, raises=config.on_shard_error == "raise"),
     )
     keeper = StateKeeper(
         _fingerprint(config, spec),

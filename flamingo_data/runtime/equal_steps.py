@@ -44,8 +44,9 @@ class EqualSteps:
             return delivery._replace(ends_pass=all_ranks(delivery.ends_pass, self._group))
         if done + 1 >= most and not delivery.ends_pass:
             raise ConfigError(
-                "This rank has more samples than were counted, so the ranks' steps would differ. Leave the data "
-                "unchanged while a job reads it, or initialise torch.distributed so that ranks can agree on the end."
+                "This rank has more samples than were counted, so the ranks' steps would differ. Correct the sizes "
+                "that are recorded beside the shards, and leave the data unchanged while a job reads it; or "
+                "initialise torch.distributed so that ranks can agree on the end."
             )
         return delivery._replace(ends_pass=done + 1 >= most)
 

@@ -26,16 +26,25 @@ NOT_A_DATASET = (
 _made_at: Counter[int] = Counter()
 
 
+def name_by_caller() -> str:
+    """Loaders are matched across ranks by the calls that made them, so one that a single rank makes upsets nothing."""
+    calls = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+    place = zlib.crc32(repr(calls).encode())
+    _made_at[place] += 1
+    return f"{place}/{_made_at[place]}"
+
+
+def store_key(*parts: str) -> str:
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart.
+    return "/".join(["flamingo_data", str(attempt), *parts])
+
+
 class Membership:
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
         """The arguments are the user's, with None for what was left to be found."""
         self._rank, self._world_size, self.group = rank, world_size, group
         self._checked_in: tuple[int, bool] | None = None
-        # Loaders are matched across ranks by the calls that made them, so one that a single rank makes upsets nothing.
-        calls = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        place = zlib.crc32(repr(calls).encode())
-        _made_at[place] += 1
-        self._name = f"{place}/{_made_at[place]}"
+        self._name = name_by_caller()
 
     def check(self, layout: Layout, fingerprint: Mapping[str, Any]) -> None:
         """Call it before each batch. It never waits for another rank."""
@@ -77,9 +86,7 @@ class Membership:
 
     def _compare(self, rank: int, fingerprint: Mapping[str, Any]) -> None:
         """The first rank to get here leaves its settings in the group's store, and each later one reads them."""
-        members = dist.get_process_group_ranks(ranks.process_group(self.group) or dist.group.WORLD)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart.
-        key = f"flamingo_data/{attempt}/{members[0]}-{members[-1]}/{self._name}"
+        key = store_key(ranks.name_of_group(self.group), self._name)
         own = json.dumps([rank, dict(fingerprint)])
         store = dist.distributed_c10d._get_default_store()
         try:

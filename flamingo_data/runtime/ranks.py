@@ -76,7 +76,7 @@ def can_communicate(group: Any, world_size: int) -> bool:
 def all_ranks(flag: bool, group: Any = None) -> bool:
     """Whether `flag` is true on every rank. All ranks must call it."""
     dissent = torch.tensor([int(not flag)])
-    if group is None and (horovod := _horovod()):
+    if horovod := horovod_for(group):
         return not horovod.allreduce(dissent, op=horovod.Sum).item()
     dist.all_reduce(dissent, group=_on_cpu(group))
     return not dissent.item()
@@ -98,7 +98,7 @@ def gather_states(state: Any, group: Any = None) -> list[Any]:
                 "or Horovod first, or let each rank save its own state_dict()."
             )
         return [state]
-    if group is None and (horovod := _horovod()):
+    if horovod := horovod_for(group):
         states = list(horovod.allgather_object(state))
     else:
         states = [None] * dist.get_world_size(process_group(group))
@@ -123,8 +123,19 @@ def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def horovod_for(group: Any) -> Any:
+    """Horovod, if no group is given and the user's program has initialised it. It is never imported here."""
+    horovod = sys.modules.get("horovod.torch")
+    return horovod if group is None and horovod and horovod.is_initialized() else None
+
+
+def name_of_group(group: Any) -> str:
+    members = dist.get_process_group_ranks(process_group(group) or dist.group.WORLD)
+    return f"{members[0]}-{members[-1]}"
+
+
 def _is_connected(group: Any) -> bool:
-    return group is not None or has_process_group() or bool(_horovod())
+    return group is not None or has_process_group() or bool(horovod_for(group))
 
 
 def _is_loader_state(value: Any) -> bool:
@@ -132,7 +143,7 @@ def _is_loader_state(value: Any) -> bool:
 
 
 def _found(group: Any = None) -> tuple[str, int | None, int | None]:
-    if group is None and (horovod := _horovod()):
+    if horovod := horovod_for(group):
         return "Horovod", horovod.rank(), horovod.size()
     if group is not None or has_process_group():
         group = process_group(group)
@@ -157,9 +168,3 @@ def _timeout_of(group: Any) -> timedelta:
     backends = map(group._get_backend, group._device_types)
     timeouts = [backend.options._timeout for backend in backends if hasattr(backend, "options")]
     return max(timeouts, default=dist.constants.default_pg_timeout)
-
-
-def _horovod() -> Any:
-    """Horovod, if the user's program has imported and initialised it. It is never imported here."""
-    horovod = sys.modules.get("horovod.torch")
-    return horovod if horovod and horovod.is_initialized() else None

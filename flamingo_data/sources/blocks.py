@@ -21,6 +21,9 @@ _SHARDS_SIZED_OF_MANY = 32
 _SHARDS_OPENED = 3
 _MOST_HEAD_SAMPLES, _MOST_HEAD_BYTES = 8, MB // 8
 
+#: The arguments of a `ShardError`, as plain data.
+Fault = tuple[str, str, str]
+
 
 class Probe(NamedTuple):
     """What one look at a shard shows."""
@@ -32,6 +35,7 @@ class Probe(NamedTuple):
     #: For each of its first samples, the length that it takes up, and the bytes that one usually has.
     samples: tuple[tuple[int, float], ...] = ()
     grain: int = 1
+    fault: Fault | None = None
 
 
 def read_block(
@@ -45,16 +49,21 @@ def read_block(
         yield from source.read(shard, 0, reading)
 
 
-def count_block(source: Source, shard: int, part: int, parts: int, reading: ReadContext) -> int:
+def count_block(source: Source, shard: int, part: int, parts: int, reading: ReadContext) -> tuple[int, Fault | None]:
     """Those before a fault count too."""
-    with suppress(ShardError):
-        if parts and (size := source.size(shard, reading)) is not None:
-            return source.count(shard, size * part // parts, size * (part + 1) // parts, reading)
     records = 0
-    with suppress(ShardError):
+    try:
+        if source.counts_from_footers and (size := source.size(shard, reading)) is not None:
+            return source.count(shard, size * part // (parts or 1), size * (part + 1) // (parts or 1), reading), None
         for _ in read_block(source, shard, part, parts, reading):
             records += 1
-    return records
+    except ShardError as error:
+        return records, fault_in(error, source, shard)
+    return records, None
+
+
+def fault_in(error: ShardError, source: Source, shard: int) -> Fault:
+    return error.reason, error.detail, source.label(shard)
 
 
 def shards_to_probe(source: Source) -> dict[int, bool]:
@@ -70,9 +79,10 @@ def shards_to_probe(source: Source) -> dict[int, bool]:
 def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Probe:
     length: int | None = 0
     head: list[Record] = []
+    fault = None
     if source.label(shard).startswith(PIPE):
         return Probe(None)
-    with suppress(ShardError):  # It is counted when a lane comes to it.
+    try:
         length = source.size(shard, reading)
         if opens:
             with closing(source.read(shard, 0, reading)) as records:
@@ -80,13 +90,23 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
                     head.append(record)
                     if len(head) > _MOST_HEAD_SAMPLES or sum(each.size for each in head) > _MOST_HEAD_BYTES:
                         break
-    digest = _first_digest(source, shard, head[0], reading) if head else ""
-    if not (length and head):
-        return Probe(length, digest)
-    ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
-    size = max(source.mean_bytes(shard, reading), statistics.fmean(record.size for record in head[: len(ends)]))
-    samples = tuple((end - record.offset, size) for record, end in zip(head, ends))
-    return Probe(length, digest, samples, source.grain(shard, reading))
+    except ShardError as error:
+        fault = fault_in(error, source, shard)
+    found = Probe(length, fault=fault)
+    try:  # The samples before a fault are as telling as any.
+        if length and head:
+            ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
+            size = max(source.mean_bytes(shard, reading), statistics.fmean(record.size for record in head[: len(ends)]))
+            samples = tuple((end - record.offset, size) for record, end in zip(head, ends))
+            found = found._replace(samples=samples, grain=source.grain(shard, reading))
+        return found._replace(digest=_first_digest(source, shard, head[0], reading)) if head else found
+    except ShardError as error:
+        # Columns that the task leaves alone may be damaged without harm.
+        return (
+            found
+            if found.samples and error.reason == "damaged"
+            else found._replace(fault=fault_in(error, source, shard))
+        )
 
 
 def typical_sample(probes: Mapping[int, Probe]) -> tuple[float, float] | None:
@@ -104,7 +124,7 @@ def _spread(count: int, most: int) -> list[int]:
 
 def _first_digest(source: Source, shard: int, first: Record, reading: ReadContext) -> str:
     """A run may resume with other filters, members or limits, so none of them may show in it."""
-    with suppress(Skip, ShardError):
+    with suppress(Skip):
         if (whole := source.with_every_column()) is not source:
             with closing(whole.read(shard, 0, reading)) as records:
                 first = next(records)

@@ -28,6 +28,9 @@ _KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, ".parquet")
 class Source(ABC):
     """Anything that can be read as numbered runs of records. It is pickled to reach the worker process."""
 
+    #: Whether `count` is exact and reads no records.
+    counts_from_footers = False
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -57,6 +60,10 @@ class Source(ABC):
     @abstractmethod
     def is_local(self, shard: int) -> bool:
         """Whether records are cheap to find in one process and use in another, since they carry no large member."""
+
+    def is_remote(self, shard: int) -> bool:
+        """Whether reading its records means downloading them."""
+        return False
 
     def count_samples(self, reading: ReadContext) -> int | None:
         """The number of records, if it is known without reading them."""
@@ -114,6 +121,9 @@ class FileSource(Source):
 
     def paths(self) -> list[str]:
         return [_path_of(location) for location in self.locations]
+
+    def is_remote(self, shard: int) -> bool:
+        return scheme_of(self.locations[shard]) != "file"
 
     def count_samples(self, reading: ReadContext) -> int | None:
         return total_samples(self.locations, reading, self.storage_options)

@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from flamingo_data.digests import digest
 from flamingo_data.errors import StateError
-from flamingo_data.limits import Limits
 from flamingo_data.order.blocks import Allowance, BlockGrid, Extent, choose_grid
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.one_pass import CountedGrid, OnePass
 from flamingo_data.order.passes import DataOrder, Order
 from flamingo_data.order.shards import ShardGrid
 from flamingo_data.order.slices import Grid
-from flamingo_data.sources.blocks import Probe, count_block, probe, shards_to_probe, typical_sample
+from flamingo_data.sources.blocks import Probe, probe, shards_to_probe, typical_sample
 from flamingo_data.sources.source import Source
 from flamingo_data.state.catalog import catalog_of
+from flamingo_data.state.counting import count_blocks, recorded_counts
+from flamingo_data.state.looks import THREADS, Look, Looks
 from flamingo_data.state.phases import SourcePlan
-from flamingo_data.stores.local import close_files
-from flamingo_data.stores.streams import ReadContext
 
-T = TypeVar("T")
-
-_PROBING_THREADS = 16
+# A lane reads through a shard up to its own part of it. With more lanes than this, counting once costs less.
+_MOST_LANES_TO_A_RECORDED_SHARD = 4
+_MOST_SHARDS_OPEN_IN_A_LANE = 4
 
 
 class NamedSource(NamedTuple):
@@ -45,22 +43,22 @@ class Planner:
     evaluates: bool
     #: Whether an epoch is one counted pass.
     counts: bool
-    limits: Limits
-    #: What the looks at stores have cost, until the statistics take it.
-    readings: list[ReadContext] = field(default_factory=list)
+    looks: Looks
+    #: Off for a run that was saved, before its first batch, by a release that counted every shard.
+    uses_recorded_sizes: bool = True
     _shard_counts: dict[int, Sequence[Sequence[int]]] = field(default_factory=dict)
 
     def plans(self, indices: Sequence[int], layout: Layout, shuffle: str) -> list[SourcePlan]:
         """For these sources, from their beginning."""
         wanted = {index: {} if self.evaluates else shards_to_probe(self.sources[index].shards) for index in indices}
         plans = []
-        for index, probes in self._probed(wanted).items():
+        for index, probes in self._probed(wanted, is_shared=True).items():
             name, shards, _ = self.sources[index]
             grid = self._blocks(index, probes, layout) if shuffle == "blocks" else None
             namesakes = sum(other.name == name for other in self.sources[:index])
             label = f"{name}/{namesakes}" if grid else str(index)
             grid = grid or self.whole_shards(len(shards), layout.lanes, self.window_samples, self.window_bytes)
-            grid = self._counted(index, grid) if self.counts else grid
+            grid = self._counted(index, grid, layout.lanes, probes) if self.counts else grid
             marks = {shard: mark for shard, found in probes.items() if (mark := _mark(found))}
             catalog = () if self.evaluates else catalog_of(shards.paths())
             plans.append(SourcePlan(name, label, self.order(layout.lanes, grid), catalog, marks))
@@ -78,7 +76,7 @@ class Planner:
     def samples_by_lane(self, index: int, order: Order) -> list[int]:
         """In an evaluation pass."""
         if index not in self._shard_counts:
-            self._shard_counts[index] = self._counted(index, order.grid).counts
+            self._shard_counts[index] = self._counted(index, order.grid, order.lanes, {}).counts
         samples = [0] * order.lanes
         for place in range(len(order.grid)):
             part = order.grid.slice_at("", 0, place)
@@ -111,8 +109,8 @@ class Planner:
         if len(lengths) < len(probes) or not any(lengths.values()):
             return None
         if not (sample := typical_sample(probes)):  # The shards that were opened happen to be faulty.
-            readable = [shard for shard, length in lengths.items() if length][:_PROBING_THREADS]
-            probes = self._probed({index: dict.fromkeys(readable, True)})[index]
+            readable = [shard for shard, length in lengths.items() if length][:THREADS]
+            probes = self._probed({index: dict.fromkeys(readable, True)}, is_shared=True)[index]
             if not (sample := typical_sample(probes)):
                 return None
         _, shards, share = self.sources[index]
@@ -120,34 +118,34 @@ class Planner:
         allowance = Allowance(self.window_samples, self.window_bytes * share, share, layout.rows_per_lane)
         return choose_grid(Extent(len(shards), lengths, *sample, grain), layout.lanes, allowance, self.resampled)
 
-    def _counted(self, index: int, grid: Grid) -> CountedGrid:
-        parts = [grid.parts_of(shard) if isinstance(grid, BlockGrid) else 0 for shard in range(grid.shards)]
-        blocks = [(index, shard, part, of) for shard, of in enumerate(parts) for part in range(of or 1)]
-        counts, like = iter(self._looked_at(count_block, blocks)), grid.slice_at("", 0, 0)
-        by_shard = [[next(counts) for _ in range(of or 1)] for of in parts]
-        return CountedGrid(by_shard, like.slots, like.window_samples, like.window_bytes, like.parts > 0)
+    def _counted(self, index: int, grid: Grid, lanes: int, probes: Mapping[int, Probe]) -> CountedGrid:
+        shards, every = self.sources[index].shards, range(grid.shards)
+        recorded = self._recorded(shards, grid, lanes, probes)
+        if recorded and isinstance(grid, BlockGrid):  # A shard's count does not tell those of its blocks.
+            slots = min(_MOST_SHARDS_OPEN_IN_A_LANE, -(-len(shards) // lanes))
+            window = -(-self.window_samples // slots), -(-self.window_bytes // slots)
+            grid = self.whole_shards(len(shards), lanes, *window)
+        else:
+            slots = grid.slice_at("", 0, 0).slots
+        parts = {n: grid.parts_of(n) if isinstance(grid, BlockGrid) else 0 for n in every if n not in recorded}
+        counts = {shard: [count] for shard, count in recorded.items()} | count_blocks(shards, parts, self.looks)
+        like = grid.slice_at("", 0, 0)
+        return CountedGrid([counts[n] for n in every], slots, like.window_samples, like.window_bytes, like.parts > 0)
 
-    def _probed(self, wanted: Mapping[int, Mapping[int, bool]]) -> dict[int, dict[int, Probe]]:
-        probes = iter(self._looked_at(probe, [(index, *each) for index, own in wanted.items() for each in own.items()]))
+    def _recorded(self, shards: Source, grid: Grid, lanes: int, probes: Mapping[int, Probe]) -> dict[int, int]:
+        """The recorded counts to go by. Blocks mix better, so they are given up only to save a download."""
+        is_cut = isinstance(grid, BlockGrid)
+        saves_a_download = shards.is_remote(0) and lanes <= _MOST_LANES_TO_A_RECORDED_SHARD * len(shards)
+        if not self.uses_recorded_sizes or (is_cut and not saves_a_download):
+            return {}
+        faulty = {shard for shard, found in probes.items() if found.fault}
+        counts = {n: count for n, count in recorded_counts(shards, self.looks).items() if n not in faulty}
+        return {} if is_cut and 2 * len(counts) < len(shards) - len(faulty) else counts
+
+    def _probed(self, wanted: Mapping[int, Mapping[int, bool]], is_shared: bool = False) -> dict[int, dict[int, Probe]]:
+        looks = [Look(self.sources[index].shards, n, (own[n],)) for index, own in wanted.items() for n in own]
+        probes = iter(self.looks.together(Probe, probe, looks) if is_shared else self.looks.alone(probe, looks))
         return {index: {shard: next(probes) for shard in own} for index, own in wanted.items()}
-
-    def _looked_at(self, function: Callable[..., T], calls: Sequence[Sequence[Any]]) -> list[T]:
-        """`function(source, shard, ..., reading)` for each call, which begins with the numbers of source and shard."""
-        cancelled = ReadContext().cancelled
-
-        def look(call: Sequence[Any]) -> T:
-            shards, reading = self.sources[call[0]].shards, ReadContext(self.limits, cancelled=cancelled)
-            if not shards.is_local(call[1]):
-                self.readings.append(reading)
-            return function(shards, *call[1:], reading)
-
-        pool = ThreadPoolExecutor(_PROBING_THREADS, "flamingo_data.probe")
-        try:
-            return list(pool.map(look, calls))
-        finally:
-            cancelled.set()
-            pool.shutdown(cancel_futures=True)
-            close_files()
 
 
 def _mark(found: Probe) -> str:

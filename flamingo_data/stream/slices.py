@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from flamingo_data.errors import ShardError, StateError
+from flamingo_data.order.one_pass import CountedGrid
 from flamingo_data.order.passes import Order
 from flamingo_data.order.slices import ShardSlice
 from flamingo_data.sources.blocks import read_block
 from flamingo_data.sources.records import Record
+from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Workers
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Tally, logger
+
+_MISCOUNTED = (
+    "Shard %s holds %s samples than were recorded or counted. Each still comes once if the loop runs to the end of "
+    "the pass, but len(loader) is wrong. 'flamingo-data validate SHARDS' checks the recorded sizes."
+)
 
 
 class Window(NamedTuple):
@@ -54,7 +61,7 @@ def read_windows(
         yield window
 
     try:
-        with closing(_records(spec, source, part, reading, workers)) as found:
+        with closing(_records(spec, source, order, part, reading, workers)) as found:
             for record in found:
                 if records and (len(records) == part.window_samples or size + record.size > part.window_bytes):
                     yield from finish(record.offset)
@@ -68,21 +75,39 @@ def read_windows(
 
 
 def _records(
-    spec: LoaderSpec, source: int, part: ShardSlice, reading: ReadContext, workers: Workers
+    spec: LoaderSpec, source: int, order: Order, part: ShardSlice, reading: ReadContext, workers: Workers
 ) -> Generator[Record, None, None]:
     shards = spec.sources[source].shards
     if not (part.parts or part.stop):
         # A later window starts at a record of its own stripe, so the cursor need not count records.
         with closing(shards.read(part.shard, part.offset, reading)) as records:
-            yield from islice(records, 0 if part.offset else part.first, None, part.stride)
+            if part.offset:
+                yield from islice(records, 0, None, part.stride)
+            else:
+                yield from islice(_checked(records, shards, order, part), part.first, None, part.stride)
         return
     if spec.processes > 1 and part.parts and shards.is_local(part.shard):
         records = _received(*workers.submit(_scan, source, part)())  # Headers are much of a coordinator's work.
     else:
         records = read_block(shards, part.shard, part.part, part.parts, reading)
     with closing(records):
-        wanted = islice(records, part.first, part.stop or None, part.stride)
+        wanted = islice(_checked(records, shards, order, part), part.first, part.stop or None, part.stride)
         yield from dropwhile(lambda record: record.offset < part.offset, wanted)
+
+
+def _checked(records: Iterator[Record], shards: Source, order: Order, part: ShardSlice) -> Iterator[Record]:
+    """A block's last slice takes all that is left of it, so a wrong count loses nothing. It does make `len` wrong."""
+    grid = order.grid
+    if isinstance(grid, CountedGrid) and part.parts == len(grid.counts[part.shard]) * grid.is_cut:
+        counted, found = grid.counts[part.shard][part.part], 0
+        for found, record in enumerate(records, 1):
+            if found == counted + 1:  # At once: a loop that trusts `len` may not come to the block's end.
+                logger.warning(_MISCOUNTED, shards.label(part.shard), "more")
+            yield record
+        if found < counted:
+            logger.warning(_MISCOUNTED, shards.label(part.shard), "fewer")
+    else:
+        yield from records
 
 
 def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record], ShardError | None]:

@@ -84,14 +84,15 @@ class ReadAhead:
             scan.steps.close()
 
     def _schedule(self) -> None:
-        may_be_early = True
+        may_be_early, streams = True, 0
         for scan in self._scans:
             has_room = may_be_early and self._held_bytes <= scan.most_held_bytes
             if not (scan.is_busy or scan.window) and (scan.is_needed or has_room):
                 scan.is_busy, self._held_bytes = True, self._held_bytes + scan.piece_bytes
                 self._workers.read(self._advance, scan)
-            if not (scan.is_done or scan.part.parts):  # The next shard waits until this one is read.
-                may_be_early = False
+            if not (scan.is_done or scan.part.parts):  # The next shard waits until one of the open ones is read.
+                streams += 1
+                may_be_early = may_be_early and streams < scan.part.slots
 
     def _advance(self, scan: Scan) -> None:
         size, most = 0, float("inf") if scan.part.parts else scan.piece_bytes

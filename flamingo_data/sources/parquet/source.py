@@ -26,6 +26,8 @@ _tables_lock = threading.Lock()
 
 
 class ParquetSource(RowSource):
+    counts_from_footers = True
+
     def __init__(self, *arguments: Any) -> None:
         checks.import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
         super().__init__(*arguments)

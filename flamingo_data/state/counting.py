@@ -1,0 +1,86 @@
+"""How many samples each block of a source holds: as recorded beside the shards, as an earlier job found, or counted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from flamingo_data import __version__
+from flamingo_data.digests import digest
+from flamingo_data.errors import ShardError
+from flamingo_data.sources.blocks import Fault, count_block, fault_in
+from flamingo_data.sources.source import Source
+from flamingo_data.state.kept_counts import KeptCounts
+from flamingo_data.state.looks import THREADS, Look, Looks
+from flamingo_data.stores.streams import ReadContext
+
+
+class _Recorded(NamedTuple):
+    counts: Sequence[int | None]
+    fault: Fault | None = None
+
+
+class _Counted(NamedTuple):
+    """A run of one shard's blocks."""
+
+    counts: Sequence[int]
+    #: What the counts may be kept under; empty if the shard has no version.
+    key: str
+    fault: Fault | None
+
+
+def recorded_counts(source: Source, looks: Looks) -> dict[int, int]:
+    """By shard, for those that have one."""
+    if source.counts_from_footers:
+        return {}
+    [found] = looks.together(_Recorded, _recorded, [Look(source, 0)])
+    return {shard: count for shard, count in enumerate(found.counts) if count is not None}
+
+
+def count_blocks(source: Source, parts: Mapping[int, int], looks: Looks) -> dict[int, list[int]]:
+    """For these shards, each cut into so many blocks, or with 0 read whole. Samples before a fault count."""
+    if not parts:
+        return {}
+    # A few large shards must still give work to every thread of every rank.
+    runs_per_shard = -(-THREADS * looks.team.size // len(parts))
+    wanted = [
+        Look(source, shard, (run, blocks))
+        for shard, blocks in parts.items()
+        for run in _runs(blocks or 1, runs_per_shard)
+    ]
+    kept = KeptCounts(source.label(0))
+    found = looks.together(_Counted, partial(_counted, kept.read()), wanted)
+    counts, sound = {}, {}
+    for shard, pairs in groupby(zip(wanted, found), lambda pair: pair[0].shard):
+        runs = [run for _, run in pairs]
+        counts[shard] = [count for run in runs for count in run.counts]
+        if runs[0].key and all(run.key == runs[0].key and not run.fault for run in runs):
+            sound[runs[0].key] = counts[shard]
+    kept.add(sound)
+    return counts
+
+
+def _runs(blocks: int, most: int) -> list[range]:
+    runs = min(blocks, most)
+    return [range(blocks * run // runs, blocks * (run + 1) // runs) for run in range(runs)]
+
+
+def _recorded(source: Source, _: int, reading: ReadContext) -> _Recorded:
+    return _Recorded(source.recorded_counts(reading))
+
+
+def _counted(
+    kept: Mapping[str, Sequence[int]], source: Source, shard: int, run: range, parts: int, reading: ReadContext
+) -> _Counted:
+    try:
+        version = source.version(shard, reading)
+    except ShardError as error:
+        return _Counted([0] * len(run), "", fault_in(error, source, shard))
+    bounds = reading.limits.member_bytes, reading.limits.header_bytes, reading.limits.text_bytes
+    key = digest([__version__, type(source).__name__, version, parts, bounds], 16) if version else ""
+    if len(known := kept.get(key, ())) == (parts or 1):
+        return _Counted(known[run.start : run.stop], key, None)
+    counts, faults = zip(*(count_block(source, shard, part, parts, reading) for part in run))
+    return _Counted(counts, key, next(filter(None, faults), None))

@@ -1,0 +1,110 @@
+"""The looks at shards that planning takes: on threads, shared among the ranks, and with no fault passed over."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Callable, NamedTuple, Protocol, TypeVar
+
+from flamingo_data.digests import digest
+from flamingo_data.errors import ShardError, StoreError
+from flamingo_data.limits import Limits
+from flamingo_data.sources.blocks import Fault
+from flamingo_data.sources.source import Source
+from flamingo_data.stores.local import close_files
+from flamingo_data.stores.streams import ReadContext
+
+logger = logging.getLogger("flamingo_data")
+
+THREADS = 16
+
+
+class Finding(Protocol):
+    """A named tuple of plain data, so that it can reach other ranks as JSON."""
+
+    @property
+    def fault(self) -> Fault | None: ...
+
+
+T = TypeVar("T", bound=Finding)
+
+
+class Look(NamedTuple):
+    source: Source
+    shard: int
+    arguments: tuple[Any, ...] = ()
+
+
+class Team(Protocol):
+    """The ranks of one loader. None of them can count on the others to turn up."""
+
+    size: int
+
+    def share(self, question: str, count: int, work: Callable[[range], list[Any]]) -> tuple[list[Any], bool]:
+        """`work(range(count))`, done in parts by the ranks that ask. Also whether all of them get this very answer."""
+
+    def others(self, topic: str, own: Any, is_first: bool) -> list[Any]:
+        """What some other ranks gave as `own` before a batch. `is_first` says that it is the loader's first."""
+
+
+class Looks:
+    def __init__(self, limits: Limits, team: Team, raises: bool) -> None:
+        """If it `raises`, a faulty shard ends the planning."""
+        self.limits, self.team, self._raises = limits, team, raises
+        #: What the looks at stores have cost, until the statistics take it.
+        self.readings: list[ReadContext] = []
+        self._failed_rounds = 0
+        #: The faults that went into this rank's plan, and perhaps not into the others'.
+        self._doubts: list[tuple[Callable[..., Finding], list[Look], list[Fault]]] = []
+
+    def alone(self, function: Callable[..., T], looks: Sequence[Look]) -> list[T]:
+        """`function(source, shard, *arguments, reading)` for each."""
+        cancelled = ReadContext().cancelled
+
+        def take(look: Look) -> T:
+            reading = ReadContext(self.limits, cancelled=cancelled)
+            if not look.source.is_local(look.shard):
+                self.readings.append(reading)
+            return function(look.source, look.shard, *look.arguments, reading)
+
+        pool = ThreadPoolExecutor(THREADS, "flamingo_data.probe")
+        try:
+            return list(pool.map(take, looks))
+        finally:
+            cancelled.set()
+            pool.shutdown(cancel_futures=True)
+            close_files()
+
+    def together(self, kind: type[T], function: Callable[..., T], looks: Sequence[Look]) -> list[T]:
+        """The same, for what an order depends on."""
+        if not looks:
+            return []
+        sources = [source.fingerprint() for source in dict.fromkeys(look.source for look in looks)]
+        asked = [(look.source.label(look.shard), look.arguments) for look in looks]
+        question = digest([kind.__name__, sources, asked, self._failed_rounds], 16)
+        answers, is_agreed = self.team.share(
+            question, len(looks), lambda part: self.alone(function, looks[part.start : part.stop])
+        )
+        findings = [kind(*answer) for answer in answers]
+        if faulty := [(look, found.fault) for look, found in zip(looks, findings) if found.fault]:
+            first = ShardError(*faulty[0][1])
+            if self._raises:
+                self._failed_rounds += 1  # So that a second try looks again.
+                raise first
+            shards = {(look.source, look.shard) for look, _ in faulty}
+            logger.info(f"The order is planned around {len(shards):,} faulty shards. {first}")
+            if not is_agreed:
+                self._doubts.append((function, [look for look, _ in faulty], [fault for _, fault in faulty]))
+        return findings
+
+    def confirm_faults(self) -> None:
+        """A fault that lasts is one that all ranks have met. One that has passed may have been this rank's alone."""
+        for function, looks, faults in self._doubts:
+            for found, fault in zip(self.alone(function, looks), faults):
+                if not found.fault:
+                    raise StoreError(
+                        f"{ShardError(*fault)}. That was when this rank planned its order, and it can be read now. "
+                        "Other ranks may have planned with it, so samples would repeat and go missing. Start the job "
+                        "again. With torch.distributed initialised, the ranks share one plan."
+                    )
