@@ -17,10 +17,11 @@ T = TypeVar("T")
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model")
+_FIRST_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "spiece.model")
 _LOCAL_RANKS = ("LOCAL_RANK", "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checkpoint:
     """A model on the Hugging Face hub, or in a folder."""
 
@@ -29,6 +30,8 @@ class Checkpoint:
     name: str
     subfolder: str = ""
     revision: str | None = None
+    #: What `revision` stood for in an earlier run. It is loaded instead, however the hub has moved on.
+    commit: str | None = None
 
     @classmethod
     def of(cls, where: str, name: Any, subfolder: Any = "", revision: Any = None) -> Checkpoint:
@@ -43,6 +46,10 @@ class Checkpoint:
         return cls(where, path, subfolder)
 
     @property
+    def is_on_hub(self) -> bool:
+        return not os.path.isabs(self.name)
+
+    @property
     def label(self) -> str:
         """Its name, without the part of a path that differs between machines."""
         name = os.path.basename(self.name) if os.path.isabs(self.name) else self.name
@@ -50,15 +57,25 @@ class Checkpoint:
 
     def identity(self) -> str:
         """Changes when a folder's files do, but not when it moves."""
-        if not os.path.isabs(self.name):
+        if self.is_on_hub:
             return f"{self.label}@{self.revision or 'main'}"
         paths = sorted(Path(self.name, self.subfolder).iterdir())
         files = [(path.name, sampled_digest(path)) for path in paths if path.suffix in _MODEL_FILES and path.is_file()]
         return f"{self.label}#{digest(files)}"
 
+    def loaded_commit(self) -> str | None:
+        """The hub's commit that `load` has left in the cache."""
+        from huggingface_hub import try_to_load_from_cache
+
+        files = (os.path.join(self.subfolder, name) for name in _FIRST_FILES)
+        paths = (try_to_load_from_cache(self.name, file, revision=self.commit or self.revision) for file in files)
+        return next((path.rpartition("/snapshots/")[2].partition("/")[0] for path in paths if type(path) is str), None)
+
     def load(self, from_pretrained: Callable[..., T], **options: Any) -> T:
         try:
-            return from_pretrained(self.name, subfolder=self.subfolder, revision=self.revision, **options)
+            return from_pretrained(
+                self.name, subfolder=self.subfolder, revision=self.commit or self.revision, **options
+            )
         except MemoryError:
             raise
         except Exception as error:  # The hub, safetensors and each library have errors of their own.

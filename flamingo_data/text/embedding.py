@@ -97,6 +97,9 @@ class TextEmbedder:
             values[:, :width] = hidden.masked_fill(~mask[..., None], 0)
         return Embeddings(values, lengths)
 
+    def checkpoints(self) -> list[Checkpoint]:
+        return [self.checkpoint, self._tokenizer]
+
     def settings(self) -> dict[str, Any]:
         """Everything that the embeddings depend on, as plain data."""
         return {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -71,6 +71,24 @@ class Extraction:
             **({} if self.empty_prompt else {"empty_prompt": False}),
         }
 
+    def load(self, commits: Mapping[str, str]) -> dict[str, str]:
+        """Load the encoders, those from the hub at these commits. Return the commits of all that come from there."""
+        checkpoints = [*self.visual.checkpoints(), *(self.text.checkpoints() if self.text else [])]
+        checkpoints = [each for each in checkpoints if each.is_on_hub]
+        for each in checkpoints:
+            each.commit = each.commit or commits.get(each.identity())
+        with _torch_threads(self.cpu_threads):
+            self._load()
+        for each in checkpoints:
+            each.commit = each.loaded_commit()
+        return {each.identity(): each.commit for each in checkpoints if each.commit}
+
+    def _load(self) -> None:
+        torch.manual_seed(hash64(self.seed))
+        self.visual.load()
+        if self.text:
+            self.text.load()
+
     def spans(self, shard: int) -> list[Span]:
         """Ranges of a few batches each. No batch crosses one, so the bytes do not depend on who encodes which."""
         source, reading, count = self.source.shards, ReadContext(self.limits), max(_LEAST_SAMPLES, 4 * self.batch_size)
@@ -95,11 +113,8 @@ class Extraction:
         self, shard: int, tally: Tally, sums: list[int], spans: Sequence[Span]
     ) -> Generator[RawSample, None, None]:
         with _torch_threads(self.cpu_threads):
-            torch.manual_seed(hash64(self.seed))
-            self.visual.load()
+            self._load()
             reader = cast(ClipReader, self.source.task).fitted_to(self.visual.compression())
-            if self.text:
-                self.text.load()
             with closing(self._items(reader, shard, spans, tally, sums)) as items:
                 for batch in _batches(items, self.batch_size):
                     for item, features in zip(batch, self._encode(batch, shard)):

@@ -49,7 +49,7 @@ def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool,
     output, shards = OutputFolder(folder, extraction.settings()), range(len(extraction.source.shards))
     _refuse_own_input(extraction, output)
     if overwrite and output.path.exists():
-        list(crew.map_items(partial(_try_one_sample, extraction), [shards]))
+        list(crew.map_items(partial(_try_one_sample, extraction, output.commits()), [shards]))
     output.claim(overwrite)
     names, spans = list(map(_name, shards)), _spans(extraction, crew)
     stride = max(1, crew.ranks // len(shards))
@@ -141,6 +141,7 @@ def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Jo
         raise ConfigError(f"A worker cannot see {output.path}. Choose an output folder that all machines share.")
     if receipt := output.receipt(_name(shard)):  # Its worker died after writing it, and the scheduler asks again.
         return job, receipt
+    output.keep_commits(extraction.load(output.commits()))
     if parts:
         return job, parts.write(extraction, part)
     tally, looked, sums = Tally(), extraction.inputs.look(shard), list[int]()
@@ -148,8 +149,9 @@ def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Jo
         return job, output.write(_name(shard), samples, tally, lambda: str(looked._replace(content=checksum(sums))))
 
 
-def _try_one_sample(extraction: Extraction, shards: range) -> None:
+def _try_one_sample(extraction: Extraction, commits: dict[str, str], shards: range) -> None:
     """A mistyped model or path must not cost the shards that are already there."""
+    extraction.load(commits)
     tally = Tally()
     for shard in shards:
         with closing(extraction.samples(shard, tally, [])) as samples:

@@ -49,6 +49,9 @@ class VisualEncoder(ABC):
     def compression(self) -> Compression:
         return Compression()
 
+    def checkpoints(self) -> list[Checkpoint]:
+        return []
+
     def load(self) -> tuple[Any, torch.device]:
         if self._loaded is None:
             device = find_device(self._device_setting)
@@ -103,6 +106,9 @@ class Autoencoder(VisualEncoder):
 
     def compression(self) -> Compression:
         return compression_of(self.load()[0])
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [self._checkpoint]
 
     def _load(self, device: torch.device) -> Any:
         diffusers = checks.import_extra("diffusers", "features", "A diffusers autoencoder")

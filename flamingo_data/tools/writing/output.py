@@ -32,7 +32,7 @@ FORMAT_VERSION = 1
 Progress = Callable[[int], AbstractContextManager[Callable[[int], object]]]
 
 _RECORDS = ".flamingo_data"
-_SETTINGS = "settings.json"
+_SETTINGS, _COMMITS = "settings.json", "commits.json"
 _PLAN = "unfinished"  # Starts the name of a list of shards, which is there until a run has dealt with them all.
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")  # As `atomic_write` names them.
 _FIX = "Choose another output folder, or pass --overwrite to delete its shards and start again."
@@ -69,6 +69,23 @@ class OutputFolder:
         names = sorted(names)
         with self._lock():
             _save(self._records / f"{_PLAN}{'-' + digest(names) if beside_others else ''}.json", names)
+
+    def commits(self) -> dict[str, str]:
+        """Of the hub's models that have made shards with these settings."""
+        return (_load(self._records / _COMMITS) or {}) if _load(self._records / _SETTINGS) == self._record else {}
+
+    def keep_commits(self, commits: Mapping[str, str]) -> None:
+        """The first to be given are kept. Others are refused, since their models would give other shards."""
+        if not commits:
+            return
+        with self._lock():
+            if not (known := self.commits()):
+                _save(self._records / _COMMITS, commits)
+            elif known != commits:
+                raise ConfigError(
+                    f"{self.path} was begun with another commit of a model: {_difference('', known, commits)}. "
+                    "Run the command again, and every worker will load the first."
+                )
 
     def receipt(self, name: str) -> Receipt | None:
         """The receipt of a finished shard; None if it still has to be written."""

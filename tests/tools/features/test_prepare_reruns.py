@@ -1,7 +1,10 @@
 """`flamingo-data prepare` run again, interrupted, and split over ranks."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -151,3 +154,22 @@ def test_ten_rows_on_four_ranks_split_evenly_and_give_the_same_shards(tmp_path, 
     assert [result["unfinished"] for result in results.values()] == [8, 5, 3, 0]
     assert list(read_samples(tmp_path / "out")) == [f"{number:06d}" for number in range(10)]
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_a_folder_goes_on_with_the_hubs_commit_that_it_began_with(tmp_path, configure):
+    """The hub is a cache without a network, whose `main` moves to other weights."""
+    repository, config = tmp_path / "hub/models--someone--umt5", configure(text_encoder="someone/umt5")
+    environment = {**os.environ, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+
+    def prepared_after_commit(commit, seed):
+        save_umt5(repository / "snapshots" / commit, seed=seed)
+        put(repository / "refs/main", commit)
+        subprocess.run([sys.executable, "-m", "flamingo_data", "prepare", config], env=environment, check=True)
+        return snapshot(tmp_path / "out")
+
+    whole = prepared_after_commit("a" * 40, seed=0)
+    commits = json.loads((tmp_path / "out/.flamingo_data/commits.json").read_text())
+    assert commits == {"someone/umt5@main": "a" * 40}
+    (tmp_path / "out/000001.tar").unlink()
+    assert prepared_after_commit("b" * 40, seed=1) == whole
