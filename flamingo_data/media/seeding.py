@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Callable
 
 import numpy as np
@@ -62,8 +62,28 @@ def next_seed() -> int:
 @contextmanager
 def seeded_generators(*transforms: Any) -> Iterator[None]:
     """Seed the generators of Python, NumPy and torch and those of `transforms`, and put them back afterwards."""
-    with _seeded(next_seed(), private_generators(list(transforms)) if transforms else {}):
+    found = enumerate(_generators_of(_ByIdentity(each)) for each in transforms)
+    with _seeded(next_seed(), {f"{number}{path}": each for number, own in found for path, each in own.items()}):
         yield
+
+
+class _ByIdentity:
+    """A cache's key for an object that may have no hash."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+@lru_cache(maxsize=32)
+def _generators_of(transform: _ByIdentity) -> dict[str, Generator]:
+    """The search takes milliseconds, which is too long to repeat for each sample."""
+    return private_generators(transform.value)
 
 
 @contextmanager

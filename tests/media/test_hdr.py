@@ -164,3 +164,16 @@ def test_the_video_task_delivers_the_mapped_colours(tmp_path):
     task = {"type": "video", "num_frames": 2, "size": [4 * SIDE, SIDE * len(PATCHES)]}
     [batch] = Loader(sources=shards, task=task, batch_size=1, evaluate=True, uint8_images=True, workers=0)
     assert np.abs(middles(batch["video"][0, :, 1].permute(1, 2, 0).numpy()) - PATCHES).max() <= 2
+
+
+@pytest.mark.slow
+def test_a_processor_sees_the_same_scene_in_sdr_and_in_hdr(tmp_path):
+    from tests.support.vlms import VIDEO, message, processor_of
+
+    chat = {"messages": [message("user", VIDEO, "What happens?"), message("assistant", "Nothing.")]}
+    clips = [hdr_clip(PATCHES / 255, 1, primaries=1), *(hdr_clip(signal_of(PATCHES, each), each) for each in (HLG, PQ))]
+    shards = write_shards(tmp_path, [3], lambda number: {"json": chat, "0.mp4": clips[number]})
+    options = {"task": {"type": "conversation", "video": {"frames": 2}}, "batch_size": 1, "evaluate": True}
+    loader = Loader(sources=shards, processor=processor_of("qwen2"), workers=0, **options)
+    first, *others = (batch["pixel_values_videos"] for batch in loader)
+    assert [float((other - first).abs().median()) < 0.03 for other in others] == [True, True]  # Two grey levels.

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import threading
 import time
 from functools import partial
 
@@ -56,6 +57,10 @@ class InItsClass:
 
     def __call__(self, image):
         return filled(self.generator.random)
+
+
+def one_for_each_thread(local):
+    return vars(local).setdefault("generator", random.Random()).random()
 
 
 def uses_a_global(image):
@@ -162,9 +167,10 @@ def test_the_users_generator_stays_as_it_was(loader_of):
         lambda: np.random.default_rng().random(),
         lambda: random.SystemRandom().randrange(4),
         time.perf_counter,
+        partial(one_for_each_thread, threading.local()),
         partial(next, itertools.cycle([0, 1])),
     ],
-    ids=["new generator", "system's", "clock", "counter"],
+    ids=["new generator", "system's", "clock", "thread's", "counter"],
 )
 def test_what_cannot_be_seeded_is_refused(loader_of, task, draw):
     with pytest.raises(ConfigError, match="different results for the same input and seed"):
