@@ -25,8 +25,8 @@ class Limits(Model):
     stall_seconds: Positive = option(60, "Seconds that a store may stay silent.")
     least_bytes_per_second: NonNegative = option(1024, "The rate under which a transfer counts as stalled.")
     outage_seconds: Positive = option(900, "Seconds that a store which has answered is waited for.")
-    retries: NonNegative = option(8, "If changed, retries in a row end that wait, and not time.")
-    pipe_retries: NonNegative = option(3, "Retries of a pipe in a row, without progress.")
+    retries: NonNegative = option(8, "Under 8, the most retries in that wait. Over 8, the least.")
+    pipe_retries: NonNegative = option(3, "Retries of a pipe in a row, without progress, outside an outage.")
 
     skips_at_start: Count = option(2_000, "Skipped samples before the first usable one.")
     skips_in_a_row: Count = option(50_000, "Skipped samples in a row after that.")

@@ -48,7 +48,9 @@ class SideFiles:
         version = self._version()
         shelf = _root() / digest([_FORMAT, list(map(label_of, self._locations)), *self._wanted], 16)
         try:
-            shelf.mkdir(parents=True, exist_ok=True)
+            shelf.mkdir(0o700, parents=True, exist_ok=True)
+            if shelf.stat().st_mode & 0o077:  # It holds rows of files that other users may not be allowed to read.
+                shelf.chmod(0o700)
             with open(shelf / "lock", "a") as lock:
                 if not _try_lock(lock.fileno()):
                     logger.info(f"Waiting for another process to index {self._label}.")
@@ -65,7 +67,7 @@ class SideFiles:
         except OSError as error:
             raise ConfigError(
                 f"Cannot index {self._label} in {shelf.parent}: {error.strerror or error}. "
-                f"Set {FOLDER_VARIABLE} to a folder on a local disk with room."
+                f"Set {FOLDER_VARIABLE} to a folder of your own, on a local disk with room."
             ) from None
 
     def _make(self, partial: Path, version: str) -> None:

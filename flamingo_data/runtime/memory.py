@@ -24,6 +24,7 @@ Memory = NDArray[np.uint8]
 Segment = tuple[int, int]
 
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _SMALLEST_SEGMENT_BYTES = 16 * MB
 
 
@@ -117,9 +118,13 @@ class SharedMemory:
 
 
 def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):  # It does not count against a container's small /dev/shm.
-        return os.memfd_create("flamingo_data")
-    with tempfile.TemporaryFile() as file:
+    """It does not count against a container's small /dev/shm. conda's Python lacks `os.memfd_create`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if hasattr(libc, "memfd_create"):
+        if (descriptor := int(libc.memfd_create(b"flamingo_data", _CLOSE_ON_EXEC))) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return descriptor
+    with tempfile.TemporaryFile() as file:  # Only Linux has that call.
         return os.dup(file.fileno())
 
 

@@ -7,6 +7,9 @@ import os
 from multiprocessing.util import Finalize
 from typing import Any
 
+import torch
+from torch.utils.data import get_worker_info
+
 from flamingo_data.runtime.producers import InlineProducer, ProcessProducer
 from flamingo_data.stream.pipeline import Assignment, Delivery
 
@@ -24,11 +27,12 @@ class Supply:
         """The first batch of `assignment`."""
         if self._producer is None or self._place != (os.getpid(), assignment):  # A fork loses a producer's threads.
             self.close()
+            pinned = self._pinned and _may_pin()
             # A daemonic process, such as a DataLoader's worker, may have no children.
             if assignment.spec.workers and not multiprocessing.current_process().daemon:
-                self._producer = ProcessProducer(assignment, self._pinned, self._start_method)
+                self._producer = ProcessProducer(assignment, pinned, self._start_method)
             else:
-                self._producer = InlineProducer(assignment, self._pinned)
+                self._producer = InlineProducer(assignment, pinned)
             # Unlike weakref's, this finalizer does nothing in a forked child, and runs before children are joined.
             self._stop = Finalize(self, self._producer.close, exitpriority=10)
         return self._producer.next()
@@ -41,3 +45,8 @@ class Supply:
         if self._producer:
             self._stop()
         self._producer = None
+
+
+def _may_pin() -> bool:
+    """CUDA does not survive a fork, and a DataLoader's worker sends on only a copy, which is not pinned."""
+    return get_worker_info() is None and not torch.cuda._is_in_bad_fork()

@@ -20,6 +20,7 @@ from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
+from flamingo_data.stores.witnesses import Witnesses
 from flamingo_data.stores.zstd import ZSTD_MAGICS, ZstdStream
 
 _KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, ".parquet")
@@ -104,6 +105,7 @@ class FileSource(Source):
     def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
         self.locations, self.storage_options = locations, storage_options
         self._facts: dict[int, ObjectFacts] = {}
+        self._witnesses = Witnesses(locations)
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -149,7 +151,8 @@ class FileSource(Source):
     @contextmanager
     def _open_bytes(self, shard: int, reading: ReadContext, facts: ObjectFacts | None) -> Iterator[ByteSource]:
         try:
-            with closing(open_bytes(self.locations[shard], reading, self.storage_options, facts)) as source:
+            opened = open_bytes(self.locations[shard], reading, self.storage_options, facts, self._witnesses)
+            with closing(opened) as source:
                 yield source
         except ShardError as error:
             raise ShardError(error.reason, error.detail, self.label(shard)) from None

@@ -18,7 +18,8 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.limits import MB
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.stores.per_process import PerProcess
-from flamingo_data.stores.ring import KEY_BYTES, Ring
+from flamingo_data.stores.ring import KEY_BYTES, LEAST_BYTES
+from flamingo_data.stores.ring_set import RingSet
 from flamingo_data.stores.streams import ByteSource, RetryingStream
 
 logger = logging.getLogger("flamingo_data")
@@ -26,7 +27,7 @@ logger = logging.getLogger("flamingo_data")
 CHUNK_BYTES = MB // 8
 _MOST_CHUNKS_AT_ONCE = 128
 _SECONDS_OF_REST_AFTER_A_FAULT = 60
-_WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
+_WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
 
 
 def _local_folder(folder: str) -> str:
@@ -36,8 +37,8 @@ def _local_folder(folder: str) -> str:
 
 
 def _large_enough(size: int) -> int:
-    if size < MB:
-        raise ValueError(f"must be at least {MB:,} bytes, not {size:,}. It may have a unit, as in 200GB.")
+    if size < LEAST_BYTES:
+        raise ValueError(f"must be at least {LEAST_BYTES:,} bytes, not {size:,}. It may have a unit, as in 200GB.")
     return int(size)
 
 
@@ -68,21 +69,23 @@ def cache_of(options: Mapping[str, Any] | None) -> Cache | None:
 
 
 class _Disk:
-    """A ring whose faults cost only speed."""
+    """Rings whose faults cost only speed."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache, self._resting_until, self._has_met_unversioned = cache, 0.0, False
-        self._ring: Ring | None = None
+        self._rings: RingSet | None = None
         try:
-            self._ring = Ring(cache.dir, cache.max_bytes)
+            self._rings = RingSet(cache.dir, cache.max_bytes)
         except OSError as error:
             if error.errno in _WRONG_FOLDER:
-                raise ConfigError(f"cache.dir {cache.dir} cannot be used: {error}. Name a writable folder.") from None
+                raise ConfigError(
+                    f"cache.dir {cache.dir} cannot be used: {error}. Name a folder of your own."
+                ) from None
             self._rest(error)
 
     def get(self, key: bytes) -> bytes | None:
         try:
-            return self._ring.get(key) if self._ring else None
+            return self._rings.get(key) if self._rings else None
         except OSError as error:
             self._rest(error)
             return None
@@ -90,11 +93,11 @@ class _Disk:
     def put(self, key: bytes, chunk: bytes) -> None:
         if time.monotonic() < self._resting_until:
             return
-        if not self._ring:
+        if not self._rings:
             _disks.discard(self._cache)  # The next shard tries to open it again.
             return
         try:
-            self._ring.put(key, chunk)
+            self._rings.put(key, chunk)
         except OSError as error:
             self._rest(error)
 

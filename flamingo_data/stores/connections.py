@@ -33,32 +33,44 @@ _URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
 
 _pace: ContextVar[Pace] = ContextVar("pace")
 _managers = PerProcess[urllib3.PoolManager]()
+#: Servers that redirect to others. They may sign an address for just the range that was asked for, as the hub does.
+signposts: set[tuple[str, str]] = set()
 
 
-def get(url: str, headers: Mapping[str, str], credentials: Mapping[str, str], limits: Limits) -> tuple[Response, str]:
+def get(
+    url: str, headers: Mapping[str, str], credentials: Mapping[str, str], limits: Limits, is_direct: bool = False
+) -> tuple[Response, str]:
     """The response, whose body is not read yet, and the URL that gave it.
 
-    `credentials` are headers that follow a redirect within a server, and no other.
+    `credentials` are headers that follow a redirect within a server, and no other. `headers` are kept from a signpost,
+    unless it is known to send this object itself, which `is_direct` says.
     """
     url, redirects = quote(url, safe=_URL_PUNCTUATION), 0
     while True:
+        sent = headers if is_direct or origin_of(url) not in signposts else {}
         _pace.set(Pace(limits))
         response = _manager(*origin_of(url)).urlopen(
             "GET",
             url,
-            headers={"User-Agent": "flamingo_data", **headers, **credentials},
+            headers={"User-Agent": "flamingo_data", **sent, **credentials},
             redirect=False,
             retries=False,
             preload_content=False,
             decode_content=False,
             timeout=limits.stall_seconds,
         )
+        if response.status < 300 and sent != headers:
+            release(response)
+            is_direct = True
+            continue
         target = response.get_redirect_location()
         following = urljoin(url, quote(target, safe=_URL_PUNCTUATION, encoding="latin-1")) if target else ""
         if redirects == _MOST_REDIRECTS or not following.startswith(("http://", "https://")):
             return response, url
         finish(response)
-        credentials = credentials if origin_of(following) == origin_of(url) else {}
+        if origin_of(following) != origin_of(url):
+            signposts.add(origin_of(url))
+            credentials = {}
         url, redirects = following, redirects + 1
 
 

@@ -73,11 +73,13 @@ class HttpStream(RetryingStream):
         url, credentials = (redirect, {}) if redirect else self._address()
         self.reading.requests += 1
         wanted = {"Range": f"bytes={self.position}-{last}"}
-        response, final_url = connections.get(url, wanted, credentials, self.reading.limits)
+        response, final_url = connections.get(url, wanted, credentials, self.reading.limits, self.facts.is_direct)
         if response.status < 300:
             self._accept(response)
             if origin_of(final_url) != origin_of(url):
-                self.facts.redirect = final_url  # Spares the hub's rate limit.
+                self.facts.redirect, self.facts.is_direct = final_url, False  # Spares the hub's rate limit.
+            elif not redirect:
+                self.facts.is_direct = True
             return response
         body = connections.finish(response)
         if response.status == 416:

@@ -7,6 +7,7 @@ shard, which spares the hub's rate limits, and notices a change.
 from __future__ import annotations
 
 from flamingo_data.errors import StoreError
+from flamingo_data.stores.connections import origin_of, signposts
 from flamingo_data.stores.drivers import Page, SharedStore
 from flamingo_data.stores.faults import NotFound
 from flamingo_data.stores.http import HttpStream
@@ -56,4 +57,6 @@ class _HubStream(HttpStream):
         self._store = store
 
     def _address(self) -> tuple[str, dict[str, str]]:
-        return self._store.address()
+        url, login = self._store.address()
+        signposts.add(origin_of(url))
+        return url, login

@@ -14,6 +14,7 @@ from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.stores.object_stores import open_store
 from flamingo_data.stores.pipes import PipeStream
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream
+from flamingo_data.stores.witnesses import Witnesses
 
 
 def open_bytes(
@@ -21,13 +22,14 @@ def open_bytes(
     reading: ReadContext,
     storage_options: Mapping[str, Any] | None = None,
     facts: ObjectFacts | None = None,
+    witnesses: Witnesses | None = None,
 ) -> ByteSource:
     """With `facts`, which the caller keeps for the object, a read is one request for just its bytes."""
     scheme = scheme_of(location)
     if scheme == "file":
         return LocalFile(location, reading).pin(facts or ObjectFacts())
     if scheme == "pipe":
-        return PipeStream(location, reading)
+        return PipeStream(location, reading, witnesses or Witnesses([location]))
     stream: RetryingStream
     if scheme in ("http", "https"):
         stream = HttpStream(location, reading, facts)

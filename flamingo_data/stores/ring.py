@@ -1,4 +1,4 @@
-"""The cache's one file, shared by all processes: a cursor, a hash table, and a ring in which new pieces replace old.
+"""A file of the cache, shared by all processes: a cursor, a hash table, and a ring in which new pieces replace old.
 
 The file cannot outgrow its bound, and zeros are an empty table, so there is nothing to set up or to clean up. Only a
 piece that matches its checksum is served, so whatever a kill, a full disk or a slow writer leaves behind is a miss.
@@ -10,12 +10,14 @@ import fcntl
 import os
 import struct
 import threading
+import weakref
 import zlib
-from contextlib import suppress
 from pathlib import Path
 
+from flamingo_data.limits import MB
+
 KEY_BYTES = 16
-_FILE_NAME = "flamingo-data-{}.cache"
+LEAST_BYTES = MB
 _CURSOR = struct.Struct("<Q")
 #: Key, position, length, checksum. Like the cursor, a position counts on through the laps.
 _ENTRY = struct.Struct(f"<{KEY_BYTES}sQII")
@@ -25,30 +27,30 @@ _BYTES_PER_BUCKET = 128 * 1024
 
 
 class Ring:
-    def __init__(self, folder: str, max_bytes: int) -> None:
-        path = Path(folder, _FILE_NAME.format(max_bytes))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for other in set(path.parent.glob(_FILE_NAME.format("*"))) - {path}:  # It had another bound.
-            with suppress(FileNotFoundError):
-                other.unlink()
-        self._file, self._lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666), threading.Lock()
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self._file, self._lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), threading.Lock()
+        weakref.finalize(self, os.close, self._file).atexit = False
+        if os.fstat(self._file).st_mode & 0o077:  # It holds what only its owner's credentials could read.
+            os.fchmod(self._file, 0o600)
         self._buckets = max_bytes // _BYTES_PER_BUCKET
         self._start = (1 + self._buckets) * _BUCKET_BYTES
-        self._capacity = max_bytes - max_bytes % 4096 - self._start
+        self.capacity = max_bytes - max_bytes % 4096 - self._start
 
     def get(self, key: bytes) -> bytes | None:
         _, bucket = self._bucket(key)
         if (place := bucket.find(key)) % _ENTRY.size:
             return None
         _, position, length, checksum = _ENTRY.unpack_from(bucket, place)
-        if length > self._capacity or position + self._capacity < self._cursor():
+        if length > self.capacity or position + self.capacity < self._cursor():
             return None
-        piece = os.pread(self._file, length, self._start + position % self._capacity)
+        piece = os.pread(self._file, length, self._start + position % self.capacity)
         return piece if len(piece) == length and _checksum(key, piece) == checksum else None
 
+    def has_room(self, length: int) -> bool:
+        """Whether a piece would replace none."""
+        return self._cursor() + length <= self.capacity
+
     def put(self, key: bytes, piece: bytes) -> None:
-        if self.get(key) is not None:
-            return
         checksum = _checksum(key, piece)
         with self._lock:  # A lock on a file keeps out only other processes. It ends with its holder.
             fcntl.lockf(self._file, fcntl.LOCK_EX)
@@ -56,11 +58,11 @@ class Ring:
                 position = self._reserve(key, len(piece), checksum)
             finally:
                 fcntl.lockf(self._file, fcntl.LOCK_UN)
-        os.pwrite(self._file, piece, self._start + position % self._capacity)
+        os.pwrite(self._file, piece, self._start + position % self.capacity)
 
     def _reserve(self, key: bytes, length: int, checksum: int) -> int:
         position = self._cursor()
-        if length > (rest_of_lap := self._capacity - position % self._capacity):
+        if length > (rest_of_lap := self.capacity - position % self.capacity):
             position += rest_of_lap
         os.pwrite(self._file, _CURSOR.pack(position + length), 0)
         offset, bucket = self._bucket(key)

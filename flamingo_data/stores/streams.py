@@ -50,6 +50,8 @@ class ObjectFacts:
     #: Its length, and then whatever else changes with its bytes.
     version: tuple[object, ...] = ()
     redirect: str | None = None
+    #: Whether the server in its location has sent its bytes, and no address on another.
+    is_direct: bool = False
 
 
 class AccessDenied(StoreError):
@@ -140,12 +142,15 @@ class RetryingStream(Stream):
             except (TransientError, NotFound, Refused) as error:
                 self.close()
                 fault = self._passing(error)
-                if not self._patience.wait(fault, time.monotonic() - started, self.reading.cancelled):
+                if not self._waits(fault, time.monotonic() - started):
                     raise fault.verdict or self._give_up(redact(str(fault)), self._patience.attempts) from None
                 self.reading.retries += 1
             else:
                 self._patience.note_progress(len(piece), time.monotonic() - started)
                 return piece
+
+    def _waits(self, fault: TransientError, seconds: float) -> bool:
+        return self._patience.wait(fault, seconds, self.reading.cancelled)
 
     def _passing(self, error: Exception) -> TransientError:
         """An object that has been seen is not at once believed to be gone or forbidden."""

@@ -71,29 +71,35 @@ class Patience:
         self.attempts += 1
         self._doubts += fault.verdict is not None
         self._lost_seconds += spent
-        retries, seconds_left = self._retries(), self._limits.outage_seconds - self._lost_seconds
-        is_over = seconds_left <= 0 if retries is None else self.attempts > retries
+        least, most = self._retries()
+        seconds_left = self._limits.outage_seconds - self._lost_seconds
+        is_over = self.attempts > most or (self.attempts > least and seconds_left <= 0)
         if is_over or self._doubts > self._limits.retries or cancelled.is_set():
             return False
         pause = max(_back_off(self.attempts - 1), _jittered(fault.retry_after, 1, 1.1))
-        pause = min(pause, seconds_left if retries is None else self._limits.outage_seconds)
-        self._warn(fault, pause, f"{seconds_left:,.0f} s" if retries is None else f"attempt {retries + 1}")
+        pause = min(pause, seconds_left if self.attempts > least else self._limits.outage_seconds)
+        by_time = most == math.inf and seconds_left > 0
+        self._warn(fault, pause, f"{seconds_left:,.0f} s" if by_time else f"attempt {(least or most) + 1}")
         self._lost_seconds += pause
         return not cancelled.wait(pause)
 
     def advice(self) -> str:
         if self._store not in answered_stores:
-            return "Check the address, the credentials and the store, or raise limits.retries or limits.stall_seconds."
-        limit = "outage_seconds" if self._retries() is None else "retries"
+            more = f"raise limits.retries above {max(self._limits.retries, _DEFAULT_RETRIES)}"
+            return f"Check the address, the credentials and the store, or {more}, or limits.stall_seconds."
+        least, most = self._retries()
+        is_by_count = self.attempts > most or (least and self.attempts == least + 1)
+        limit = "retries" if is_by_count else "outage_seconds"
         return f"It was waited for {self._lost_seconds:,.0f} s. Check the store, or raise limits.{limit}."
 
-    def _retries(self) -> int | None:
-        """None if time ends the wait, and not a count."""
+    def _retries(self) -> tuple[int, float]:
+        """The least and the most. Between them time ends the wait. A higher `limits.retries` never lowers either."""
         if self._most_retries is not None:
-            return self._most_retries
-        if self._limits.retries != _DEFAULT_RETRIES:
-            return self._limits.retries
-        return None if self._store in answered_stores else _RETRIES_BEFORE_FIRST_ANSWER
+            return self._most_retries, self._most_retries
+        retries = self._limits.retries
+        if self._store not in answered_stores:
+            return (retries, retries) if retries > _DEFAULT_RETRIES else (0, min(retries, _RETRIES_BEFORE_FIRST_ANSWER))
+        return retries if retries > _DEFAULT_RETRIES else 0, retries if retries < _DEFAULT_RETRIES else math.inf
 
     def _warn(self, fault: TransientError, pause: float, end: str) -> None:
         now, kind = time.monotonic(), (self._store, pause > _SECONDS_BETWEEN_WARNINGS)

@@ -195,3 +195,12 @@ def test_a_folder_that_cannot_be_written_names_the_variable(tmp_path, monkeypatc
     monkeypatch.setenv("FLAMINGO_DATA_INDEXES", str(path := put(tmp_path / "a.txt", "7")))
     with pytest.raises(ConfigError, match="Set FLAMINGO_DATA_INDEXES"):
         index_of(path)
+
+
+def test_other_users_cannot_read_an_index(tmp_path):
+    index_of(path := put(tmp_path / "a.txt", "7"))
+    (folder,) = (tmp_path / "indexes").iterdir()
+    assert folder.stat().st_mode & 0o777 == 0o700
+    folder.chmod(0o755)
+    index_of(path)
+    assert folder.stat().st_mode & 0o777 == 0o700

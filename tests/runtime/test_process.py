@@ -224,6 +224,42 @@ def test_a_loader_that_has_begun_goes_on_in_a_forked_process(workers, shards):
     assert numbers(forked) == numbers(take(loader, 60))
 
 
+class Arrays(Numbers):
+    def collate(self, examples):
+        return np.arange(len(examples))
+
+
+@pytest.mark.parametrize("where", ["DataLoader", "fork after CUDA"])
+def test_nothing_is_pinned_where_cuda_cannot_be_used(shards, monkeypatch, where):
+    class Wrapper(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield next(iter(loader))
+
+    def empty(*arguments, pin_memory=False, empty=torch.empty, **options):
+        assert not pin_memory, "CUDA was used"
+        return empty(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: True)
+        loader = Loader(sources=shards, task=Arrays(), batch_size=4, batches_per_epoch=9, workers=0)
+    monkeypatch.setattr(torch, "empty", empty)
+    with pytest.raises(AssertionError, match="CUDA was used"):
+        next(iter(loader))
+    loader.close()
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: where == "fork after CUDA")
+    forked = torch.utils.data.DataLoader(Wrapper(), None, num_workers=1, timeout=30, multiprocessing_context="fork")
+    assert [batch.tolist() for batch in (forked if where == "DataLoader" else Wrapper())] == [[0, 1, 2, 3]]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has memfd_create")
+def test_batches_pass_through_memory_in_a_python_without_memfd_create(shards, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with number_loader(shards, workers=1, start_method="fork") as loader:
+        [worker] = started_by(lambda: take(loader, 1))
+        files = [os.path.realpath(link) for link in Path(f"/proc/{worker.pid}/fd").iterdir()]
+        assert any(name.startswith("/memfd:flamingo_data") for name in files)
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_that_the_trainer_handles_does_nothing_in_the_worker(number, shards, tmp_path):
     loader = number_loader(shards, workers=1, start_method="fork")

@@ -28,6 +28,7 @@ def loopback_only(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     shorten_back_off(monkeypatch)
     waiting.answered_stores.clear()  # Ports come round again.
+    connections.signposts.clear()
     waiting._last_warnings.clear()
     connections._proxy_for.cache_clear()
 

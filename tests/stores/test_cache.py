@@ -134,6 +134,42 @@ def test_the_newest_bytes_are_kept_within_the_bound(web, folder, cache):
     assert bytes_on_disk(cache) <= 2 * MB
 
 
+def test_a_larger_bound_keeps_what_is_there_and_adds_room(web, folder, cache):
+    objects = [big_object(folder, 3, seed) for seed in range(6)]
+    for count in 1, 2, 3:
+        cache["max_bytes"] = 4 * count * MB
+        fetched = [read_cached(f"{web.url}/big{seed}", cache) for seed in range(count)]
+        assert fetched == [(data, 1) for data in objects[: count - 1]] + [(objects[count - 1], 3 * MB + 78)]
+    for seed, data in enumerate(objects):
+        assert read_cached(f"{web.url}/big{seed}", cache)[0] == data
+    assert 11 * MB < bytes_on_disk(cache) <= 12 * MB
+    assert read_cached(f"{web.url}/big5", cache) == (objects[5], 1)
+    assert read_cached(f"{web.url}/big0", {**cache, "max_bytes": 9 * MB})[0] == objects[0]
+    assert bytes_on_disk(cache) <= 9 * MB
+
+
+def test_other_users_cannot_read_it(web, cache):
+    read_cached(f"{web.url}/000.tar", cache)
+    assert [path.stat().st_mode & 0o777 for path in (cache["dir"], *cache["dir"].iterdir())] == [0o700, 0o600]
+
+
+def test_a_file_with_no_user_in_its_name_is_its_owners_and_is_made_private(web, folder, cache):
+    data, _ = read_cached(f"{web.url}/000.tar", cache)
+    (path,) = cache["dir"].iterdir()
+    path = path.rename(path.with_name(f"flamingo-data-{8 * MB}.cache"))
+    path.chmod(0o644)
+    assert read_cached(f"{web.url}/000.tar", {**cache, "max_bytes": 16 * MB}) == (data, 1)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_another_users_files_are_left_alone(web, cache):
+    cache["dir"].mkdir()
+    theirs = cache["dir"] / f"flamingo-data-user{os.geteuid() + 1}-from0-{99 * MB}.cache"
+    theirs.write_bytes(b"theirs")
+    read_cached(f"{web.url}/000.tar", cache)
+    assert theirs.read_bytes() == b"theirs"
+
+
 def read_for_ever(url, cache, objects, rounds):
     while True:
         for seed, data in enumerate(objects):

@@ -179,6 +179,24 @@ def test_an_outage_is_waited_out_for_a_quarter_of_an_hour(store, clock, wanted):
         assert clock.seconds == pytest.approx(seconds, abs=5)
 
 
+@with_stores("http")
+@pytest.mark.parametrize(("has_answered", "outage_seconds"), [(True, 900), (True, 10), (False, 900)])
+def test_more_retries_never_wait_less(store, clock, monkeypatch, has_answered, outage_seconds):
+    monkeypatch.setattr(waiting, "_jittered", lambda seconds, least, most: seconds)
+    if has_answered:
+        read_waiting(store, clock)
+    store.server.stop()
+    waits = {}
+    for retries in 0, 3, 7, 8, 9, 60:
+        clock.seconds = 0
+        with pytest.raises(StoreError):
+            read_waiting(store, clock, retries=retries, outage_seconds=outage_seconds)
+        waits[retries] = round(clock.seconds)
+    assert list(waits.values()) == sorted(waits.values())
+    assert (waits[0], waits[3]) == (0, 2)
+    assert waits[60] > waits[9] > 20
+
+
 @with_stores("gs")
 def test_a_failed_refresh_of_a_google_token_is_waited_out(store, serve, clock, wanted):
     from google.oauth2.credentials import Credentials

@@ -80,6 +80,54 @@ def test_repeated_failure_at_one_offset_is_a_damaged_shard(tmp_path, retries):
     assert (stats["retries"], stats["skipped"]) == (retries, {"truncated_sample": 1})
 
 
+def with_outage(folder, first_run, last_run, failure="exit 1"):
+    """Shards whose commands all fail between those runs, which are counted over all of them."""
+    is_down = f"N=$(cat ./*.runs | wc -l); [ $N -ge {first_run} ] && [ $N -le {last_run} ]"
+    return script(folder, f'{is_down} && {{ {failure}; }}; cat "$1"') + " {000..003}.tar"
+
+
+@pytest.mark.parametrize("failure", ["exit 1", "exit 0"])
+@pytest.mark.parametrize(("first_run", "last_run"), [(1, 12), (3, 6), (3, 7), (3, 25)])
+def test_an_outage_drops_no_shard(tmp_path, first_run, last_run, failure):
+    keys, stats = read_keys(with_outage(tmp_path, first_run, last_run, failure))
+    assert (keys, stats["shard_errors"]) == ([str(number) for number in range(96)], {})
+
+
+def test_an_outage_in_the_middle_of_a_shard_is_waited_out(tmp_path):
+    command = script(tmp_path, '[ $RUN = 0 ] && head -c 100000 "$1"; [ $RUN -ge 9 ] && cat "$1"')
+    keys, stats = read_keys(f"{command} 000.tar")
+    assert (keys, stats["shard_errors"]) == (ALL_KEYS, {})
+
+
+def test_an_outage_that_lasts_is_an_error_after_which_nothing_is_lost(tmp_path):
+    command, batches = script(tmp_path, '[ -e down ] && echo no route >&2 && exit 1; cat "$1"'), []
+    with checksum_loader(f"{command} {{000..003}}.tar", evaluate=True, limits={"outage_seconds": 0.2}) as loader:
+        batches.append(next(running := iter(loader)))
+        (tmp_path / "down").touch()
+        with pytest.raises(StoreError, match=r"no route\. .* has worked .* raise limits\.outage_seconds"):
+            batches.extend(running)
+        (tmp_path / "down").unlink()
+        assert batches + list(loader) == read_epoch("{000..003}.tar", evaluate=True)[0]
+
+
+@pytest.mark.parametrize("number", [0, 2])
+@pytest.mark.parametrize("reason", ["missing", "empty"])
+def test_a_hole_in_the_numbering_is_no_outage(tmp_path, number, reason):
+    (hole := tmp_path / f"00{number}.tar").unlink()
+    if reason == "empty":
+        hole.touch()
+    keys, stats = read_keys("pipe:cat {000..003}.tar")
+    assert (len(keys), stats["shard_errors"]) == (72, {reason: 1})
+
+
+def test_an_outage_of_one_of_two_stores_drops_no_shard(tmp_path):
+    command = script(tmp_path, '[ $1 = 003.tar ] && [ $RUN -lt 9 ] && exit 1; [ $1$RUN = 002.tar0 ] && exec cat "$1"')
+    with open("fetch", "a") as file:
+        file.write('[ $(wc -l <003.tar.runs) -gt 9 ] && cat "$1"')
+    keys, stats = read_keys([f"{command} 002.tar", "pipe:cat 000.tar", f"{command} 003.tar"])
+    assert (len(keys), stats["shard_errors"]) == (72, {})
+
+
 @pytest.mark.parametrize("writer", ["cat 000.tar", "gzip -1c 000.tar"])
 def test_a_late_exit_status_is_seen(writer):
     shards, limits = f"pipe:{writer}; exec >&-; sleep 0.2; exit 3", {"pipe_retries": 0}
@@ -143,6 +191,24 @@ def test_a_commands_secrets_are_never_shown(caplog, command):
         list(loader)
         assert loader.stats()["shard_errors"] == {"missing": 1}
         assert "hunter2" not in f"{loader.stats()} {loader.state_dict()} {caplog.text}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ('"$LOGIN"', "denied: ..."),
+        ("--password abc", "denied: ... ..."),
+        ("-u m:abc", "denied: -u m:..."),
+        ('"$PIN_KEY" abcd', "denied: ... abcd"),
+        ("", "denied: ..."),
+    ],
+)
+def test_short_secrets_and_those_in_variables_are_never_shown(tmp_path, monkeypatch, arguments, shown):
+    for name, value in {"LOGIN": "hunter2", "PIN_KEY": "abc", "STORE_TOKEN": "hunter3"}.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "fetch").write_text('shift; echo denied: "${@:-$STORE_TOKEN}" >&2; exit 1')
+    _, stats = read_keys(["000.tar", f"pipe:sh fetch gone.tar {arguments}"], limits={"pipe_retries": 0})
+    assert f"{shown} (1 attempts" in fault_of(stats)[1]
 
 
 def test_a_state_outlives_a_token():

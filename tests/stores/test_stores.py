@@ -193,6 +193,38 @@ def test_an_expired_redirect_is_asked_for_again(store, folder):
     assert read_range(store, facts, 5000, 10)[1] == (folder / "000.tar").read_bytes()[5000:5010]
 
 
+@with_stores("hf")
+def test_the_hub_is_asked_once_for_each_shard(store, expected):
+    assert store.read()[0] == expected
+    facts, hub = ObjectFacts(), store.processes[0]
+    hub.requests.clear()
+    for offset in range(0, 400_000, 40_000):
+        read_range(store, facts, offset, 10)
+    assert len(hub.requests) == 1
+
+
+def test_an_address_that_is_signed_for_one_range_is_asked_for_without_one(serve, web, folder):
+    front, data = serve(servers.signpost(web.url)), (folder / "000.tar").read_bytes()
+    for most_requests in 2, 1:  # Only the first answer shows that the server redirects.
+        facts = ObjectFacts()
+        front.requests.clear()
+        for offset in range(0, 400_000, 40_000):
+            with closing(open_bytes(f"{front.url}/000.tar", ReadContext(), None, facts)) as source:
+                assert source.read(offset, 10) == data[offset : offset + 10]
+        assert len(front.requests) == most_requests
+
+
+@with_stores("hf")
+def test_a_hub_that_sends_a_file_itself_is_asked_for_ranges(store, folder):
+    hub, facts, data = store.processes[0], ObjectFacts(), (folder / "000.tar").read_bytes()
+    send = servers.files(folder)
+    hub.fault = lambda request: send(request._replace(target="/000.tar")) if "/resolve/" in request.path else None
+    assert read_range(store, facts, 5000, 10) == (len(data), data[5000:5010])
+    hub.requests.clear()
+    assert read_range(store, facts, 9000, 10)[1] == data[9000:9010]
+    assert [request.headers["Range"] for request in hub.requests] == ["bytes=9000-9009"]
+
+
 def test_what_goes_forward_only_has_no_size(serve, folder):
     for location in (f"{serve(servers.files(folder, ranges=False)).url}/000.tar", f"pipe:cat {folder}/000.tar"):
         with closing(open_bytes(location, ReadContext(), None, ObjectFacts())) as source:

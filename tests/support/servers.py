@@ -14,7 +14,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 LOOPBACK = "127.0.0.1"
 S3_KEY, S3_SECRET = "madeupkey", "made/up+secret"
@@ -147,6 +147,8 @@ def files(folder, ranges=True, chunked=False):
 def _file(path, request, ranges=True, chunked=False):
     if not path.is_file():
         return 404, {}, b"<html>Not found</html>"
+    if parse_qs(urlsplit(request.target).query).get("range") not in (None, [request.headers.get("Range")]):
+        return 403, {}, b"Auth failed: invalid range"
     data = path.read_bytes()
     headers = {"ETag": f'"{_version(path)}"', **({"Transfer-Encoding": "chunked"} if chunked else {})}
     span = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("Range", ""))
@@ -203,6 +205,16 @@ def google_storage(folder):
     return respond
 
 
+def signpost(cdn):
+    """Redirects to `cdn`, with an address that is signed for the request's range, if it has one."""
+
+    def respond(request):
+        query = urlencode({"Signature": "signed", "range": request.headers.get("Range", "")})
+        return 302, {"Location": f"{cdn}/{request.path.rpartition('/')[2]}?{query}"}, b""
+
+    return respond
+
+
 def hub(folder, token, cdn):
     """The Hugging Face hub, with `folder` as the private data set `owner/name`. Files are redirected to `cdn`."""
 
@@ -210,7 +222,7 @@ def hub(folder, token, cdn):
         if request.headers.get("Authorization") != f"Bearer {token}" or "/owner/name" not in request.path:
             return _json({"error": "Repository not found"}, 401, **{"X-Error-Code": "RepoNotFound"})
         if "/resolve/" in request.path:
-            return 302, {"Location": f"{cdn}/{request.path.rpartition('/')[2]}?Signature=signed"}, b""
+            return signpost(cdn)(request)
         if "/tree/" in request.path:
             paths = sorted(Path(folder).iterdir())
             return _json([{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0"} for p in paths])
