@@ -79,7 +79,7 @@ class OnePass(Order):
         left: list[ShardSlice] = []
         for lane, cursor in enumerate(cursors):
             slices = self._slices(lane)
-            left += [slices[index]._replace(offset=at, taken=taken) for index, at, taken, _ in open_slices(cursor)]
+            left += [slices[index].resumed_at(*numbers) for index, *numbers in open_slices(cursor)]
             left += slices[cursor[0] :]
         left = [part._replace(shard=new) for part in left if (new := new_numbers[part.shard]) != REMOVED]
         kept, visits = set(new_numbers), max(self.first_visit, (len(self.grid) + 1) * self.lanes)

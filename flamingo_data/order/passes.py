@@ -17,7 +17,7 @@ from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
 from flamingo_data.randomness import permutation, permuted
 
 #: Where a lane stands: the index of the next slice to open, and four numbers for each open one, whose turn it is first.
-#: Those are its index, the offset of its window, the samples taken from that, and the slice's samples if known.
+#: Those are its index, the offset of its window, the samples taken from that, and all that it has, or 0.
 Cursor = Sequence[int]
 START: Cursor = (0,)
 
@@ -102,7 +102,7 @@ class Order:
         def inherit(place: int, numbers: Sequence[int]) -> ShardSlice:
             part = self.slice_at(place % self.lanes, place // self.lanes)
             assert part
-            part = part._replace(offset=numbers[0], taken=numbers[1]) if numbers else part
+            part = part.resumed_at(*numbers) if numbers else part
             return part if part.shard == REMOVED else part._replace(shard=new_numbers[part.shard])
 
         dealt = frontier - self.backlog_size
@@ -141,9 +141,9 @@ class Order:
 
     def _slices_done(self, lane: int, cursor: Cursor) -> float:
         done, backlog = float(cursor[0]), self.backlog.get(lane, ())
-        for index, _, taken, size in open_slices(cursor):
+        for index, offset, taken, size in open_slices(cursor):
             before = backlog[index].taken if index < len(backlog) else 0
-            done -= (size - taken) / (size - before) if size > before else 1
+            done -= (size - taken) / (size - before) if size > before and not offset else 1
         return done
 
 

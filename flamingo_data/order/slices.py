@@ -32,6 +32,11 @@ class ShardSlice(NamedTuple):
     #: Where an earlier phase left it: the offset of a window, and the samples taken from that.
     offset: int = 0
     taken: int = 0
+    #: All the samples that the window had; 0 if that is not known.
+    window_size: int = 0
+
+    def resumed_at(self, offset: int, taken: int, window_size: int) -> ShardSlice:
+        return self._replace(offset=offset, taken=taken, window_size=window_size)
 
 
 class Grid(ABC):

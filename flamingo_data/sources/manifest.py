@@ -8,7 +8,7 @@ import os
 import pickle
 import stat
 import zlib
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -56,20 +56,35 @@ class ManifestSource(Source):
         self._runs: list[bytes] = []
         self._rows, digest, remaining = 0, blake2b(digest_size=8), iter(rows)
         while run := list(itertools.islice(remaining, rows_per_shard)):
-            names = "".join(f"{os.path.basename(file_name(row['file']))}\n" for _, row in run)
-            digest.update(names.encode(errors="surrogatepass"))
+            digest.update(b"".join(_name_line(row) for _, row in run))
             self._runs.append(zlib.compress(pickle.dumps(run), 1))
             self._rows += len(run)
         if not self._rows:
             raise ConfigError(f"{name} has no rows. It needs one for each clip or image.")
         self._digest = digest.hexdigest()
+        self.cut_after(())
+
+    def cut_after(self, ends: Sequence[int]) -> None:
+        """Let the first shards end before these rows, and make shards of the usual size of the rest."""
+        starts = range(ends[-1] if ends else 0, self._rows, self.rows_per_shard)
+        self.ends = [*ends, *(min(start + self.rows_per_shard, self._rows) for start in starts)]
+
+    def begins_as(self, fingerprint: str) -> bool:
+        """Whether its first rows name the files that the manifest with this fingerprint did, in the same order."""
+        count, digest = int(fingerprint.partition("/")[0]), fingerprint.partition(":")[2]
+        if count >= self._rows:
+            return (count, digest) == (self._rows, self._digest)
+        names = blake2b(digest_size=8)
+        for _, row in self._rows_in(range(count)):
+            names.update(_name_line(row))
+        return names.hexdigest() == digest
 
     def __len__(self) -> int:
-        return len(self._runs)
+        return len(self.ends)
 
     def label(self, shard: int) -> str:
-        first = shard * self.rows_per_shard
-        return f"{self.name} (rows {first}-{min(first + self.rows_per_shard, self._rows) - 1})"
+        numbers = self._numbers(shard)
+        return f"{self.name} (rows {numbers[0]}-{numbers[-1]})"  # A state finds its shards again by this text.
 
     def fingerprint(self) -> str:
         return f"{self._rows}/{self.rows_per_shard}:{self._digest}"
@@ -78,7 +93,7 @@ class ManifestSource(Source):
         return True
 
     def size(self, shard: int, reading: ReadContext) -> int:
-        return min(self.rows_per_shard, self._rows - shard * self.rows_per_shard)
+        return len(self._numbers(shard))
 
     def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
         yield from itertools.islice(self.read(shard, start, reading), end - start)
@@ -87,13 +102,13 @@ class ManifestSource(Source):
         return self._rows
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        run, files = pickle.loads(zlib.decompress(self._runs[shard])), LooseFiles(reading, self.storage_options)
-        for position, (folder, row) in enumerate(run[offset:], offset):
+        numbers, files = self._numbers(shard), LooseFiles(reading, self.storage_options)
+        for position, (folder, row) in enumerate(self._rows_in(numbers[offset:]), offset):
             members = {"json": as_json(row)}
             caption = next((row[column] for column in CAPTION_COLUMNS if row.get(column)), None)
             if isinstance(caption, str):
                 members["txt"] = caption.encode(errors="surrogatepass")
-            key = f"{shard * self.rows_per_shard + position:06d}"
+            key = f"{numbers[position]:06d}"
             record = Record(key, position, members, sum(map(len, members.values())), None, files)
             try:
                 _attach(record, "", *self._resolve(folder, row["file"]))
@@ -103,12 +118,25 @@ class ManifestSource(Source):
                 record.problem = problem.with_traceback(None)
             yield record
 
+    def _numbers(self, shard: int) -> range:
+        return range(self.ends[shard - 1] if shard else 0, self.ends[shard])
+
+    def _rows_in(self, numbers: range) -> Iterator[tuple[str, dict[str, Any]]]:
+        size = self.rows_per_shard
+        for first in range(numbers.start // size * size, numbers.stop, size):
+            run = pickle.loads(zlib.decompress(self._runs[first // size]))
+            yield from run[max(0, numbers.start - first) : numbers.stop - first]
+
     def _resolve(self, folder: str, cell: Any) -> tuple[str, str | OutsidePath]:
         """The suffix and the location of a cell's file."""
         if not (name := file_name(cell)):
             raise BadSample("missing_file", "its row names no file")
         location = self._root.resolve(name, folder, os.path.dirname(self.name))
         return os.path.splitext(name)[1][1:].lower(), location
+
+
+def _name_line(row: Mapping[str, Any]) -> bytes:
+    return f"{os.path.basename(file_name(row['file']))}\n".encode(errors="surrogatepass")
 
 
 def _attach(record: Record, prefix: str, suffix: str, location: str | OutsidePath) -> None:

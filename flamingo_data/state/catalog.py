@@ -28,15 +28,20 @@ def catalog_of(paths: Sequence[str]) -> list[Any]:
     return catalog
 
 
-def new_numbers(catalog: Sequence[Any], paths: Sequence[str]) -> list[int]:
-    """For each shard of the catalog, its place in `paths`, or `REMOVED`. The data may have moved as well."""
-    folder, names = catalog[0], list[str]()
+def names_in(catalog: Sequence[Any]) -> list[str]:
+    names: list[str] = []
     for entry in catalog[1:]:
         if isinstance(entry, str):
             names.append(entry)
         else:
             head, first, count, tail = entry
             names += [f"{head}{int(first) + step:0{len(first)}}{tail}" for step in range(count)]
+    return names
+
+
+def new_numbers(catalog: Sequence[Any], paths: Sequence[str]) -> list[int]:
+    """For each shard of the catalog, its place in `paths`, or `REMOVED`. The data may have moved as well."""
+    folder, names = catalog[0], names_in(catalog)
     numbers = _matched([f"{folder}/{name}" for name in names], paths)
     return numbers if max(numbers) != REMOVED else _matched(names, paths)
 

@@ -10,6 +10,7 @@ from flamingo_data.errors import StateError
 from flamingo_data.order.slices import REMOVED
 from flamingo_data.state.catalog import new_numbers
 from flamingo_data.state.fingerprint import Fields, mixture_of
+from flamingo_data.state.manifests import keep_shards, trying_shards
 from flamingo_data.state.phases import SourcePlan
 from flamingo_data.state.planner import Planner
 
@@ -33,8 +34,10 @@ def match_sources(saved: Sequence[SourcePlan], fields: Sequence[Fields], planner
         return plan.name == planner.sources[index].name and not _UNNAMED.fullmatch(planner.sources[index].name)
 
     def has_its_shards(index: int, plan: SourcePlan) -> bool:
-        is_listed_alike = plan.settings.get("shards") == fields[index]["shards"]
-        return is_listed_alike and (is_in_place(index, plan) or not planner.first_difference({index: plan.marks}))
+        if plan.settings.get("shards") != fields[index]["shards"]:
+            return False
+        with trying_shards(plan, planner.sources[index].shards):
+            return is_in_place(index, plan) or not planner.first_difference({index: plan.marks})
 
     def is_in_place(index: int, plan: SourcePlan) -> bool:
         return plan.name == planner.sources[index].name or (plan.name is None and plan.label == str(index))
@@ -106,8 +109,11 @@ def earlier_task_options(saved: Fields, now: Fields) -> Fields:
 
 
 def _renumbered(plan: SourcePlan, fields: Fields, planner: Planner, index: int) -> Sequence[int] | None:
+    kept = keep_shards(plan, planner.sources[index].shards)
     if plan.settings.get("shards") == fields["shards"]:
         return None
+    if kept:
+        return range(kept)
     return new_numbers(plan.catalog, planner.sources[index].shards.paths()) if plan.catalog else []
 
 

@@ -58,7 +58,9 @@ def read_phase(text: str, backlogs: Mapping[int, str], blank: Order) -> Phase:
             blank,
             grid=_read_grid(grid),
             rest=[Layer(dropped, added and _read_grid(added), renumbering) for dropped, added, renumbering in rest],
-            backlog={lane: [*map(ShardSlice._make, zip(*own[0][index]))] for lane, own in by_lane.items()},
+            backlog={
+                lane: [*map(ShardSlice, *own[0][index])] if own[0][index] else [] for lane, own in by_lane.items()
+            },
             **dict(zip(("first_pass", "first_visit", "backlog_size", "passes_before"), numbers)),
         )
         aside = {lane: own[1][index - len(active)] for lane, own in by_lane.items() if index >= len(active)}

@@ -15,6 +15,7 @@ from flamingo_data.state.changes import Match, differences, earlier_task_options
 from flamingo_data.state.codec import SavedRun, State, count, encode, reading_a_state
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.fingerprint import Fields, split_fingerprint
+from flamingo_data.state.manifests import cutting_manifests_anew
 from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Position
@@ -75,7 +76,7 @@ class StateKeeper:
 
     def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
         """Nothing changes unless all of it succeeds. With `any_layout`, other ranks or batches need no `on_change`."""
-        with reading_a_state():
+        with reading_a_state(), cutting_manifests_anew(self.planner):
             saved = SavedRun(given, self.planner)
             phase, layout, (position, start) = self._fitted(saved, any_layout)
             own = saved.by_lane.get(layout.rank, saved.first)
@@ -141,11 +142,8 @@ class StateKeeper:
         last = saved.phase(lanes)
         assert last
         [position], plans = saved.positions(lanes, last, fields=1), _with_settings(last, saved)
-        orders, changed = (
-            last.orders(saved.settings["seed"], position, plans),
-            self._changed_options(saved, plans, matches),
-        )
-        succession = Succession(plans, orders, position, layout, changed)
+        orders = last.orders(saved.settings["seed"], position, plans)
+        succession = Succession(plans, orders, position, layout, self._changed_options(saved, plans, matches))
         phase, position = succession.next_phase(last.number + 1, shuffle, matches, self.planner, recut)
         return self._completed(phase, layout), position
 
@@ -154,10 +152,8 @@ class StateKeeper:
     ) -> dict[int, Fields]:
         """For each saved source whose samples may now be cut otherwise, the options that its task had instead."""
         settings, fields = split_fingerprint(self.fingerprint)
-        is_repacked = saved.settings["packing"] != settings["packing"] or saved.splits not in (
-            None,
-            self.splits_documents,
-        )
+        splits_alike = saved.splits in (None, self.splits_documents)
+        is_repacked = saved.settings["packing"] != settings["packing"] or not splits_alike
         earlier = {
             match.saved: earlier_task_options(dict(plans[match.saved].settings), own)
             for match, own in zip(matches, fields)

@@ -55,7 +55,7 @@ class Reader:
         self._numbers: deque[tuple[int, int, int, int]] = deque()
         for index, offset, taken, size in open_slices(cursor):
             if part := order.slice_at(lane, index):
-                self._open.append(self._start(index, part._replace(offset=offset, taken=taken)))
+                self._open.append(self._start(index, part.resumed_at(offset, taken, size)))
                 self._numbers.append((index, offset, taken, size))
         self._fill()
 
@@ -66,7 +66,7 @@ class Reader:
         window = slot.window or self.tally.timed("read", partial(self._load, slot, wait=True))
         assert window
         records, part, traffic, slot.traffic = window.records, slot.scan.part, slot.traffic, None
-        index, offset, taken, size = numbers.popleft()
+        index, offset, taken, _ = numbers.popleft()
         if not records:
             self._open.popleft()
             self._fill()
@@ -74,9 +74,9 @@ class Reader:
         record = records.popleft()
         self._ahead.free(record.size)
         if records or window.following is None:
-            numbers.append((index, offset, taken + 1, window.slice_size))
+            numbers.append((index, offset, taken + 1, window.size))
         else:
-            numbers.append((index, window.following, 0, size))
+            numbers.append((index, window.following, 0, 0))
             slot.window = None
         self._open.rotate(-1)
         return record, part, slot.random_key, traffic
@@ -101,7 +101,7 @@ class Reader:
             slot = self._upcoming.popleft()
             self._next = slot.index + 1
             self._open.appendleft(slot)
-            self._numbers.appendleft((slot.index, part.offset, part.taken, 0))
+            self._numbers.appendleft((slot.index, part.offset, part.taken, part.window_size))
 
     def _look_ahead(self, slices: int) -> bool:
         while len(self._upcoming) < slices and (part := self.order.slice_at(self._lane, self._next_to_start)):

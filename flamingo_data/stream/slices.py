@@ -28,8 +28,9 @@ _MISCOUNTED = (
 
 class Window(NamedTuple):
     records: deque[Record]
-    #: The samples of the whole slice, if this is its only window; otherwise 0.
-    slice_size: int
+    #: Its samples, with those that an earlier run took. It is 0 after a fault, and for the first of several windows,
+    #: since progress takes the size of a first window for that of its slice.
+    size: int
     #: The offset of the next window; None if this one ends its slice.
     following: int | None
     fault: ShardError | None
@@ -44,10 +45,12 @@ def read_windows(
     offset, taken, size, fault = part.offset, part.taken, 0, None
 
     def finish(following: int | None) -> Generator[Window | int, None, None]:
-        if taken > len(records) and not fault:
+        # A window of another size is shuffled otherwise, so it is not known which of its samples were taken.
+        expected = (taken and part.window_size) or max(taken, len(records))
+        if len(records) != expected and not fault:
             raise StateError(
-                f"Cannot resume: shard {shards.label(part.shard)} has fewer samples than when the state was saved. "
-                "Restore the shard, or start without the state."
+                f"Cannot resume: shard {shards.label(part.shard)} has {'fewer' if len(records) < expected else 'more'} "
+                "samples than when the state was saved. Restore the shard, and put new samples in shards of their own."
             )
         shuffled, traffic = order.shuffle(part, offset, len(records)), Tally()
         if shards.is_local(part.shard):  # Its members are read later, by whichever worker wants them.
@@ -55,8 +58,8 @@ def read_windows(
         traffic.traffic(reading)
         reading.bytes_fetched = reading.requests = reading.retries = 0
         yield -sum(records[index].size for index in shuffled[:taken])
-        whole = len(records) if following is None and not offset else 0
-        window = Window(deque([records[index] for index in shuffled[taken:]]), whole, following, fault, traffic)
+        known = len(records) if (offset or following is None) and not fault else 0
+        window = Window(deque([records[index] for index in shuffled[taken:]]), known, following, fault, traffic)
         records.clear()
         yield window
 
