@@ -43,13 +43,13 @@ class RankTeam:
         if self.size == 1:
             return work(range(count)), True
         if ranks.can_communicate(self._group, self.size):
-            if not (horovod := ranks.horovod_for(self._group)):
+            if not ranks.horovod_for(self._group):
                 # Also across groups, whose ranks hold parts of one model and must get the same batches.
                 parts = _parts(count, min(-(-count // THREADS), _PARTS_PER_RANK * self.size, _MOST_PARTS))
                 return _Board(store_key(self._name, question), self._limits.outage_seconds).share(parts, work)
             if self._is_one_pass:  # Otherwise the others may never come, and Horovod would complain for ever.
                 if question not in self._gathers:
-                    self._gathers[question] = _Gather(horovod, f"flamingo_data/{self._name}/{question}")
+                    self._gathers[question] = _Gather(f"flamingo_data/{self._name}/{question}")
                 return self._gathers[question].share(_parts(count, self.size), work)
         return work(range(count)), False
 
@@ -116,10 +116,14 @@ class _Board:
 class _Gather:
     """Under Horovod. A rank offers its own part, and takes on the others' while the offers are incomplete."""
 
-    def __init__(self, horovod: Any, name: str) -> None:
-        self._horovod, self._name = horovod, name
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._handle: int | None = None
         self._gathered: list[Any] | None = None
+
+    @property
+    def _horovod(self) -> Any:
+        return ranks.horovod_for(None)  # A loader that held the module could not be pickled.
 
     def share(self, parts: list[range], work: Work) -> tuple[list[Any], bool]:
         rank, began = self._horovod.rank(), time.monotonic()

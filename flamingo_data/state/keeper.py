@@ -109,7 +109,7 @@ class StateKeeper:
         self._allow(changes, misfit, any_layout)
         if not begun:  # Nothing was read, so nothing can repeat.
             _check_lanes(saved, range(0) if misfit else layout.own_lanes, layout)
-            return None, layout, saved.positions([min(saved.by_lane)], None)
+            return self._first_phase(saved, layout, shuffle), layout, saved.positions([min(saved.by_lane)], None)
         if saved.first["global_batch"] != layout.global_batch or misfit:
             resized = f"{saved.lanes} lanes and a global batch of {saved.first['global_batch']}"
             resized = f"{resized} become {layout.lanes} and {layout.global_batch}, on world size {layout.world_size}"
@@ -129,6 +129,13 @@ class StateKeeper:
                 level, "The run goes on at step %d with changes: %s.", positions[0].step, _named(changes, resized)
             )
         return phase, layout, positions
+
+    def _first_phase(self, saved: SavedRun, layout: Layout, shuffle: str) -> Phase | None:
+        """A state that does not say whether it splits is of a release whose passes never went by recorded sizes."""
+        if not self.planner.counts or saved.splits is not None:
+            return None
+        planner = replace(self.planner, uses_recorded_sizes=False)
+        return Phase(0, shuffle, planner.plans(range(len(planner.sources)), layout, shuffle))
 
     def _succeed(
         self, saved: SavedRun, layout: Layout, shuffle: str, matches: list[Match | None], recuts_all: bool

@@ -42,6 +42,14 @@ def test_the_data_parallel_group_gives_the_rank_and_the_states(run, shards):
 
 
 @pytest.mark.distributed
+def test_groups_share_the_counting_and_do_not_wait_for_a_rank_that_has_failed(run, tmp_path):
+    shards, log = number_shards(tmp_path, [1] * 96), tmp_path / "runs"
+    (tmp_path / "get.sh").write_text(f'${{READER:-cat}} "$1" && echo >> {log}')
+    assert run("count_in_groups", 4, shards=f"pipe:sh {tmp_path}/get.sh {shards}") == [0] * 4
+    assert 96 <= len(log.read_text()) <= 96 + 3 * 16  # Each rank may do the dropped share.
+
+
+@pytest.mark.distributed
 def test_a_distributed_checkpoint_resumes_on_another_world_size(run, shards, tmp_path):
     assert run("save_checkpoint", 2, shards=shards, folder=tmp_path) == [0] * 2
     assert run("load_checkpoint", 4, shards=shards, folder=tmp_path) == [0] * 4

@@ -62,7 +62,7 @@ def test_the_order_is_that_of_ranks_which_count_for_themselves(job):
     assert samples(ranks, "epoch") == EVERY
 
 
-def test_one_rank_can_ask_for_the_length_and_the_state_alone(job):
+def test_one_rank_can_ask_for_the_length_and_the_state_by_itself(job):
     assert job[0][0]["alone"] == [len(EVERY) // 8, 0]
 
 

@@ -94,6 +94,17 @@ def test_a_wrong_recorded_size_loses_nothing_and_is_named(recorded, word, web, t
     assert (f"more than the {length} batches" in caplog.text) == (word == "more")
 
 
+def test_a_state_from_before_sizes_were_used_keeps_the_counted_order(web, tmp_path):
+    counted = epoch_of(one_pass(web.shards))
+    record(tmp_path, SIZES)
+    state, resumed = (fresh := one_pass(web.shards)).state_dict(), one_pass(web.shards)
+    resumed.load_state_dict(state)
+    assert epoch_of(resumed) == epoch_of(fresh) != counted
+    resumed.load_state_dict({**state, "plan": state["plan"][:6]})
+    fresh.load_state_dict(resumed.state_dict())
+    assert epoch_of(resumed) == epoch_of(fresh) == counted
+
+
 def test_ranks_that_cannot_ask_each_other_stop_at_a_size_that_is_too_small(web, tmp_path):
     record(tmp_path, [size // 2 for size in SIZES])
     with pytest.raises(ConfigError, match="Correct the sizes"):
@@ -161,7 +172,7 @@ def test_a_fault_while_planning_is_raised_if_faults_are(mode, web):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("steps", [1, 10])
-def test_a_rank_that_planned_alone_around_a_fault_stops_once_it_has_passed(mode, steps, web):
+def test_a_rank_that_planned_by_itself_around_a_fault_stops_once_it_has_passed(mode, steps, web):
     loader = number_loader(web.shards, rank=0, world_size=2, **mode)
     without_shard_3(web)
     take(loader, steps)

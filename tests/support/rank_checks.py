@@ -12,7 +12,7 @@ from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 
 from flamingo_data import Loader, gather_states
-from flamingo_data.errors import ConfigError, StateError
+from flamingo_data.errors import ConfigError, StateError, StoreError
 from flamingo_data.integrations.torch_checkpoint import LoaderState
 from flamingo_data.runtime.ranks import all_ranks, can_communicate
 from tests.state.test_changes import Packed
@@ -87,6 +87,19 @@ def model_parallel(shards):
     assert not can_communicate(None, 2)
     with pytest.raises(ConfigError, match=r"mesh\['dp'\]"):
         number_loader(shards, group=mesh["tp"])
+
+
+def count_in_groups(shards):
+    """Rank 0 draws a share of the counting, and fails in it."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    loader = number_loader(shards, group=mesh, epoch_mode="pass", batches_per_epoch=None)
+    if dist.get_rank() == 0:
+        os.environ["READER"] = "no-such-program"
+        with pytest.raises(StoreError, match="PATH"):
+            len(loader)
+        del os.environ["READER"]
+    dist.barrier()
+    assert gather_states(len(loader)) == [12] * 4
 
 
 def whole_passes(sources, keys):
