@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Callable, Literal, Optional, Union
 
@@ -10,11 +12,12 @@ from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, create_mod
 from pydantic import Field as Constraints
 
 from flamingo_data import checks
-from flamingo_data.checks import Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.checks import Flag, Model, NonNegative, Number, Object, PathText, Text, option
 from flamingo_data.curation import Curation
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import KEY, Field
-from flamingo_data.curation.probe import check_fields, check_lookups
+from flamingo_data.curation.matching import check_lookups
+from flamingo_data.curation.probe import check_fields
 from flamingo_data.curation.shelf import SideFiles
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.curation.steps import Lookup
@@ -22,7 +25,13 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.limits import Limits
 from flamingo_data.sources.patterns import expand_braces, expand_shards
 from flamingo_data.sources.source import Source
-from flamingo_data.stores.locations import has_wildcard, scheme_of
+from flamingo_data.stores.locations import has_wildcard, label_of, scheme_of
+from flamingo_data.stores.object_stores import list_shards
+
+#: From a folder or a glob, to its files.
+_Expand = Callable[[str, Limits, Any], list[str]]
+# What the hub, Spark and img2dataset leave beside the files of a table.
+_NO_LIST = re.compile(r"(/_[^/]*|/README[^/]*|/LICENSE[^/]*|\.md|\.crc|_stats\.json)$")
 
 
 def _choices(values: Any) -> list[Any]:
@@ -79,9 +88,10 @@ _Condition = Annotated[ConditionConfig, AfterValidator(_can_hold), BeforeValidat
 class _LookupConfig(Model):
     column: Optional[Text] = option(None, "The file's column of keys; by default the one named like the field.")
     field: _Field = option(KEY, "What is looked up; by default the sample's key.")
+    may_match_nothing: Flag = option(False, "Go on though it is empty, or its keys are unlike the samples'.")
 
     def lookup(self, files: SideFiles, missing: str, member: str = "") -> Lookup:
-        return Lookup(files.index(), Field.parse(self.field), missing == "keep", member)
+        return Lookup(files.index(), Field.parse(self.field), missing == "keep", member, self.may_match_nothing)
 
     @property
     def key_columns(self) -> tuple[str, ...]:
@@ -144,12 +154,14 @@ class CurationConfig(Model):
     def curation(self, shards: Source, limits: Limits, storage_options: Any, where: str) -> Curation:
         """Index the lists and tables if need be, and check the fields against the data."""
 
-        def side_files(names: str | list[str], wanted: Wanted) -> SideFiles:
-            found = [each for name in checks.as_list(names) for each in _locations(name, limits, storage_options)]
+        def side_files(names: str | list[str], wanted: Wanted, expand: _Expand = expand_shards) -> SideFiles:
+            found = [
+                each for name in checks.as_list(names) for each in _locations(name, limits, storage_options, expand)
+            ]
             return SideFiles(found, wanted, limits, storage_options)
 
-        def key_list(config: KeyListConfig) -> Lookup:
-            return config.lookup(side_files(config.file, Wanted(config.key_columns)), config.missing)
+        def key_list(config: KeyListConfig, expand: _Expand = expand_shards) -> Lookup:
+            return config.lookup(side_files(config.file, Wanted(config.key_columns), expand), config.missing)
 
         def table(config: JoinConfig) -> Lookup:
             paths = [field.path for field in self._named_fields() if field.member == config.name]
@@ -164,7 +176,7 @@ class CurationConfig(Model):
             map=_function(f"{where}.map", self.map),
             conditions=self._conditions(),
             aliases=self._aliases(),
-            exclude=list(map(key_list, self.exclude)),
+            exclude=[key_list(each, _every_list) for each in self.exclude],
             include=list(map(key_list, self.include)),
             joins=list(map(table, self.join)),
         )
@@ -190,17 +202,33 @@ class CurationConfig(Model):
         return fields + [each.field for each in self._conditions() if each.field.member not in aliases]
 
 
-def _locations(name: str, limits: Limits, storage_options: Any) -> list[str]:
+def _locations(name: str, limits: Limits, storage_options: Any, expand: _Expand) -> list[str]:
     if scheme_of(name) == "pipe":
         raise ConfigError("A list or a table must be a file, here or in a store, and not a pipe.")
     if scheme_of(name) == "file":
         name = os.path.abspath(os.path.expanduser(name.removeprefix("file://")))
     if "{" in name and not os.path.exists(name):
-        return [each for part in expand_braces(name, limits) for each in _locations(part, limits, storage_options)]
+        return [
+            each for part in expand_braces(name, limits) for each in _locations(part, limits, storage_options, expand)
+        ]
     is_glob = has_wildcard(name) and not scheme_of(name).startswith("http") and not os.path.exists(name)
     if is_glob or name.endswith("/") or os.path.isdir(name):
-        return expand_shards(name, limits, storage_options)
+        return expand(name, limits, storage_options)
     return [name]
+
+
+def _every_list(name: str, limits: Limits, storage_options: Any) -> list[str]:
+    """The files of a folder or a glob, whatever their formats. A list that was passed over would remove nothing."""
+    if scheme_of(name) in ("http", "https"):
+        return [name]
+    if scheme_of(name) == "file":
+        pattern = os.path.join(glob.escape(name), "**") if os.path.isdir(name) else name
+        found = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    else:
+        found = list_shards(name if has_wildcard(name) else f"{name}**", limits, storage_options)
+    if not (found := [each for each in found if not _NO_LIST.search(each)]):
+        raise ConfigError(f"There is no list in {label_of(name)}. Check the path.")
+    return found
 
 
 def _function(where: str, setting: Any) -> Callable[[Any], Any] | None:

@@ -7,6 +7,7 @@ An index is a folder. `entries` holds each key's 128-bit hash, sorted, and for a
 from __future__ import annotations
 
 import mmap
+import os
 import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ import numpy as np
 import orjson
 from xxhash import xxh3_128, xxh3_128_digest
 
+from flamingo_data.curation.key_shapes import by_shape
 from flamingo_data.curation.side_files import Piece
 from flamingo_data.errors import StoreError
 
@@ -27,6 +29,8 @@ _HALVES = struct.Struct("=QQ").unpack
 _PART_BITS = 6
 # Entries on either side of a corrected guess, which is off by about ten among 100 million.
 _REACH = 64
+_MOST_SHOWN = 300
+_MOST_SHAPES_OF_A_FILE = 64
 
 
 class RepeatedKeyError(Exception):
@@ -41,6 +45,8 @@ class Index:
         self.digest: str = summary["digest"]
         #: One of the keys.
         self.example: str = summary["example"]
+        #: For each file that has keys, some of different shapes.
+        self.examples: dict[str, list[str]] = dict(summary["examples"])
         self.are_numbers: bool = summary["are_numbers"]
         self._width: int = summary["width"]
 
@@ -99,12 +105,16 @@ class Index:
 def write_index(folder: Path, pieces: Iterable[Piece], is_table: bool) -> None:
     width, parts = 2 + is_table, [folder / f"part{number}" for number in range(1 << _PART_BITS)]
     example, are_numbers, rows_digest = b"", False, 0
+    shapes: dict[str, dict[bytes, bytes]] = {}
     with ExitStack() as stack:
         rows, *files = (stack.enter_context(open(path, "wb")) for path in (folder / "rows", *parts))
         for piece in pieces:
             if not piece.keys:
                 continue
             example, are_numbers = piece.keys[-1], are_numbers or piece.are_numbers
+            if len(own := shapes.setdefault(piece.label, {})) < _MOST_SHAPES_OF_A_FILE:
+                found = list(by_shape(piece.keys).items())
+                own.update(found[:: -(-len(found) // _MOST_SHAPES_OF_A_FILE)])
             entries = _hashes(piece.keys)
             if is_table:
                 rows_digest += int(_hashes(map(bytes.__add__, piece.keys, piece.rows)).sum())
@@ -121,8 +131,13 @@ def write_index(folder: Path, pieces: Iterable[Piece], is_table: bool) -> None:
             digest.update(entries[:, :2].tobytes())
             file.write(entries)
             path.unlink()
-    summary = {"digest": digest.hexdigest()[:16], "example": example.decode(errors="replace")[:200]}
+    examples = [(_shown(os.fsencode(label)), list(map(_shown, own.values()))) for label, own in shapes.items()]
+    summary = {"digest": digest.hexdigest()[:16], "example": _shown(example), "examples": examples}
     (folder / "summary").write_bytes(orjson.dumps({**summary, "are_numbers": are_numbers, "width": width}))
+
+
+def _shown(text: bytes) -> str:
+    return text.decode(errors="replace")[:_MOST_SHOWN]
 
 
 def _hashes(keys: Iterable[bytes]) -> Any:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
 
 from flamingo_data import checks
 from flamingo_data.curation.fields import KEY, SampleFields
-from flamingo_data.curation.side_files import as_key
-from flamingo_data.curation.steps import Curation, Lookup
+from flamingo_data.curation.steps import Curation
 from flamingo_data.errors import ConfigError, ShardError, Skip
 from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 
-logger = logging.getLogger("flamingo_data")
-
 _SHARDS = 16
-_KEYS_COMPARED = 16
 _MOST_BYTES_OF_A_SHARD = 64 * MB
 _MOST_NAMES = 100
 
@@ -35,7 +30,7 @@ def check_fields(curation: Curation, shards: Source, limits: Limits, where: str)
     if not unseen:
         return
     containers, names, count = {field.member for field in unseen if field.path}, {KEY: None}, 0
-    with closing(_first_records(shards, limits)) as records:
+    with closing(first_records(shards, limits)) as records:
         for record in records:
             with suppress(Skip):
                 sample = SampleFields(record.key, record.read().unpacking(limits), limits)
@@ -59,38 +54,17 @@ def check_fields(curation: Curation, shards: Source, limits: Limits, where: str)
         )
 
 
-def check_lookups(curation: Curation, shards: Source, limits: Limits, where: str) -> None:
-    """Warns of a list that seems to hold another kind of key. It would remove nothing, and nobody would notice."""
-    for each in (*curation.exclude, *(join for join in curation.joins if join.keeps_missing)):
-        if each.index.example and (key := _unlike_key(each, shards, limits)):
-            logger.warning(
-                f"{where}: a list or table may match no sample. Its keys look like {each.index.example!r}, but the "
-                f"field {str(each.field)!r} holds {key!r}. Write them alike, or name another field."
-            )
-
-
-def _unlike_key(lookup: Lookup, shards: Source, limits: Limits) -> str | None:
-    """One of the first samples' keys, if they all have one length, and the list's example has another."""
-    example, keys = lookup.index.example, list[bytes]()
-    with closing(_first_records(shards, limits)) as records:
-        for record in islice(records, _KEYS_COMPARED):
-            with suppress(Skip):
-                key = as_key(SampleFields(record.key, record.read().unpacking(limits), limits).get(lookup.field))
-                if key is None or lookup.index.find(key) is not None or len(key) == len(example.encode()):
-                    return None
-                if (lookup.index.are_numbers and key.isdigit()) or (keys and len(key) != len(keys[0])):
-                    return None
-                keys.append(key)
-    return keys[0].decode(errors="replace") if keys else None
-
-
-def _first_records(shards: Source, limits: Limits) -> Generator[Record, None, None]:
+def shards_to_look_at(shards: Source) -> list[int]:
+    """From the first to the last, since a field may have been added to a data set late."""
     count = min(_SHARDS, len(shards))
-    for number in range(count):
-        # From the first shard to the last, since a field may have been added to a data set late.
-        shard, room = number * (len(shards) - 1) // max(1, count - 1), _MOST_BYTES_OF_A_SHARD
+    return [number * (len(shards) - 1) // max(1, count - 1) for number in range(count)]
+
+
+def first_records(shards: Source, limits: Limits) -> Generator[Record, None, None]:
+    for shard in (chosen := shards_to_look_at(shards)):
+        room = _MOST_BYTES_OF_A_SHARD
         with suppress(ShardError), closing(shards.read(shard, 0, ReadContext(limits))) as records:
-            for record in islice(records, -(-limits.skips_at_start // count)):
+            for record in islice(records, -(-limits.skips_at_start // len(chosen))):
                 if not record.problem:
                     yield record
                 if (room := room - record.size) < 0:

@@ -31,6 +31,8 @@ logger = logging.getLogger("flamingo_data")
 
 FOLDER_VARIABLE = "FLAMINGO_DATA_INDEXES"
 _FORMAT = 1
+# Part of a version, so that an index with an older summary is made anew and then removed.
+_SUMMARY_FORMAT = 2
 
 
 class SideFiles:
@@ -100,7 +102,7 @@ class SideFiles:
             copy.unlink()
 
     def _version(self) -> str:
-        return digest([self._stamp(location) for location in self._locations], 16)
+        return digest([_SUMMARY_FORMAT, *map(self._stamp, self._locations)], 16)
 
     def _stamp(self, location: str) -> object:
         """What changes when the file does."""

@@ -39,10 +39,23 @@ class Piece(NamedTuple):
     are_numbers: bool = False
     #: For a table, each key's row as a line of JSON.
     rows: Sequence[bytes] = ()
+    #: Its file, as messages show it.
+    label: str = ""
+    #: The rows that were left out for having no key.
+    blanks: int = 0
 
 
 def read_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
     """`path` is the local file, which messages call `label`."""
+    keys = blanks = 0
+    for piece in _pieces(path, label, wanted, limits):
+        keys, blanks = keys + len(piece.keys), blanks + piece.blanks
+        yield piece._replace(label=label)
+    if blanks and not keys and wanted.columns is None:
+        raise ConfigError(f"{label} has {blanks:,} rows, but its column of keys is empty. Name the right column.")
+
+
+def _pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
     with open(path, "rb") as file:
         head = file.read(8)
     if head.startswith(b"PAR1"):
@@ -143,6 +156,7 @@ def _chosen(label: str, wanted: Wanted, names: list[str]) -> tuple[str, dict[str
 
 def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piece:
     """A row without a key matches no sample, so it is left out."""
+    count = len(values)
     if None in values or "" in values:
         rows = rows and [row for row, value in zip(rows, values) if value not in (None, "")]
         values = [value for value in values if value not in (None, "")]
@@ -153,7 +167,7 @@ def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piec
         lines = [orjson.dumps(row, _as_text, orjson.OPT_APPEND_NEWLINE) for row in rows or ()]
     except orjson.JSONEncodeError as error:
         raise ConfigError(f"{label} cannot be joined ({error}). Use its texts, numbers, lists and structs.") from None
-    return Piece(keys, bool(values) and not isinstance(values[0], (str, bytes)), lines)
+    return Piece(keys, bool(values) and not isinstance(values[0], (str, bytes)), lines, blanks=count - len(keys))
 
 
 def _as_text(value: Any) -> str:

@@ -41,6 +41,8 @@ class Lookup:
     keeps_missing: bool = False
     #: The member that a table's row becomes.
     member: str = ""
+    #: Whether the user has said that its keys may be unlike all samples'.
+    may_match_nothing: bool = False
 
     def exclude(self, sample: SampleFields) -> None:
         if (key := self._key(sample)) is not None and self.index.find(key) is not None:

@@ -112,11 +112,15 @@ class EnergonSource(TarSource):
         listed = _names(parts[checks.choice("split", split, parts)], f"split_parts.{split} in {where}", folder.limits)
         excluded = set(_names(settings.get("exclude"), f"exclude in {where}", folder.limits))
 
+        self._folder, self._translation = folder, translation
+        if excluded:
+            others = (_names(each, f"split_parts in {where}", folder.limits) for each in parts.values())
+            _check_exclusions(excluded, set(self._shard_counts()).union(*others), where)
+
         self._names = [name for name in listed if name not in excluded]
         if not self._names:
             raise ConfigError(f"Split {split!r} in {where} has no shards, or only excluded ones. Choose another split.")
         self._excluded_keys = _keys_by_shard(excluded, set(self._names))
-        self._folder, self._translation = folder, translation
         super().__init__([folder.location(name) for name in self._names], folder.storage_options)
 
     def fingerprint(self) -> str:
@@ -132,10 +136,10 @@ class EnergonSource(TarSource):
     def _translated(
         self, shard: int, records: Generator[Record, None, None], reading: ReadContext
     ) -> Generator[Record, None, None]:
-        excluded = self._excluded_keys.get(self._names[shard], ())
+        excluded = self._excluded_keys.get(self._names[shard])
         with closing(records):
             for record in records:
-                if record.key not in excluded:
+                if not excluded or excluded.isdisjoint((record.key, record.key.removeprefix("./"))):
                     yield _TranslatedRecord(record, self._translation, reading.limits)
 
     def count_samples(self, reading: ReadContext) -> int | None:
@@ -143,12 +147,15 @@ class EnergonSource(TarSource):
         return None if None in counts else sum(filter(None, counts))
 
     def recorded_counts(self, reading: ReadContext) -> list[int | None]:
-        counts = (self._folder.settings(".info.json", ".info.yaml") or {}).get("shard_counts")
-        counts = counts if isinstance(counts, dict) else {}
+        counts = self._shard_counts()
         return [
             max(0, counts[name] - len(self._excluded_keys.get(name, ()))) if isinstance(counts.get(name), int) else None
             for name in self._names
         ]
+
+    def _shard_counts(self) -> dict[str, Any]:
+        counts = (self._folder.settings(".info.json", ".info.yaml") or {}).get("shard_counts")
+        return counts if isinstance(counts, dict) else {}
 
     def version(self, shard: int, reading: ReadContext) -> object:
         version = super().version(shard, reading)
@@ -162,6 +169,24 @@ def _names(patterns: Any, where: str, limits: Limits) -> list[str]:
     for pattern in patterns or []:
         names += expand_braces(pattern, limits, already=len(names)) if "{" in pattern else [pattern]
     return names
+
+
+def _check_exclusions(excluded: set[str], shards: set[str], where: str) -> None:
+    """One that is misspelt would remove nothing, and it may be a takedown. Some may name shards that are gone."""
+    file_names, is_any_known = {name.rpartition("/")[2] for name in shards}, False
+    for name in sorted(excluded):
+        keys = [key for own in _keys_by_shard({name}, shards).values() for key in own]
+        if name in shards or any("." not in key.rpartition("/")[2] for key in keys):
+            is_any_known = True
+        elif ".tar/" not in f"{name}/" or not file_names.isdisjoint(name.split("/")):
+            break
+    else:
+        if is_any_known:
+            return
+    raise ConfigError(
+        f"exclude in {where} has {name!r}, which can match no sample. Write SHARD or SHARD/KEY, with the shard as "
+        f"split_parts has it, such as {min(shards, default='00000.tar')!r}, and the key without a suffix."
+    )
 
 
 def _keys_by_shard(excluded: set[str], shards: set[str]) -> dict[str, set[str]]:

@@ -35,7 +35,7 @@ def _compare(setting: Setting, data: DataSet) -> Rows:
         _in_a_process(_write, data, folder)
     cases: dict[str, dict[str, Any]] = {
         "none": {},
-        f"exclude, {_EXCLUDED_KEYS:,} keys": {"exclude": folder / "keys.txt"},
+        f"exclude, {_EXCLUDED_KEYS:,} keys": {"exclude": {"file": folder / "keys.txt", "may_match_nothing": True}},
         f"join, {_JOINED_ROWS:,} rows": {"join": folder / "rows.parquet", "members": {"txt": "join[recaption]"}},
     }
     processor(), load_tokenizer(setting.tokenizer)  # Once, for every fork.

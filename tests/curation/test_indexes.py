@@ -1,10 +1,14 @@
 """Lists and tables: every way to save one, and one index on a machine whatever happens."""
 
 import gzip
+import hashlib
+import json
 import multiprocessing
 import os
 import random
+import re
 import signal
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -53,21 +57,77 @@ WAYS = {
     "several": lambda at: [put(at / "a.txt", "00000"), saved(at / "b.npy", [3]), put(at / "none.txt", "")],
     "glob": lambda at: [put(at / "a.txt", "00000"), put(at / "b.txt", "00003")] and f"{at}/*.txt",
     "braces": lambda at: [put(at / "0.txt", "00000"), put(at / "1.txt", "00003")] and f"{at}/{{0..1}}.txt",
+    "folder of several formats": lambda at: (
+        [table(at / "a.parquet", key=["00000"]), put(at / "new/b.txt", "00003"), put(at / "README.md", "Takedowns")]
+        and at
+    ),
     "folder": lambda at: [table(at / f"{n}.parquet", key=[n]) for n in (0, 3)] and at,
 }
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_list_reads_however_it_was_saved(shard, tmp_path, way, caplog):
+def test_a_list_reads_however_it_was_saved(shard, tmp_path, way):
     (folder := tmp_path / "lists").mkdir()
     assert sorted(curated(shard, exclude=WAYS[way](folder))[0]) == [1, 2, 4, 5]
-    assert "may match no sample" not in caplog.text
 
 
-@pytest.mark.parametrize("key", ["3", "0/00003", "00003,takedown", "0123456789abcdef" * 2])
-def test_a_list_of_another_kind_of_key_gets_a_warning(shard, tmp_path, key, caplog):
-    assert len(curated(shard, exclude=put(tmp_path / "a.txt", key))[0]) == 6
-    assert f"may match no sample. Its keys look like {key!r}, but the field '__key__' holds '00000'" in caplog.text
+def test_a_folder_of_lists_may_be_in_a_store(shard, tmp_path):
+    store = pytest.importorskip("fsspec").filesystem("memory")
+    store.pipe({f"/{tmp_path.name}/a.txt": b"00000", f"/{tmp_path.name}/new/b.csv": b"key\n00003\n"})
+    assert sorted(curated(shard, exclude=f"memory://{tmp_path.name}/")[0]) == [1, 2, 4, 5]
+
+
+def md5(number):
+    return hashlib.md5(b"%d" % number).hexdigest()
+
+
+def with_ids(folder, ids):
+    return put(
+        folder / "rows.jsonl", "".join(json.dumps({"key": n, "u": u, "text": "a"}) + "\n" for n, u in enumerate(ids))
+    )
+
+
+@pytest.mark.parametrize(
+    ("make_id", "unlike", "absent"),
+    [
+        ("{:05d}".format, ["3", "0/00003", "00003,takedown", '"00003"', "photo", "00003 00004", md5(3)], "99999"),
+        (str, ["00003", "3.0", "3.jpg", "id", md5(3)], "1234567"),
+        (md5, ["3", md5(3).upper(), md5(3)[:16], str(uuid.UUID(md5(3))), f"b'{md5(3)}'"], md5(-1)),
+        ("train/{}".format, ["3", "en/train/3", "train_3", "train/3.jpg"], "valid/123456"),
+        (lambda n: f"https://a.org/{'b/' * n}c.jpg", ["3", md5(3), "a.org/c.jpg"], "http://b.com/x-y.png?z=1"),
+    ],
+)
+def test_a_list_of_another_kind_of_key_stops_the_run(tmp_path, make_id, unlike, absent):
+    def left(*keys, **options):
+        files = [put(tmp_path / f"list{number}.txt", key) for number, key in enumerate(keys)]
+        return len(curated(rows, exclude={"file": files, "field": "json[u]", **options})[0])
+
+    rows = with_ids(tmp_path, map(make_id, range(30)))
+    for key in unlike:
+        with pytest.raises(ConfigError, match=f"list0.txt can match no sample.*{re.escape(repr(key))}"):
+            left(key)
+    with pytest.raises(ConfigError, match=r"list1\.txt can match no sample"):
+        left(make_id(0), unlike[0])
+    assert (left(absent), left(unlike[0], may_match_nothing=True), left(f"{make_id(25)}\n{unlike[0]}")) == (30, 30, 29)
+
+
+def test_a_list_may_be_for_a_late_part_of_a_mixture(tmp_path):
+    rows = with_ids(tmp_path, [*map("{:09d}".format, range(300)), *map("vg_{}".format, range(100))])
+    listed = {"file": put(tmp_path / "a.txt", "vg_99"), "field": "json[u]"}
+    assert curated(rows, {"skips_at_start": 20}, exclude=listed)[1] == {"excluded": 1}
+
+
+@pytest.mark.parametrize(
+    ("ids", "listed", "message"),
+    [
+        ([[1], [2]], np.array([1]), "a text or a whole number"),
+        ([md5(1), md5(2)], np.array([1, 2]), "can match no sample"),
+        ([md5(1), md5(2)], np.array([bytes.fromhex(md5(1))]), "can match no sample"),
+    ],
+)
+def test_a_key_of_the_wrong_type_stops_the_run(tmp_path, ids, listed, message):
+    with pytest.raises(ConfigError, match=message):
+        curated(with_ids(tmp_path, ids), exclude={"file": saved(tmp_path / "a.npy", listed), "field": "json[u]"})
 
 
 @pytest.mark.parametrize(
@@ -75,6 +135,12 @@ def test_a_list_of_another_kind_of_key_gets_a_warning(shard, tmp_path, key, capl
     [
         (lambda at: {"exclude": put(at / "a.txt", "00001.txt")}, "has no suffix. Write '00001'"),
         (lambda at: {"exclude": put(at / "a.csv", "00001\n00002\n")}, "no column 'key'"),
+        (lambda at: {"exclude": put(at / "a.txt", "\n")}, "holds no key"),
+        (lambda at: {"exclude": put(at / "a.csv", "key\n")}, "holds no key"),
+        (lambda at: {"exclude": put(at / "a.csv", "key,id\n,00001\n")}, "column of keys is empty"),
+        (lambda at: {"exclude": table(at / "a.parquet", key=["https://a.org/1"], id=["00001"])}, "can match no sample"),
+        (lambda at: {"exclude": f"{at}/*.txt"}, "There is no list"),
+        (lambda at: {"join": {"table": table(at / "a.parquet", key=["1"]), "missing": "keep"}}, "can match no sample"),
         (lambda at: {"exclude": put(at / "a.bin", b"\xff\x00\x81")}, "no list of keys"),
         (lambda at: {"exclude": put(at / "a.parquet", b"PAR1 cut short")}, "not a whole Parquet file"),
         (lambda at: {"exclude": saved(at / "a.npy", [0.5])}, "holds float64"),

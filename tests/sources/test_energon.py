@@ -336,3 +336,20 @@ def test_energons_own_preparation_gives_the_samples_that_energon_reads(tmp_path)
             mine = {**ours[key], "sequence": ours[key].get("texts")}
             mine["image"] = mine["images"] = next(iter(mine["images"]), None)
             assert {field: mine[field] for field in fields} == fields
+
+
+@pytest.mark.parametrize(
+    "exclude",
+    [["3"], ["000.tar/3"], ["./parts/000.tar"], ["parts/000.tar/3.png"], ["parts/000/3", "parts/001.tar"], ["x.tar"]],
+)
+def test_an_exclusion_that_can_match_nothing_is_refused(folder, exclude):
+    describe(folder, split={"split_parts": {"train": ["parts/{000..002}.tar"]}, "exclude": exclude})
+    with pytest.raises(ConfigError, match=f"{exclude[0]}', which can match no sample"):
+        source(folder)
+
+
+def test_an_exclusion_needs_no_leading_dot_and_may_name_a_shard_that_is_gone(tmp_path):
+    write_tar(tmp_path / "a.tar", [(f"./{n}.txt", "text") for n in range(3)])
+    split = {"split_parts": {"train": ["a.tar"]}, "exclude": ["a.tar/1", "a.tar/./2", "gone.tar/0"]}
+    describe(tmp_path, dataset=dataset(field_map=CAPTIONS), split=split)
+    assert [record.key for record in records(source(tmp_path))] == ["./0"]
