@@ -36,6 +36,8 @@ class Probe(NamedTuple):
     samples: tuple[tuple[int, float], ...] = ()
     grain: int = 1
     fault: Fault | None = None
+    #: The size of its file, if it has no `length`.
+    stored_bytes: int | None = None
 
 
 def read_block(
@@ -79,11 +81,13 @@ def shards_to_probe(source: Source) -> dict[int, bool]:
 def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Probe:
     length: int | None = 0
     head: list[Record] = []
-    fault = None
+    fault = stored_bytes = None
     if source.label(shard).startswith(PIPE):
         return Probe(None)
     try:
         length = source.size(shard, reading)
+        if length is None:
+            stored_bytes = source.stored_bytes(shard, reading)
         if opens:
             with closing(source.read(shard, 0, reading)) as records:
                 for record in records:
@@ -92,7 +96,7 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
                         break
     except ShardError as error:
         fault = fault_in(error, source, shard)
-    found = Probe(length, fault=fault)
+    found = Probe(length, fault=fault, stored_bytes=stored_bytes)
     try:  # The samples before a fault are as telling as any.
         if length and head:
             ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]

@@ -82,6 +82,10 @@ class Source(ABC):
         """The number of records that `scan` yields. May raise `ShardError`."""
         return sum(1 for _ in self.scan(shard, start, end, reading))
 
+    def stored_bytes(self, shard: int, reading: ReadContext) -> int | None:
+        """The size of its file, compressed or not, if the store tells. May raise `ShardError`."""
+        return None
+
     def grain(self, shard: int, reading: ReadContext) -> int:
         """The shortest range that is worth a `scan` of its own, such as a row group."""
         return 1
@@ -140,6 +144,10 @@ class FileSource(Source):
         with self._open_bytes(shard, reading, facts) as source:
             source.size()
         return (label_of(location), facts.version) if any(facts.version[1:]) else None
+
+    def stored_bytes(self, shard: int, reading: ReadContext) -> int | None:
+        with self._open_ranges(shard, reading) as source:
+            return source.size()
 
     def _open_ranges(self, shard: int, reading: ReadContext) -> AbstractContextManager[ByteSource]:
         """Each read fetches only its own bytes, and all of them are of one version of the file."""

@@ -91,7 +91,7 @@ class Planner:
         for index, probes in self._probed(wanted).items():
             for shard, found in probes.items():
                 pairs = zip(_mark(found).split(":"), marks[index][shard].split(":"))
-                if any(now and then and now != then for now, then in pairs):
+                if any(len(now) == len(then) and now != then for now, then in pairs):
                     return StateError(
                         f"Cannot resume: {self.sources[index].shards.label(shard)} has the name of a shard in the "
                         "state, but holds other data. Point at the run's own data. To go on with this data from its "
@@ -149,5 +149,6 @@ class Planner:
 
 
 def _mark(found: Probe) -> str:
-    length = digest(found.length)[:4] if found.length else ""
+    """The mark of a compressed size is the longer, since it cannot be compared with that of a length."""
+    length = digest(found.length)[:4] if found.length else digest(found.stored_bytes)[:5] if found.stored_bytes else ""
     return f"{length}:{found.digest}" if found.digest else length

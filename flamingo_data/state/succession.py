@@ -14,6 +14,7 @@ from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Extent, LanePosition, Position, SampleAddress
 
+_UNKNOWN: Extent = {"unknown": 1}
 _RESAVE = "Resume once with the run's own settings, save a state, and make the change from that one."
 
 
@@ -99,13 +100,13 @@ class Succession:
                 index, numbers = sources.get(source, (REMOVED, None))
                 if REMOVED not in (index, shard := numbers[shard] if numbers else shard):
                     if source in self._changed_options:
-                        extent = [self._changed(source, extent[0] if extent else {"unknown": 1}, source in split)]
+                        extent = [self._changed(source, source in split, *extent)]
                     address = index, visit, offset, shard, piece, *extent
                     held.get(lane if stays else dealt % layout.lanes, []).append(address)
                     dealt += 1
         return held
 
-    def _changed(self, source: int, extent: Extent, shows_pieces: bool) -> Extent:
+    def _changed(self, source: int, shows_pieces: bool, extent: Extent = _UNKNOWN) -> Extent:
         """Not all tasks have `splits` among their options, but a later piece shows it too."""
         if "unknown" not in extent:
             return {**extent, "changed": {}}

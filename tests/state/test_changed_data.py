@@ -127,12 +127,19 @@ def shard(folder, kind, rows):
 def test_a_shard_that_grows_or_shrinks_repeats_and_loses_nothing(tmp_path, kind, steps, rows, lanes):
     before, state = run(loader_of(shard(tmp_path, kind, range(44)), window_samples=16, lanes=2), steps)
     changed = shard(tmp_path, kind, range(rows))
-    if kind in ("tar", "jsonl") or steps > 16:
+    if not kind.startswith("pipe") or steps > 16:
         with pytest.raises(StateError, match=r"holds other data|samples than when the state was saved"):
             run(loader_of(changed, state, window_samples=16, lanes=lanes))
     else:
         after, _ = run(loader_of(changed, state, window_samples=16, lanes=lanes))
         assert sorted(before + after) == texts(range(rows))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "jsonl.gz"])
+def test_a_row_that_is_taken_out_of_a_shard_is_refused(tmp_path, kind):
+    _, state = run(loader_of(shard(tmp_path, kind, range(44)), window_samples=16), 3)
+    with pytest.raises(StateError, match="holds other data"):
+        loader_of(shard(tmp_path, kind, [*range(5), *range(9, 44)]), state, window_samples=16)
 
 
 if __name__ == "__main__" and not RECORDING.exists():

@@ -70,7 +70,7 @@ class _DocumentTask(ProcessorTask):
 
     def _part(self, stretch: TextStretch, pictures: list[Picture], sample: Sample) -> Pieces:
         """Where a last piece of one token would be left, which teaches nothing, a token less in each avoids that."""
-        tries = []
+        tries: list[tuple[list[str], list[Draft], list[Part]]] = []
         for tokens in (self.most.tokens, self.most.tokens - 1):
             notes: list[str] = []
             with suppress(Skip) if tries else nullcontext():
