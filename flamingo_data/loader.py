@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.config.assembly import Assembly, assemble
 from flamingo_data.config.files import Config, read_config
 from flamingo_data.config.loader import LoaderConfig

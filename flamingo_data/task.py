@@ -11,17 +11,17 @@ from typing import Any, Callable, NamedTuple, TypeVar, cast
 from PIL import Image
 from torch.utils.data import default_collate
 
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
+from flamingo_data.common.randomness import uniform
 from flamingo_data.curation import Curation
 from flamingo_data.curation.fields import as_member
 from flamingo_data.descriptions import Row
 from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip, StoreError, TaskError
-from flamingo_data.formats import IMAGE_SUFFIXES
-from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import decode_image
 from flamingo_data.media.notes import Noting
 from flamingo_data.media.pixels import Normalization
 from flamingo_data.media.seeding import DrawingFrom, seeded_generators
-from flamingo_data.randomness import uniform
 from flamingo_data.sources.records import Members, Record
 from flamingo_data.text.parsing import parse_json, parse_text
 

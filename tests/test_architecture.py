@@ -18,6 +18,8 @@ LAYERS = [
     ["loader"],
     ["config"],
     ["tasks"],
+    ["formats"],
+    ["documents"],
     ["runtime"],
     ["stream"],
     ["state"],
@@ -27,7 +29,7 @@ LAYERS = [
     ["sources"],
     ["stores"],
 ]
-BASE = ["checkpoints", "checks", "digests", "errors", "files", "formats", "limits", "processes", "randomness"]
+BASE = ["common", "errors"]
 DEPTH = {name: depth for depth, names in enumerate([*LAYERS, BASE]) for name in names}
 
 

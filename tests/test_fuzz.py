@@ -14,8 +14,8 @@ import tarfile
 import pytest
 from PIL import Image
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.support.passes import read_pass

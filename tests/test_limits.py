@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from flamingo_data import get_data
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, NoUsableDataError
-from flamingo_data.limits import MB, Limits
 from tests.support.checksums import checksum_loader, read_keys
 from tests.support.flamingo import clip_processor, make_args
 from tests.support.passes import read_pass, tokenizer

@@ -79,7 +79,7 @@ def _add_input(parser: argparse.ArgumentParser, option: str, text: str) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from flamingo_data.processes import default_workers
+    from flamingo_data.common.processes import default_workers
     from flamingo_data.tools.convert.conversion import convert
 
     progress = partial(progress_bar, "Converting", unit="shards")

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from flamingo_data.processes import map_in_processes
+    from flamingo_data.common.processes import map_in_processes
     from flamingo_data.runtime.ranks import find_rank
     from flamingo_data.tools.features.cluster import map_on_cluster
     from flamingo_data.tools.features.config import read_preparation

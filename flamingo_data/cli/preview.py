@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from flamingo_data.cli._console import add_number, add_tokenizer_option, counted, progress_bar, show_result
+from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import atomic_write
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.tools.preview.markup import OPENING
 

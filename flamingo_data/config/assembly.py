@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import make_image_processor, make_processor, make_tokenizer
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting, open_sources
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.ranks import find_rank

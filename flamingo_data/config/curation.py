@@ -11,8 +11,9 @@ from typing import Annotated, Any, Callable, Literal, Optional, Union
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, create_model
 from pydantic import Field as Constraints
 
-from flamingo_data import checks
-from flamingo_data.checks import Flag, Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Flag, Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.common.limits import Limits
 from flamingo_data.curation import Curation
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import KEY, Field
@@ -22,7 +23,6 @@ from flamingo_data.curation.shelf import SideFiles
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.curation.steps import Lookup
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.patterns import expand_braces, expand_shards
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.locations import has_wildcard, label_of, scheme_of

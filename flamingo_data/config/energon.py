@@ -5,10 +5,10 @@ from __future__ import annotations
 import reprlib
 from typing import Any
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.limits import Limits
 from flamingo_data.config.sources import EnergonSourceConfig, StorageOptions
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.energon import EnergonFolder, EnergonSource
 from flamingo_data.sources.source import Source
 from flamingo_data.tasks.energon.fields import FieldMap, SampleLoader

@@ -9,9 +9,9 @@ from typing import Any, Union
 
 import yaml
 
+from flamingo_data.common.files import read_text_file
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import read_text_file
-from flamingo_data.limits import MB
 
 Config = Union[str, os.PathLike[str], Mapping[str, Any]]
 

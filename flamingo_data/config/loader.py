@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal, Optional, Union
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from flamingo_data import checks
-from flamingo_data.checks import Count, Flag, Integer, Model, NonNegative, PathText, option
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Flag, Integer, Model, NonNegative, PathText, option
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.config.processors import ImageProcessorSetting, ProcessorSetting, TokenizerSetting
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.order.mixing import turning_points, weight_at
 from flamingo_data.stores.cache import Cache, Storage, storage_of
 

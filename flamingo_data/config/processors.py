@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Optional, Union
 
 from pydantic import AfterValidator, Field
 
-from flamingo_data.checks import Count, Model, Number, Object, PathText, Positive, Text, as_list, option
+from flamingo_data.common.checks import Count, Model, Number, Object, PathText, Positive, Text, as_list, option
 
 
 class TokenizerConfig(Model):
@@ -87,7 +87,7 @@ def make_processor(setting: ProcessorSetting) -> Any:
 def _pretrained(auto_class: str, key: str, name: str, /, **options: Any) -> Any:
     import transformers
 
-    from flamingo_data.checkpoints import Checkpoint
+    from flamingo_data.common.model_folders import ModelFolder
 
     load = getattr(transformers, auto_class).from_pretrained
-    return Checkpoint(key, os.path.expanduser(name)).load(load, **{**options, "trust_remote_code": False})
+    return ModelFolder(key, os.path.expanduser(name)).load(load, **{**options, "trust_remote_code": False})

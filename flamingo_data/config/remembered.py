@@ -10,7 +10,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.config.loader import LoaderConfig, PackingConfig
 from flamingo_data.config.sources import SourceConfig, TaskConfig
 from flamingo_data.errors import ConfigError

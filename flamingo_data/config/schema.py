@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import KINDS
 from flamingo_data.tasks import BUILT_IN

@@ -8,12 +8,12 @@ from typing import Annotated, Any, Optional, Union
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 
-from flamingo_data import checks
-from flamingo_data.checks import Count, Flag, Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Flag, Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.config.curation import CurationConfig
 from flamingo_data.errors import ConfigError
-from flamingo_data.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from flamingo_data.limits import Limits
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows

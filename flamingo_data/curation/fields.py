@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import Skip
-from flamingo_data.limits import Limits
 from flamingo_data.sources.records import Members
 from flamingo_data.sources.rows import PATHS
 from flamingo_data.text.parsing import parse_json, parse_text

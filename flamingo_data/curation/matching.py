@@ -6,13 +6,13 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.curation.fields import SampleFields
 from flamingo_data.curation.key_shapes import KeyForm
 from flamingo_data.curation.probe import first_records, shards_to_look_at
 from flamingo_data.curation.side_files import as_key
 from flamingo_data.curation.steps import Curation, Lookup
 from flamingo_data.errors import ConfigError, ShardError, Skip
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext

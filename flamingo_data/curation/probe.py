@@ -6,11 +6,11 @@ from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.curation.fields import KEY, SampleFields
 from flamingo_data.curation.steps import Curation
 from flamingo_data.errors import ConfigError, ShardError, Skip
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext

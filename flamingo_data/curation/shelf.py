@@ -18,11 +18,11 @@ from typing import Any
 
 from xxhash import xxh3_128
 
+from flamingo_data.common.digests import digest
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.curation.index import Index, RepeatedKeyError, key_with_hash, write_index
 from flamingo_data.curation.side_files import Piece, Wanted, read_pieces
-from flamingo_data.digests import digest
 from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.stores.locations import label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, changed_error

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.files import encoding_of
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import encoding_of
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.tables import column_name, read_table
 
 _ROWS = 1 << 16

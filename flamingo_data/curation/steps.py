@@ -9,14 +9,14 @@ from typing import Any, Callable, Protocol
 
 import orjson
 
+from flamingo_data.common.digests import digest
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import Field, SampleFields, as_member
 from flamingo_data.curation.index import Index
 from flamingo_data.curation.side_files import as_key
-from flamingo_data.digests import digest
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from flamingo_data.limits import Limits
 from flamingo_data.sources.records import Members, Record
 from flamingo_data.sources.tables.cells import is_blank
 

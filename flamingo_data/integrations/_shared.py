@@ -10,8 +10,8 @@ from typing import Any
 
 import fsspec
 
+from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError, StateError
-from flamingo_data.files import atomic_write
 from flamingo_data.loader import Loader
 from flamingo_data.runtime.ranks import gather_states
 from flamingo_data.stream.stats import flatten_stats, sum_stats

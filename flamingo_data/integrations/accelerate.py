@@ -11,8 +11,8 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
-from flamingo_data import checks
-from flamingo_data.checks import NonNegative
+from flamingo_data.common import checks
+from flamingo_data.common.checks import NonNegative
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations._shared import all_states, ends_epoch, equalize_steps, metrics, place, resume
 from flamingo_data.loader import Loader

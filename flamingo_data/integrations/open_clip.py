@@ -14,12 +14,12 @@ from typing import Any
 from open_clip_train import data as their_data
 from open_clip_train import train as their_train
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations._shared import all_states, ends_epoch, metrics, read_states, resume, write_states
 from flamingo_data.integrations.openflamingo.counts import count_batches
-from flamingo_data.limits import Limits
 from flamingo_data.loader import Loader
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import logger

@@ -6,9 +6,9 @@ from typing import Any, Literal, Union
 
 import numpy as np
 
-from flamingo_data.checks import Count, Model
+from flamingo_data.common.checks import Count, Model
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.pixels import resize
 from flamingo_data.media.recipes import CLIP_MEAN

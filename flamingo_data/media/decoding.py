@@ -12,8 +12,8 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.media.depths import to_rgb as to_rgb
 from flamingo_data.media.image_file import ImageFile
 from flamingo_data.media.orientation import may_rotate

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from flamingo_data.common.media_types import PILLOW_FORMATS
 from flamingo_data.errors import BadSample
-from flamingo_data.formats import PILLOW_FORMATS
 from flamingo_data.media import png
 from flamingo_data.media.depths import FULL_16_BITS, TOO_DARK, from_16_bits, tagged_white, to_8_bits, to_rgb
 from flamingo_data.media.notes import note

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.media import buffers, pixels
 from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_sized
 from flamingo_data.media.pixels import Crop, View

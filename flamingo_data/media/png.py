@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from PIL import Image
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 from flamingo_data.media.orientation import EXIF_MARK, orientation_of
 
 MAGIC = b"\x89PNG\r\n\x1a\n"

@@ -17,9 +17,9 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from flamingo_data.common.randomness import hash64, permutation, uniform
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.generators import Generator, private_generators, reseed
-from flamingo_data.randomness import hash64, permutation, uniform
 
 # An unseeded coin passes this many trials once in 65,536 times.
 _TRIALS = 16

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.crops import RandomPlace
 from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_reduced, decode_sized, plain_jpeg_size

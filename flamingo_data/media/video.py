@@ -16,9 +16,9 @@ from typing import Any, BinaryIO, Callable, NamedTuple, Union
 
 import numpy as np
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, StoreError
-from flamingo_data.limits import Limits
 from flamingo_data.media.containers import Length, check_length
 from flamingo_data.media.decoding import Pixels, check_size
 from flamingo_data.media.frame_colours import RgbConverter, peak_nits

@@ -10,9 +10,9 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
+from flamingo_data.common.randomness import hash64, permuted
 from flamingo_data.order.slices import Grid, ShardSlice
-from flamingo_data.randomness import hash64, permuted
 
 _FEWEST_SLOTS, _MOST_SLOTS = 16, 64
 # Entering a block wastes about one sample's bytes.

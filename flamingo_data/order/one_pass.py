@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
+from flamingo_data.common.randomness import permutation
 from flamingo_data.order.passes import Cursor, Order, open_slices
 from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
-from flamingo_data.randomness import permutation
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from flamingo_data.common.randomness import permutation, permuted
 from flamingo_data.order.renumbering import Renumbering, followed_by, renumbered, renumbering_of
 from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
-from flamingo_data.randomness import permutation, permuted
 
 #: Where a lane stands: the index of the next slice to open, and four numbers for each open one, whose turn it is first.
 #: Those are its index, the offset of its window, the samples taken from that, and all that it has, or 0.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
+from flamingo_data.common.randomness import hash64, permutation
 from flamingo_data.order.slices import Grid, ShardSlice
-from flamingo_data.randomness import hash64, permutation
 
 # Up to here every lane takes a stripe of every shard. That keeps lanes level, but each reads through every shard.
 _MOST_LANES_SHARING_A_SHARD = 8

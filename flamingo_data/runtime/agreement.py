@@ -6,7 +6,7 @@ import json
 from dataclasses import astuple
 from typing import Any
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import ConfigError
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.keeper import StateKeeper

@@ -7,7 +7,7 @@ import mmap
 from contextlib import suppress
 from pathlib import Path
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 32 * MB

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 
 Memory = NDArray[np.uint8]
 #: The start and the size of a part of the file that one process has claimed. It is mapped as a whole.

@@ -15,7 +15,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.runtime import ranks
 from flamingo_data.runtime.membership import name_by_caller, store_key
 from flamingo_data.state.format2 import from_text, to_text

@@ -8,8 +8,8 @@ from contextlib import closing, suppress
 from hashlib import blake2b
 from typing import NamedTuple
 
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ShardError, Skip
-from flamingo_data.limits import MB
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.locations import PIPE

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import yaml
 
-from flamingo_data import checks
-from flamingo_data.digests import digest
+from flamingo_data.common import checks
+from flamingo_data.common.digests import digest
+from flamingo_data.common.files import decode_text
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import decode_text
-from flamingo_data.limits import Limits
 from flamingo_data.sources.patterns import expand_braces
 from flamingo_data.sources.records import Members, Record
 from flamingo_data.sources.source import TarSource

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.files import decode_text, encoding_of
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.files import decode_text, encoding_of
-from flamingo_data.limits import Limits
 from flamingo_data.sources.jsonl import JsonSource
 from flamingo_data.sources.media_root import locate
 from flamingo_data.sources.parquet import ParquetSource

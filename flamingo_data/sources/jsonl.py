@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from flamingo_data.common.files import encoding_of
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import BadSample, ConfigError, ShardError
-from flamingo_data.files import encoding_of
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.rows import RowSource
 from flamingo_data.sources.source import unpacked

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.sources.media_root import OutsidePath
+from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name
 from flamingo_data.stores.locations import label_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ReadContext
@@ -18,6 +18,15 @@ class LooseFiles(NamedTuple):
 
     reading: ReadContext
     storage_options: Mapping[str, Any] | None
+    #: The folders that the files must lie in, and those at which a relative path may start.
+    root: MediaRoot | None = None
+    starts: Sequence[str] = ()
+
+    def address_of(self, path: str) -> str | OutsidePath | None:
+        """For a path that a task finds inside a record. None if paths have no folder to start at, or it is a URL."""
+        if not (self.root and self.starts) or "://" in path:
+            return None
+        return self.root.resolve(file_name(path), *self.starts)
 
     def fetch(self, location: str | OutsidePath) -> bytes:
         if isinstance(location, OutsidePath):

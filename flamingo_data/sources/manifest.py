@@ -13,8 +13,8 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
+from flamingo_data.common.media_types import VIDEO_SUFFIXES
 from flamingo_data.errors import BadSample, ConfigError, StoreError
-from flamingo_data.formats import VIDEO_SUFFIXES
 from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name

@@ -10,9 +10,9 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from flamingo_data.common.files import encoding_of, read_text_file
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import encoding_of, read_text_file
-from flamingo_data.limits import Limits
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, common_folder
 from flamingo_data.sources.tables import read_table
 from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank, is_missing, structured

@@ -7,8 +7,8 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.manifest import LocalPath
 from flamingo_data.sources.media_root import OutsidePath, common_folder
 from flamingo_data.sources.records import Record

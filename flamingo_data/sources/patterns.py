@@ -11,8 +11,8 @@ from urllib.parse import unquote
 
 import braceexpand
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.stores.drivers import import_driver
 from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, has_wildcard, label_of, name_of, scheme_of, split_joined
 from flamingo_data.stores.object_stores import list_shards

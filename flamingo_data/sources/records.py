@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import BadSample, ShardError, Skip
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.tar import Member
 
 _METADATA_PATH = re.compile(r"__[^/]*__($|/)|(.*/)?__MACOSX/")
@@ -57,6 +57,11 @@ class Members(Mapping[str, bytes]):
         members = Members({k: v for k, v in {**self.stored, **changes}.items() if v is not None}, self._origin)
         members._fetched = {suffix: data for suffix, data in self._fetched.items() if suffix not in changes}
         return members
+
+    def address_of(self, path: str) -> Any:
+        """What `stored` would hold for the file at a path that the record names, or None if its source has no files."""
+        address_of = getattr(self._origin, "address_of", None)
+        return address_of(path) if address_of else None
 
     def unpacking(self, limits: Limits) -> Members:
         """With `txt` beside `txt.gz`, and so on. Only a lookup unpacks one."""

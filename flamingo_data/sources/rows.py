@@ -13,39 +13,20 @@ from typing import Any
 
 import orjson
 
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix_by_content
 from flamingo_data.errors import BadSample
-from flamingo_data.formats import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.media_root import MediaRoot, file_name
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import FileSource
+from flamingo_data.sources.vocabulary import FILE_FIELD, IMAGE_FIELDS, KEY_FIELDS, TEXT_FIELDS, VIDEO_FIELDS
 from flamingo_data.stores.locations import beside, label_of, name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 
-#: Of each of these lists, the first column that has a value counts.
-TEXT_COLUMNS = ("text", "caption", "txt")
-_KEY_COLUMNS = ("__key__", "key", "id", "uid")
-_IMAGE_COLUMNS = ("image", "images", "img", "image_path", "image_bytes", *IMAGE_SUFFIXES)
-_VIDEO_COLUMNS = ("video", "videos", "video_path", *VIDEO_SUFFIXES)
-#: The hub's folder data sets name an image or a video in this column.
-_FILE_COLUMN = "file_name"
 #: In a row's JSON, the paths that gave way to members' names, of the columns that curation looks at.
 PATHS = "__paths__"
 
 _ENDING = re.compile(r"\.\w+(\.gz|\.zst)?$")
-_SIGNATURES = {
-    "jpg": rb"\xff\xd8",
-    "png": rb"\x89PNG",
-    "webp": rb"RIFF....WEBP",
-    "gif": rb"GIF8",
-    "bmp": rb"BM....\0\0\0\0",
-    "tiff": rb"II[*+]\0|MM\0[*+]",
-    "avif": rb"....ftypavi[fs]",
-    "mp4": rb"....(?:ftyp|moov|mdat)",
-    "webm": rb"\x1aE\xdf\xa3",
-    "avi": rb"RIFF....AVI ",
-}
-_SIGNATURE = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), it) for name, it in _SIGNATURES.items()), re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -75,9 +56,9 @@ class RowMapping:
         """All of them if one that is asked for is missing, so that the error can list those that exist."""
         names = {column.lower() for column in columns}
         named = self.fields | {member.partition(".")[0] for member in self.members - {"txt", *IMAGE_SUFFIXES}}
-        if self.wants_all or not names >= named or (not named and names.isdisjoint(TEXT_COLUMNS)):
+        if self.wants_all or not names >= named or (not named and names.isdisjoint(TEXT_FIELDS)):
             return set(columns)
-        wanted = {*_KEY_COLUMNS, *named, *_columns_of(self.members, media)}
+        wanted = {*KEY_FIELDS, *named, *_columns_of(self.members, media)}
         return {column for column in columns if column.lower() in wanted} | self.of_the_task(columns, media)
 
     def of_the_task(self, columns: Sequence[str], media: Collection[str]) -> set[str]:
@@ -115,7 +96,8 @@ class RowSource(FileSource):
         home = None if scheme_of(location) == "pipe" else beside(location, "")
         starts = [folder for folder in (self._mapping.media_root, home) if folder]
         stem = self._folders.get(location, "") + _stem(location)
-        return RecordMaker(self._mapping, starts, stem, media, LooseFiles(reading, self.storage_options))
+        root = MediaRoot([*starts[:1], *self._mapping.other_roots])
+        return RecordMaker(self._mapping, starts, stem, media, LooseFiles(reading, self.storage_options, root, starts))
 
 
 def _stem(location: str) -> str:
@@ -140,8 +122,8 @@ def _folders_of_namesakes(locations: Sequence[str]) -> dict[str, str]:
 
 
 def _columns_of(members: frozenset[str], media: Collection[str]) -> set[str]:
-    images = (*_IMAGE_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media)))
-    return {*(TEXT_COLUMNS if "txt" in members else ()), *(() if members.isdisjoint(IMAGE_SUFFIXES) else images)}
+    images = (*IMAGE_FIELDS, FILE_FIELD, *map(str.lower, _only_media(media)))
+    return {*(TEXT_FIELDS if "txt" in members else ()), *(() if members.isdisjoint(IMAGE_SUFFIXES) else images)}
 
 
 def _only_media(media: Collection[str]) -> list[str]:
@@ -157,7 +139,7 @@ class RecordMaker:
         self._root = MediaRoot([*starts[:1], *mapping.other_roots])
         self._image_suffix, self._media = mapping.image_suffix, {*map(str.lower, media), *mapping.files}
         self._keeps_paths = mapping.fields - self._media
-        self._main = {*_IMAGE_COLUMNS, *_VIDEO_COLUMNS, _FILE_COLUMN, *map(str.lower, _only_media(media))}
+        self._main = {*IMAGE_FIELDS, *VIDEO_FIELDS, FILE_FIELD, *map(str.lower, _only_media(media))}
         self._has_json = mapping.wants_all or bool(mapping.fields or mapping.members)
 
     def broken(self, offset: int, problem: BadSample) -> Record:
@@ -170,7 +152,7 @@ class RecordMaker:
         """
         columns = {name.lower(): name for name in row}
         record = Record(f"{self._stem}/{offset}", offset, {}, size, None, self._files)
-        for column in _KEY_COLUMNS:
+        for column in KEY_FIELDS:
             if type(key := row.get(columns.get(column, ""))) in (str, int) and key != "":
                 record.key = str(key)
                 break
@@ -184,7 +166,7 @@ class RecordMaker:
                     row.setdefault(PATHS, {})[name] = value
             elif column in self._members and value is not None:
                 record.members[column] = value if isinstance(value, bytes) else _as_member(value)
-        for column in TEXT_COLUMNS:
+        for column in TEXT_FIELDS:
             if isinstance(text := row.get(columns.get(column, "")), str):
                 record.members.setdefault("txt", _as_member(text))
                 break
@@ -206,7 +188,7 @@ class RecordMaker:
             record.problem = content
             return None
         if isinstance(content, bytes):
-            suffix = match.lastgroup if (match := _SIGNATURE.match(content)) else None
+            suffix = suffix_by_content(content)
         elif (path := file_name(content)) and "://" not in path and not path.startswith("data:"):
             if not self._starts:
                 record.problem = BadSample("missing_file", "a pipe has no folder for its paths; set media_root")
@@ -216,7 +198,7 @@ class RecordMaker:
             return value
         if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
             # It keeps its place among the images or videos, and its decoder says what is wrong with it.
-            suffix = "jpg" if column in _IMAGE_COLUMNS else "mp4" if column in _VIDEO_COLUMNS else None
+            suffix = "jpg" if column in IMAGE_FIELDS else "mp4" if column in VIDEO_FIELDS else None
         # Whatever its format, the row's own image is what `members` replaces.
         name = (
             self._image_suffix

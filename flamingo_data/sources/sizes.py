@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
+from flamingo_data.common.files import decode_text
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.files import decode_text
 from flamingo_data.sources.patterns import expand_braces, shards_in_folder
 from flamingo_data.stores.locations import PIPE, beside, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes, read_small_file

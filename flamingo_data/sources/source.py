@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from hashlib import blake2b
 from typing import Any
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.patterns import JSON_SUFFIXES
 from flamingo_data.sources.records import Record, group_members

@@ -12,8 +12,8 @@ from functools import lru_cache
 from typing import Union
 from zlib import adler32
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.stores.streams import ByteSource
 
 BLOCK = 512

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ShardError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import split_name
 from flamingo_data.sources.tar import BLOCK, is_header, read_members
 from flamingo_data.sources.tar_traits import Outline

@@ -18,8 +18,8 @@ from contextlib import AbstractContextManager, suppress
 from itertools import chain, islice
 from typing import Callable
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.records import Record, group_members, split_name
 from flamingo_data.sources.tar import BLOCK, Member, read_members
 from flamingo_data.sources.tar_profiles import (

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from flamingo_data import checks
-from flamingo_data.digests import digest
+from flamingo_data.common import checks
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import FlamingoDataError, StateError
 from flamingo_data.order.layout import Layout
 from flamingo_data.state import format1

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from flamingo_data import __version__
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import ShardError
 from flamingo_data.sources.blocks import Fault, count_block, fault_in
 from flamingo_data.sources.source import Source

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flamingo_data.common.files import atomic_write, decode_text
 from flamingo_data.errors import StateError
-from flamingo_data.files import atomic_write, decode_text
 from flamingo_data.order.layout import Layout
 
 

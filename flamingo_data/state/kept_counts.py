@@ -13,8 +13,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from flamingo_data.digests import digest
-from flamingo_data.files import atomic_write
+from flamingo_data.common.digests import digest
+from flamingo_data.common.files import atomic_write
 
 logger = logging.getLogger("flamingo_data")
 

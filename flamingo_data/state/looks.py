@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError, StoreError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.blocks import Fault
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.local import close_files

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import StateError
 from flamingo_data.order.blocks import Allowance, BlockGrid, Extent, choose_grid
 from flamingo_data.order.layout import Layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 from flamingo_data.stores.faults import TransientError
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
 

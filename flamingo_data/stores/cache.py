@@ -13,9 +13,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ByteSize, Field
 
-from flamingo_data.checks import Model, PathText
+from flamingo_data.common.checks import Model, PathText
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import MB
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.stores.per_process import PerProcess
 from flamingo_data.stores.ring import KEY_BYTES, LEAST_BYTES

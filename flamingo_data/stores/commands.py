@@ -13,7 +13,7 @@ import tempfile
 import time
 from typing import Callable
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 from flamingo_data.stores.faults import TransientError
 from flamingo_data.stores.locations import PIPE, name_of, redact
 from flamingo_data.stores.streams import ReadContext

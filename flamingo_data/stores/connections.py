@@ -18,8 +18,8 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import FlamingoDataError, StoreError
-from flamingo_data.limits import Limits
 from flamingo_data.stores.faults import TransientError, causes, check_open_files
 from flamingo_data.stores.per_process import PerProcess
 from flamingo_data.stores.waiting import Pace

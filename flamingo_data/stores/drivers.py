@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Callable, NamedTuple, TypeVar
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, FlamingoDataError
-from flamingo_data.limits import Limits
 from flamingo_data.stores.blocks import BlockStream
 from flamingo_data.stores.deadlines import within
 from flamingo_data.stores.faults import NotFound, Refused, TransientError, causes, check_open_files, fault_of

@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.stores import connections
 from flamingo_data.stores.connections import Response
 from flamingo_data.stores.drivers import CHECK_CREDENTIALS, Page, SharedStore, Store

@@ -6,8 +6,8 @@ import zlib
 from contextlib import suppress
 from typing import Any
 
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ShardError
-from flamingo_data.limits import MB
 from flamingo_data.stores.streams import ByteSource, Stream
 
 GZIP_MAGIC = b"\x1f\x8b\x08"

@@ -7,8 +7,8 @@ import re
 from collections.abc import Hashable
 from urllib.parse import unquote, urlsplit
 
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import StoreError
-from flamingo_data.limits import MB
 from flamingo_data.stores import connections
 from flamingo_data.stores.connections import Response, origin_of
 from flamingo_data.stores.faults import Busy, TransientError, fault_of

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ShardError, StoreError
-from flamingo_data.limits import MB
 from flamingo_data.stores.faults import TransientError, check_open_files
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream, changed_error
 

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Callable, TypeVar
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import StoreError
-from flamingo_data.limits import Limits
 from flamingo_data.stores.drivers import Store
 from flamingo_data.stores.faults import NotFound, Refused, TransientError
 from flamingo_data.stores.google import open_google

@@ -14,7 +14,7 @@ import weakref
 import zlib
 from pathlib import Path
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 
 KEY_BYTES = 16
 LEAST_BYTES = MB

@@ -8,7 +8,7 @@ from concurrent import futures
 from contextlib import closing
 from typing import Any
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 from flamingo_data.stores.drivers import CHECK_CREDENTIALS, Page, SharedStore
 from flamingo_data.stores.faults import NotFound, Refused, TransientError, causes, fault_of
 from flamingo_data.stores.waiting import Pace, answered_stores

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.stores.faults import NotFound, Refused, TransientError
 from flamingo_data.stores.locations import label_of, redact, root_of
 from flamingo_data.stores.waiting import Patience

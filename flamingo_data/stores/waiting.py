@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Hashable
 
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.stores.faults import Busy, TransientError
 from flamingo_data.stores.locations import redact
 

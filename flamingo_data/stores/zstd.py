@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import ShardError
 from flamingo_data.stores.streams import ByteSource, Stream
 

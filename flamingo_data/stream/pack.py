@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from operator import add, le, lt
 from typing import Any
 
+from flamingo_data.common.randomness import permutation
 from flamingo_data.errors import Skip
 from flamingo_data.order.packing import Amounts, pack
-from flamingo_data.randomness import permutation
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.pieces import pieces_of
 from flamingo_data.stream.stage import Item, Lane, Provenance, Stage

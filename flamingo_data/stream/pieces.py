@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Callable, Optional
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import Extent
 from flamingo_data.task import PackableTask, Part, Pieces, Result, Task, lost_piece

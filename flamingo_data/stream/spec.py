@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.curation import Curation
-from flamingo_data.limits import Limits
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import Weight
 from flamingo_data.sources.source import Source

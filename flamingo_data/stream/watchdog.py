@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from typing import NoReturn
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import NoUsableDataError, ShardError, Skip
-from flamingo_data.limits import Limits
 from flamingo_data.order.slices import ShardSlice
 from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.stream.stats import Tally

@@ -8,7 +8,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.recipes import Recipe, is_from_transformers
 from flamingo_data.media.seeding import seeded_if_random

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Callable
 
-from flamingo_data.checks import Count, Probability, checked
+from flamingo_data.common.checks import Count, Probability, checked
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import Skip
-from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.chunks import ChunkFormat

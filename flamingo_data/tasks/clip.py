@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from flamingo_data.checks import Count, Probability, checked
+from flamingo_data.common.checks import Count, Probability, checked
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.descriptions import Row, Strip
 from flamingo_data.errors import ConfigError
-from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.crops import RandomArea
 from flamingo_data.media.seeding import DrawingFrom, seeded_if_random
 from flamingo_data.media.transform import ImageTransform, Processed

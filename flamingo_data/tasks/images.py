@@ -8,8 +8,8 @@ from typing import Any, Callable, TypeVar
 
 from torch.utils.data import default_collate
 
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import BadSample
-from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.jpeg import decode_together
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, Task, attempt

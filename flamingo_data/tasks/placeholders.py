@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Optional, Union
 
-from flamingo_data.checks import Count, Flag, Model, Text, as_list
+from flamingo_data.common.checks import Count, Flag, Model, Text, as_list
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.media.aspect import Aspect, AspectSetting
 from flamingo_data.tasks.context import TaskContext

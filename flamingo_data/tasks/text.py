@@ -6,7 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from flamingo_data.checks import Count, checked
+from flamingo_data.common.checks import Count, checked
 from flamingo_data.errors import Skip
 from flamingo_data.task import Pieces, Sample
 from flamingo_data.tasks.context import TaskContext

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.descriptions import Document, Row
 from flamingo_data.media.buffers import Deferred
 from flamingo_data.media.transform import Processed

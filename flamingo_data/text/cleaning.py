@@ -7,7 +7,7 @@ import re
 import string
 from typing import Literal, get_args
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 
 Level = Literal["none", "whitespace", "lower", "canonicalize", "web"]
 LEVELS = get_args(Level)

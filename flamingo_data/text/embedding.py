@@ -11,9 +11,9 @@ from typing import Annotated, Any, NamedTuple, Optional, Union
 import torch
 from pydantic import Field
 
-from flamingo_data import checks
-from flamingo_data.checkpoints import Checkpoint, dtype_name, find_device, float_dtype
-from flamingo_data.checks import Flag, Integer, PathText, Text
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Flag, Integer, PathText, Text
+from flamingo_data.common.model_folders import ModelFolder, dtype_name, find_device, float_dtype
 from flamingo_data.errors import ConfigError
 from flamingo_data.text.cleaning import Level, clean_text
 from flamingo_data.text.encoder import TextEncoder
@@ -55,13 +55,13 @@ class TextEmbedder:
         compute_dtype: Union[Text, torch.dtype] = "float32",
         device: Text = "auto",
     ) -> None:
-        self.checkpoint = Checkpoint.of("text_encoder", name, subfolder, revision)
+        self.checkpoint = ModelFolder.of("text_encoder", name, subfolder, revision)
         if tokenizer is None:
             # A diffusers pipeline keeps `tokenizer_2` beside `text_encoder_2`.
             beside = self.checkpoint.subfolder.replace("text_encoder", "tokenizer")
-            self._tokenizer = Checkpoint.of("the tokenizer", name, tokenizer_subfolder or beside, revision)
+            self._tokenizer = ModelFolder.of("the tokenizer", name, tokenizer_subfolder or beside, revision)
         else:
-            self._tokenizer = Checkpoint.of("text_encoder.tokenizer", tokenizer, tokenizer_subfolder)
+            self._tokenizer = ModelFolder.of("text_encoder.tokenizer", tokenizer, tokenizer_subfolder)
         self.max_length, self.cleaning, self._keep_chinese, self._device = max_length, cleaning, keep_chinese, device
         self.mask_padding = mask_padding
         self.dtype = float_dtype("dtype", dtype)
@@ -97,7 +97,7 @@ class TextEmbedder:
             values[:, :width] = hidden.masked_fill(~mask[..., None], 0)
         return Embeddings(values, lengths)
 
-    def checkpoints(self) -> list[Checkpoint]:
+    def checkpoints(self) -> list[ModelFolder]:
         return [self.checkpoint, self._tokenizer]
 
     def settings(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import BadSample, ConfigError
 
 IMAGE = "<image>"

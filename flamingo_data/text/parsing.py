@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import orjson
 
+from flamingo_data.common.files import decode_text, encoding_of
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.files import decode_text, encoding_of
-from flamingo_data.limits import Limits
 
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
 

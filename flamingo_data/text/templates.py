@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from flamingo_data.checks import Flag, Model, Text
+from flamingo_data.common.checks import Flag, Model, Text
 from flamingo_data.errors import ConfigError
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.labels import IGNORED

@@ -9,12 +9,12 @@ from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
 
-from flamingo_data.checks import as_list
+from flamingo_data.common.checks import as_list
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import TokenizerConfig
 from flamingo_data.errors import ConfigError, MissingTokenizerError, ShardError, Skip
-from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.loader import Loader
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext

@@ -18,7 +18,7 @@ from typing import Any
 from PIL import Image
 
 from benchmarks.setting import SIDE, Rows, Setting, load_tokenizer
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 
 _CAP_MB = 4096
 _GIANT_SIDE = 12_000

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from benchmarks.setting import Rows, Setting, processor
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.media.recipes import CLIP_STD
 from flamingo_data.media.transform import ImageTransform
 

@@ -6,7 +6,7 @@ import time
 from typing import Any, Callable
 
 from benchmarks.setting import DataSet, Rows, Setting
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.media.decoding import decode_image
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.media.transform import ImageTransform

@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.setting import DataSet
-from flamingo_data.files import atomic_write
+from flamingo_data.common.files import atomic_write
 from flamingo_data.tools.writing.writer import RawSample, write_tar
 
 _SHARDS, _SAMPLES_PER_SHARD = 4, 100

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.setting import DataSet, Setting, load_tokenizer
 from flamingo_data import Sample, Skip
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.sources.source import TarSource

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from benchmarks.setting import DataSet, Rows, Setting
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 
 _LANES, _DEPTH = 4, 0.85
 

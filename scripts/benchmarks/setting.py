@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from flamingo_data.limits import MB, Limits
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.sources.patterns import expand_shards
 
 Rows = list[dict[str, Any]]

@@ -11,7 +11,7 @@ from benchmarks.generated import Keys, write_set
 from benchmarks.setting import Rows, Setting
 from benchmarks.stores import s3_server
 from flamingo_data import Loader, sum_stats
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 
 _RANKS, _RANKS_RUN, _PASSES = 8, 2, 4
 

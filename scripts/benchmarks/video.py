@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.setting import Rows, Setting
-from flamingo_data.files import atomic_write
+from flamingo_data.common.files import atomic_write
 from flamingo_data.media.pixels import Crop, resize
 from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext

@@ -14,11 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.curation import shelf
 from flamingo_data.curation.shelf import SideFiles
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from tests.curation.test_curation import curated, table
 from tests.support import servers
 from tests.support.commands import put

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import simplejpeg
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.media import pixels
 from flamingo_data.media.jpeg import PlannedJpeg, decode_together
 from flamingo_data.media.pixels import Crop, View

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.media import image_file
 from flamingo_data.media.decoding import count_pages, decode_image, decode_reduced, image_size, plain_jpeg_size
 from flamingo_data.media.notes import Noting

@@ -12,8 +12,8 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from flamingo_data import FlamingoDataError, Loader
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.media import pixels
 from flamingo_data.media.decoding import decode_image, image_size
 from flamingo_data.media.transform import ImageTransform, checking_only

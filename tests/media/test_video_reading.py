@@ -14,8 +14,8 @@ import av
 import numpy as np
 import pytest
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.media.containers import Length, check_length
 from flamingo_data.media.notes import Noting
 from flamingo_data.media.video import Clip

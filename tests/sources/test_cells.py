@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flamingo_data.limits import Limits
+from flamingo_data.common.limits import Limits
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
 from flamingo_data.sources.tables.cells import as_texts, structured
 

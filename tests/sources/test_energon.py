@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 import yaml
 
-from flamingo_data import Loader, Task, checks
+from flamingo_data import Loader, Task
+from flamingo_data.common import checks
+from flamingo_data.common.limits import Limits
 from flamingo_data.config.sources import EnergonSourceConfig
 from flamingo_data.errors import BadSample, ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import Sample
 from flamingo_data.tasks import make_task

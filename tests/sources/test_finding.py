@@ -3,8 +3,8 @@ import os
 
 import pytest
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.rows import RowMapping
 from flamingo_data.stores.streams import ReadContext

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.blocks import probe
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.rows import RowMapping

@@ -10,10 +10,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.limits import Limits
 from flamingo_data.config.sources import ManifestSourceConfig
 from flamingo_data.errors import BadSample, ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.stores.streams import ReadContext
 from tests.support.commands import put
 

@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.config.sources import TarSourceConfig, TaskConfig
 from flamingo_data.errors import ConfigError, ShardError, StoreError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.parquet import unpacking
 from flamingo_data.stores.streams import ReadContext

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flamingo_data import get_dataset_size
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.patterns import expand_shards
 from tests.support.checksums import read_keys
 from tests.support.shards import write_tar

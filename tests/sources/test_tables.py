@@ -9,8 +9,8 @@ import random
 
 import pytest
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.tables import read_table
 
 ROWS = [{"file_name": "a.jpg", "caption": "Un café, noir"}, {"file_name": "b.jpg", "caption": 'A 5" nail; rusty'}]

@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 
 from flamingo_data import Loader
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import MB
 from flamingo_data.stores.cache import Cache, storage_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ObjectFacts, ReadContext

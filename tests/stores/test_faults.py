@@ -10,8 +10,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, StoreError
-from flamingo_data.limits import Limits
 from flamingo_data.stores import waiting
 from flamingo_data.stores.local import close_files
 from flamingo_data.stores.object_stores import list_shards

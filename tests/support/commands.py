@@ -12,7 +12,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from flamingo_data.cli import main
-from flamingo_data.files import atomic_write
+from flamingo_data.common.files import atomic_write
 from flamingo_data.tools.writing.writer import write_tar
 
 ROOT = Path(__file__).parents[2]

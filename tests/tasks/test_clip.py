@@ -11,8 +11,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from flamingo_data import Loader
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.media.seeding import DrawingFrom
 from flamingo_data.media.transform import ImageTransform
 from tests.support.shards import encode, picture, write_shards

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.runtime.tensors import finish
 from flamingo_data.sources.source import TarSource

@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Any, get_args
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.config.loader import WINDOW_BYTES, ChangePolicy, ErrorPolicy, LoaderConfig, Shuffle
 from flamingo_data.errors import ConfigError
 

@@ -10,15 +10,15 @@ from typing import Any, Callable
 
 import webdataset
 
-from flamingo_data import checks
-from flamingo_data.checks import Count, Flag, NonNegative, Number, Probability
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Flag, NonNegative, Number, Probability
+from flamingo_data.common.limits import Limits
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.arguments import Arguments
 from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches
 from flamingo_data.integrations.openflamingo.counts import count_batches
-from flamingo_data.limits import Limits
 from flamingo_data.loader import Loader
 from flamingo_data.runtime.ranks import find_rank
 from flamingo_data.sources.finding import open_shards

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import Skip
-from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.media.decoding import to_rgb
 from flamingo_data.task import Sample
 from flamingo_data.tasks.chunks import ChunkFormat

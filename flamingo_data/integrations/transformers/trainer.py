@@ -14,8 +14,8 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils.versions import require_version
 
+from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError, StateError
-from flamingo_data.files import atomic_write
 from flamingo_data.integrations._shared import all_states, metrics, read_states, resume, write_states
 from flamingo_data.integrations.transformers.evaluation import EvaluationMixin, holds_loader
 from flamingo_data.integrations.transformers.feeds import Feed, place_under

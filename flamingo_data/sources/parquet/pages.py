@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Callable, Union
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.parquet.encodings import Cursor, Read, unpack_runs
 from flamingo_data.sources.parquet.unpacking import CODECS, PackedPage
 from flamingo_data.stores.streams import ByteSource

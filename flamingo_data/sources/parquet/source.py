@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
-from flamingo_data.limits import MB
 from flamingo_data.sources.parquet.table import Table
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.rows import RowSource

@@ -8,12 +8,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ShardError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.parquet.encodings import Read
 from flamingo_data.sources.parquet.pages import Buffer, Cell, ColumnStream, Page, can_stream
 from flamingo_data.sources.parquet.unpacking import ReadAsFile
-from flamingo_data.sources.rows import TEXT_COLUMNS, RowMapping
+from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.vocabulary import TEXT_FIELDS
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.streams import ByteSource
 
@@ -45,7 +46,7 @@ class Table:
             each.name: owners.index(each.name) + _media_leaf(each.type) for each in schema if _holds_media(each.type)
         }
         self.media = {name: leaf for name, leaf in places.items() if _is_bytes(leaves[leaf])}
-        texts = {name: owners.index(name) for name in schema.names if name.lower() in TEXT_COLUMNS}
+        texts = {name: owners.index(name) for name in schema.names if name.lower() in TEXT_FIELDS}
         large = self.media or {name: leaf for name, leaf in texts.items() if _is_text(schema.field(name).type)}
         large = {
             name: leaf

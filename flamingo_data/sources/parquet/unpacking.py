@@ -10,7 +10,7 @@ from array import array
 from contextlib import suppress
 from typing import Any
 
-from flamingo_data.limits import MB
+from flamingo_data.common.limits import MB
 from flamingo_data.sources.parquet.encodings import Cursor, Read
 
 CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI")

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.tables.rows import TableRow, check_header, check_text, column_name, lacking_columns
 
 _DELIMITERS = (",", "\t", ";", "|")

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import MB, Limits
 from flamingo_data.sources.tables.rows import check_text
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")

@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Union
 
-from flamingo_data import checks
+from flamingo_data.common import checks
+from flamingo_data.common.files import encoding_of
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import encoding_of
-from flamingo_data.limits import Limits
 from flamingo_data.sources.tables.delimited import delimited_rows
 from flamingo_data.sources.tables.json_records import JsonRecords
 from flamingo_data.sources.tables.rows import TableRow, check_header, column_name

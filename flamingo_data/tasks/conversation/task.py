@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Optional, Union
 
-from flamingo_data import checks
-from flamingo_data.checks import Count, Text, checked
-from flamingo_data.digests import digest
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Text, checked
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.aspect import AspectSetting
 from flamingo_data.task import Sample

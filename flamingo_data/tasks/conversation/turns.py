@@ -10,8 +10,8 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from flamingo_data.common.randomness import hash64
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.randomness import hash64
 from flamingo_data.sources.manifest import VIDEO_SUFFIXES
 from flamingo_data.task import Sample
 from flamingo_data.tasks.conversation.messages import (

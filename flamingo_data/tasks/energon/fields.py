@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.text.parsing import parse_json, parse_text
 
 _ACCESS = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")

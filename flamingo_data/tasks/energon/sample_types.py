@@ -10,9 +10,9 @@ from typing import Any, Callable, NamedTuple, Union
 import numpy as np
 from PIL import Image
 
-from flamingo_data.checks import as_list
+from flamingo_data.common.checks import as_list
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.tasks.energon.fields import FieldMap, ParsedMembers, SampleLoader, Unread
 from flamingo_data.text.parsing import parse_text
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Optional, Union
 
 from pydantic import Field
 
-from flamingo_data.checkpoints import float_dtype
-from flamingo_data.checks import Count, Flag, Positive, Probability, checked
+from flamingo_data.common.checks import Count, Flag, Positive, Probability, checked
+from flamingo_data.common.model_folders import float_dtype
 from flamingo_data.task import Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.features import stored

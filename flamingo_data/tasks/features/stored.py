@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import BadSample
 from flamingo_data.task import Sample
 

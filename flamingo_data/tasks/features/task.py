@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flamingo_data.checkpoints import dtype_name
+from flamingo_data.common.model_folders import dtype_name
 from flamingo_data.descriptions import Row
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.task import Sample, Task

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
 
-from flamingo_data.checks import Count, Probability, checked
+from flamingo_data.common.checks import Count, Probability, checked
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.media.aspect import AspectSetting
 from flamingo_data.media.transform import Processed

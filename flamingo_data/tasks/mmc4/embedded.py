@@ -6,42 +6,13 @@ import re
 from typing import Any
 
 import orjson
-import pybase64
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
+from flamingo_data.sources.payloads import Payload
 from flamingo_data.text.parsing import as_utf8, parse_json
 
 _PAYLOAD_START = re.compile(rb'"(?:image_base64|base64_image)"\s*:\s*"')
-_LONGEST_URI_HEAD = 100
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
-
-
-class Payload:
-    """One image, still in base64."""
-
-    def __init__(self, text: memoryview) -> None:
-        head = bytes(text[:_LONGEST_URI_HEAD])
-        self._text = text[head.find(b",") + 1 :] if head.startswith(b"data:") else text
-
-    @classmethod
-    def of(cls, value: Any) -> Payload | None:
-        if isinstance(value, str):
-            value = value.encode(errors="replace")
-        return cls(memoryview(b"".join(value.split()))) if isinstance(value, bytes) and value else None
-
-    def decoded_size(self) -> int:
-        return (len(self._text) - bytes(self._text[-2:]).count(b"=")) * 3 // 4
-
-    def decode(self) -> bytes:
-        try:
-            return pybase64.b64decode(self._text, validate=True)
-        except ValueError:
-            try:  # Slower, but it takes stray spaces, missing padding and the URL-safe alphabet.
-                text = b"".join(bytes(self._text).split()).rstrip(b"=").translate(_FROM_URL_SAFE)
-                return pybase64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
-            except ValueError as error:
-                raise BadSample("corrupt_image", f"its base64 is invalid: {error}") from None
 
 
 class EmbeddedJson:

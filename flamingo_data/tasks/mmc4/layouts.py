@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.limits import Limits
 from flamingo_data.tasks.chunks import OPENING
 from flamingo_data.tasks.mmc4.embedded import EmbeddedJson, Payload
 from flamingo_data.text.encoder import TextEncoder

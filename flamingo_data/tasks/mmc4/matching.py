@@ -6,8 +6,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.limits import Limits
 from flamingo_data.task import Sample, Task
 from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
 from flamingo_data.tasks.mmc4.layouts import Chat, Page

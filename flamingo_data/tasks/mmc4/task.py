@@ -8,7 +8,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from flamingo_data.checks import Count, NonNegative, Number, Probability, checked
+from flamingo_data.common.checks import Count, NonNegative, Number, Probability, checked
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.media.transform import Processed
 from flamingo_data.task import Pieces, Sample, Task

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.randomness import permutation
 from flamingo_data.errors import BadSample, ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.media.families import Family, claimed_family
-from flamingo_data.randomness import permutation
 from flamingo_data.runtime.tensors import finish
 from flamingo_data.tasks.processor.batches import Collator
 from flamingo_data.tasks.processor.expansion import Expander

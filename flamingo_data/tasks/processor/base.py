@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flamingo_data.common.limits import MB
 from flamingo_data.descriptions import Row
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import MB
 from flamingo_data.task import PackableTask, Sample, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.processor.batches import as_model_inputs

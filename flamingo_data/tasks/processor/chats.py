@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Optional, Union
 
-from flamingo_data import checks
-from flamingo_data.checks import Count, Probability, Text, checked
-from flamingo_data.digests import digest
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Probability, Text, checked
+from flamingo_data.common.digests import digest
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext

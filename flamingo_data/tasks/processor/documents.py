@@ -10,9 +10,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, Callable, NamedTuple, Optional
 
-from flamingo_data.checks import Count, NonNegative, Number, Probability, checked
+from flamingo_data.common.checks import Count, NonNegative, Number, Probability, checked
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.formats import IMAGE_SUFFIXES
 from flamingo_data.task import Part, Pieces, Sample
 from flamingo_data.tasks.chunks import OPENING
 from flamingo_data.tasks.context import TaskContext

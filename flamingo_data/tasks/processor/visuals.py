@@ -8,9 +8,9 @@ from typing import Any, Callable, Optional, Union
 
 import numpy as np
 
-from flamingo_data.checks import Count, Model
+from flamingo_data.common.checks import Count, Model
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image, image_size
 from flamingo_data.media.pixels import resize
 from flamingo_data.media.video import Clip

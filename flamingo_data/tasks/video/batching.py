@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from flamingo_data.checks import as_list
+from flamingo_data.common.checks import as_list
 from flamingo_data.descriptions import Prompt, Row, Strip
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.decoding import Pixels

@@ -7,9 +7,9 @@ from typing import Annotated, Any, NamedTuple, Optional, Union
 
 from pydantic import BeforeValidator, Field
 
-from flamingo_data.checks import Count, Probability, choice
+from flamingo_data.common.checks import Count, Probability, choice
+from flamingo_data.common.randomness import hash64
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.randomness import hash64
 from flamingo_data.task import Sample
 from flamingo_data.tasks.video.footage import Measures
 

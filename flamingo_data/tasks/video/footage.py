@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import BadSample
-from flamingo_data.formats import IMAGE_SUFFIXES
-from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import Pixels, check_size, decode_image, image_size
 from flamingo_data.media.notes import Noting
 from flamingo_data.media.pixels import Crop, resize

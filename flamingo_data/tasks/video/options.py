@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Optional, Union
 
 from pydantic import Field
 
-from flamingo_data.checks import Count, Flag, NonNegative, Number, Positive, Probability, Text, checked
+from flamingo_data.common.checks import Count, Flag, NonNegative, Number, Positive, Probability, Text, checked
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.video import load_av
 from flamingo_data.task import Task

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.notes import note
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS

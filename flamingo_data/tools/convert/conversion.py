@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any, Callable, NamedTuple, Protocol
 
-from flamingo_data.processes import map_in_processes
+from flamingo_data.common.processes import map_in_processes
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.writing.output import OutputFolder, Progress
 from flamingo_data.tools.writing.receipts import OF_AN_IMAGE, add_up, report

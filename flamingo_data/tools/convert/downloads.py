@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Callable
 from urllib.parse import unquote
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.tables import read_table
 from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder

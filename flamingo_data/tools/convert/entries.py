@@ -12,8 +12,8 @@ from typing import Any, Callable, NamedTuple
 
 import orjson
 
+from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.limits import MB
 from flamingo_data.sources.tables import Column, TableRow, read_table
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion, Job

@@ -8,9 +8,9 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, Union
 
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.formats import IMAGE_SUFFIXES
-from flamingo_data.limits import Limits
 from flamingo_data.media.decoding import image_format
 from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.sources.tables.cells import as_text, is_missing, structured

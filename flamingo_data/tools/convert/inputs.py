@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Sequence
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.patterns import expand_braces
 from flamingo_data.stores.locations import label_of, scheme_of
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from flamingo_data.common.media_types import VIDEO_SUFFIXES
 from flamingo_data.errors import Skip
-from flamingo_data.formats import VIDEO_SUFFIXES
 from flamingo_data.sources.tables.cells import is_blank, is_missing, structured
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion

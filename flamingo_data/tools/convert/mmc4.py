@@ -17,8 +17,8 @@ from typing import IO, Any
 
 import pybase64
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.limits import Limits
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion, DamagedInput, Job
 from flamingo_data.tools.convert.entries import to_json

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import partial
 
+from flamingo_data.common.files import decode_text
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.files import decode_text
 from flamingo_data.sources.tables import column_name
 from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank
 from flamingo_data.stream.stats import Tally

@@ -11,8 +11,8 @@ from typing import Callable, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import atomic_write
 from flamingo_data.sources.sizes import SIZES_FILE
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE

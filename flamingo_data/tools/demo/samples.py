@@ -6,7 +6,7 @@ import base64
 import json
 from collections.abc import Iterator
 
-from flamingo_data.randomness import permutation, uniform
+from flamingo_data.common.randomness import permutation, uniform
 from flamingo_data.tools.demo.scenes import COLOURS, PLACES, SHAPES, TIMES, Scene, pick
 from flamingo_data.tools.writing.writer import RawSample
 

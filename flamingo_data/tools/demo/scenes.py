@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from PIL import Image, ImageChops, ImageColor, ImageDraw
 
-from flamingo_data.randomness import permutation, uniform
+from flamingo_data.common.randomness import permutation, uniform
 
 T = TypeVar("T")
 Point = tuple[float, float]

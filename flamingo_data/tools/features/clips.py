@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.decoding import Pixels
 from flamingo_data.media.video import check_frame_size

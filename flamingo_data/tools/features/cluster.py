@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, Callable, TypeVar
 
-from flamingo_data import checks
+from flamingo_data.common import checks
 from flamingo_data.errors import FlamingoDataError, WorkerError
 from flamingo_data.stores.locations import redact
 

@@ -7,14 +7,14 @@ from typing import Annotated, Any, Optional
 
 from pydantic import BeforeValidator
 
-from flamingo_data import checks
-from flamingo_data.checkpoints import float_dtype
-from flamingo_data.checks import Count, Flag, NonNegative, PathText, Text
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Flag, NonNegative, PathText, Text
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.model_folders import float_dtype
 from flamingo_data.config.assembly import make_sources
 from flamingo_data.config.files import read_config
 from flamingo_data.config.sources import Sources, StorageOptions
 from flamingo_data.errors import ConfigError
-from flamingo_data.limits import Limits
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.embedding import TextEmbedder
 from flamingo_data.tools.features.clips import make_clip_reader

@@ -15,10 +15,10 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from flamingo_data.checkpoints import dtype_name
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.model_folders import dtype_name
+from flamingo_data.common.randomness import hash64
 from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip, TaskError
-from flamingo_data.limits import Limits
-from flamingo_data.randomness import hash64
 from flamingo_data.sources.records import Record
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import SourceSpec

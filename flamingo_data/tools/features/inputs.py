@@ -12,9 +12,9 @@ from typing import NamedTuple, Optional
 
 from xxhash import xxh3_64_intdigest
 
-from flamingo_data.digests import digest, sampled_digest
+from flamingo_data.common.digests import digest, sampled_digest
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError, Skip
-from flamingo_data.limits import Limits
 from flamingo_data.sources.manifest import LocalPath, ManifestSource
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import FileSource, Source, TarSource

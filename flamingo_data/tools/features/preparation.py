@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, NoUsableDataError, StoreError
-from flamingo_data.limits import Limits
 from flamingo_data.sources.source import TarSource
 from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stream.stats import Tally

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Optional
 
 import torch
 
-from flamingo_data import checks
-from flamingo_data.checkpoints import Checkpoint, dtype_name, find_device, float_dtype
-from flamingo_data.checks import Flag, PathText, Text
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Flag, PathText, Text
+from flamingo_data.common.model_folders import ModelFolder, dtype_name, find_device, float_dtype
 from flamingo_data.errors import ConfigError
 from flamingo_data.tools.features.autoencoders import Compression, compression_of, scaling_of
 
@@ -49,7 +49,7 @@ class VisualEncoder(ABC):
     def compression(self) -> Compression:
         return Compression()
 
-    def checkpoints(self) -> list[Checkpoint]:
+    def checkpoints(self) -> list[ModelFolder]:
         return []
 
     def load(self) -> tuple[Any, torch.device]:
@@ -92,7 +92,7 @@ class Autoencoder(VisualEncoder):
         variance: Flag = False,
     ) -> None:
         super().__init__(device)
-        self._checkpoint = Checkpoint.of(_WHERE, name, subfolder, revision)
+        self._checkpoint = ModelFolder.of(_WHERE, name, subfolder, revision)
         self._dtype = float_dtype(f"{_WHERE}.compute_dtype", compute_dtype)
         self.label, self._tiling, self._variance = self._checkpoint.label, tiling, variance
 
@@ -107,7 +107,7 @@ class Autoencoder(VisualEncoder):
     def compression(self) -> Compression:
         return compression_of(self.load()[0])
 
-    def checkpoints(self) -> list[Checkpoint]:
+    def checkpoints(self) -> list[ModelFolder]:
         return [self._checkpoint]
 
     def _load(self, device: torch.device) -> Any:

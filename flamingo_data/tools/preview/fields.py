@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from flamingo_data.checkpoints import dtype_name
+from flamingo_data.common.model_folders import dtype_name
 from flamingo_data.text.labels import IGNORED
 from flamingo_data.tools.preview.markup import Html, Room, card, clipped, joined, tag
 from flamingo_data.tools.preview.pictures import is_picture, picture

@@ -10,8 +10,8 @@ from importlib import resources
 from itertools import islice
 from typing import Any
 
+from flamingo_data.common.limits import MB
 from flamingo_data.descriptions import Document, Row
-from flamingo_data.limits import MB
 from flamingo_data.loader import Loader
 from flamingo_data.tools.preview.account import panels
 from flamingo_data.tools.preview.fields import Fields, count_rows, describe, flatten

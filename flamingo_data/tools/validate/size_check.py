@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
+from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import atomic_write
 from flamingo_data.sources.sizes import SIZES_FILE, recorded_sizes
 from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import beside, label_of, name_of, scheme_of

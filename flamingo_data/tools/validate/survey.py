@@ -11,9 +11,9 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any, Callable, NamedTuple
 
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.processes import default_workers, map_in_pool, map_in_processes
 from flamingo_data.errors import ShardError, Skip, StoreError
-from flamingo_data.limits import Limits
-from flamingo_data.processes import default_workers, map_in_pool, map_in_processes
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.patterns import ShardSpec
 from flamingo_data.sources.source import FileSource, Source

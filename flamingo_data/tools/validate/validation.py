@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Callable
 
+from flamingo_data.common.processes import default_workers
 from flamingo_data.errors import ConfigError
-from flamingo_data.processes import default_workers
 from flamingo_data.sources.energon import EnergonSource
 from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import scheme_of

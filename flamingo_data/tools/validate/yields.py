@@ -9,8 +9,8 @@ from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, Callable
 
+from flamingo_data.common.randomness import permutation
 from flamingo_data.errors import FlamingoDataError, ShardError, Skip
-from flamingo_data.randomness import permutation
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec, SourceSpec
 from flamingo_data.task import PackableTask, Pieces, Result, Task, TaskInput, finish_example, run_task

@@ -17,9 +17,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Callable
 
-from flamingo_data.digests import digest
+from flamingo_data.common.digests import digest
+from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError
-from flamingo_data.files import atomic_write
 from flamingo_data.sources.sizes import SIZES_FILE
 from flamingo_data.stores.locations import TAR_SUFFIXES, label_of, scheme_of
 from flamingo_data.stream.stats import Tally

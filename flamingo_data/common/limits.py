@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from flamingo_data.checks import Count, Model, NonNegative, Positive, option
+from flamingo_data.common.checks import Count, Model, NonNegative, Positive, option
 
 MB = 1 << 20
 

@@ -9,8 +9,8 @@ from typing import Any, Callable, Optional, TypeVar
 
 import torch
 
-from flamingo_data import checks
-from flamingo_data.digests import digest, sampled_digest
+from flamingo_data.common import checks
+from flamingo_data.common.digests import digest, sampled_digest
 from flamingo_data.errors import ConfigError
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ _LOCAL_RANKS = ("LOCAL_RANK", "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"
 
 
 @dataclass
-class Checkpoint:
+class ModelFolder:
     """A model on the Hugging Face hub, or in a folder."""
 
     #: The key that names it in a config, for messages.
@@ -34,7 +34,7 @@ class Checkpoint:
     commit: str | None = None
 
     @classmethod
-    def of(cls, where: str, name: Any, subfolder: Any = "", revision: Any = None) -> Checkpoint:
+    def of(cls, where: str, name: Any, subfolder: Any = "", revision: Any = None) -> ModelFolder:
         name = checks.validate(checks.PathText, name, f"{where}.name")
         subfolder = checks.validate(checks.Text, subfolder or "", f"{where}.subfolder")
         revision = checks.validate(Optional[checks.Text], revision, f"{where}.revision")
