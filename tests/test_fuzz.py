@@ -16,7 +16,7 @@ from PIL import Image
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.support.passes import read_pass
 from tests.support.shards import b64, document, encode, jpeg, large_jpeg, picture, tar_bytes, write_tar

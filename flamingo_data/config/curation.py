@@ -17,9 +17,9 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.curation import Curation
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import KEY, Field
+from flamingo_data.curation.index_cache import SideFiles
 from flamingo_data.curation.matching import check_lookups
 from flamingo_data.curation.probe import check_fields
-from flamingo_data.curation.shelf import SideFiles
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.curation.steps import Lookup
 from flamingo_data.errors import ConfigError

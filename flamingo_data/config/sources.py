@@ -19,9 +19,10 @@ from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
 from flamingo_data.sources.media_probe import check_media_paths
 from flamingo_data.sources.media_root import MediaRoot
-from flamingo_data.sources.rows import RowMapping, RowSource
+from flamingo_data.sources.rows.headers import column_name
+from flamingo_data.sources.rows.mapping import RowMapping
+from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.source import Source
-from flamingo_data.sources.tables import column_name
 from flamingo_data.stores.cache import Cache, storage_of
 from flamingo_data.stores.locations import beside, label_of, scheme_of
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from flamingo_data.curation.fields import Field, SampleFields
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.sources.tables.cells import is_missing
+from flamingo_data.sources.rows.cells import is_missing
 
 _BOUNDS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
 _LENGTHS = {"min_length": operator.ge, "max_length": operator.le}

@@ -12,7 +12,7 @@ import orjson
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import Skip
 from flamingo_data.sources.records import Members
-from flamingo_data.sources.rows import PATHS
+from flamingo_data.sources.rows.records import PATHS
 from flamingo_data.text.parsing import parse_json, parse_text
 
 KEY = "__key__"

@@ -16,7 +16,8 @@ from flamingo_data.common import checks
 from flamingo_data.common.files import encoding_of
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.sources.tables import column_name, read_table
+from flamingo_data.sources.rows.headers import column_name
+from flamingo_data.sources.rows.tables import read_table
 
 _ROWS = 1 << 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")

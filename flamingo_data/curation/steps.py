@@ -18,7 +18,7 @@ from flamingo_data.curation.index import Index
 from flamingo_data.curation.side_files import as_key
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.sources.records import Members, Record
-from flamingo_data.sources.tables.cells import is_blank
+from flamingo_data.sources.rows.cells import is_blank
 
 _MOST_SPELLED_OUT = 200
 # A task that renames another kind of member, such as `nii.gz`, may unpack it itself.

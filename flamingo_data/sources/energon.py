@@ -17,7 +17,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.patterns import expand_braces
 from flamingo_data.sources.records import Members, Record
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.locations import beside, label_of, scheme_of
 from flamingo_data.stores.opening import read_small_file
 from flamingo_data.stores.streams import ReadContext

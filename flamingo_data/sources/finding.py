@@ -14,9 +14,7 @@ from flamingo_data.common import checks
 from flamingo_data.common.files import decode_text, encoding_of
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.sources.jsonl import JsonSource
 from flamingo_data.sources.media_root import locate
-from flamingo_data.sources.parquet import ParquetSource
 from flamingo_data.sources.patterns import (
     JSON_SUFFIXES,
     ShardSpec,
@@ -25,9 +23,12 @@ from flamingo_data.sources.patterns import (
     expand_shards,
     patterns_of,
 )
-from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.rows.json_source import JsonSource
+from flamingo_data.sources.rows.mapping import RowMapping
+from flamingo_data.sources.rows.parquet import ParquetSource
 from flamingo_data.sources.sizes import INFO_FILE, recorded_splits
-from flamingo_data.sources.source import FileSource, TarSource
+from flamingo_data.sources.source import FileSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.locations import beside, has_wildcard, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes, read_small_file
 from flamingo_data.stores.streams import ReadContext

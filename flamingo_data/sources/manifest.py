@@ -19,7 +19,7 @@ from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows import as_json
+from flamingo_data.sources.rows.records import as_json
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stores.streams import ReadContext

@@ -14,8 +14,8 @@ from flamingo_data.common.files import encoding_of, read_text_file
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, common_folder
-from flamingo_data.sources.tables import read_table
-from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank, is_missing, structured
+from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank, is_missing, structured
+from flamingo_data.sources.rows.tables import read_table
 from flamingo_data.stores.locations import label_of, scheme_of
 
 FILE_COLUMNS = ("file", "path", "file_name", "video", "video_path")

@@ -11,12 +11,9 @@ from typing import Any
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.patterns import JSON_SUFFIXES
-from flamingo_data.sources.records import Record, group_members
+from flamingo_data.sources.records import Record
 from flamingo_data.sources.sizes import samples_by_shard, total_samples
-from flamingo_data.sources.tar import BLOCK, read_members
-from flamingo_data.sources.tar_ranges import TarRanges
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
-from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
@@ -168,29 +165,7 @@ class FileSource(Source):
             raise ConfigError(f"Shard {self.label(shard)}: {error}") from None
 
 
-class TarSource(FileSource):
-    def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
-        super().__init__(locations, storage_options)
-        self._ranges = TarRanges(locations, self._open_bytes)
-
-    def is_local(self, shard: int) -> bool:
-        return scheme_of(self.locations[shard]) == "file" and not self.locations[shard].endswith(("gz", "zst"))
-
-    def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        with self._open_stream(shard, reading) as stored:
-            source, head = unpacked(stored, stored.read(0, BLOCK))
-            origin = source if isinstance(source, LocalFile) else None
-            members = read_members(source, head, offset, reading.limits, file_size=origin.size() if origin else 0)
-            yield from group_members(members, origin)
-
-    def size(self, shard: int, reading: ReadContext) -> int | None:
-        return self._ranges.size(shard, reading)
-
-    def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
-        return self._ranges.scan(shard, start, end, reading)
-
-
-def unpacked(source: ByteSource, head: bytes, head_bytes: int = BLOCK) -> tuple[ByteSource, bytes]:
+def unpacked(source: ByteSource, head: bytes, head_bytes: int) -> tuple[ByteSource, bytes]:
     """A file's content and the first bytes of that. Its own first bytes, `head`, tell whether it is compressed."""
     if not head.startswith((GZIP_MAGIC, *ZSTD_MAGICS)):
         return source, head

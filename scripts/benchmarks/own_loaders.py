@@ -13,7 +13,7 @@ from flamingo_data import Sample, Skip
 from flamingo_data.common.limits import Limits
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.transform import ImageTransform
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import IMAGE_SUFFIXES
 from flamingo_data.tasks.context import TaskContext

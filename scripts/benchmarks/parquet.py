@@ -19,7 +19,7 @@ import psutil
 from benchmarks.setting import DataSet, Rows, Setting, load_tokenizer, memory_mb, processor
 from flamingo_data.common.limits import MB
 from flamingo_data.common.media_types import IMAGE_SUFFIXES
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 
 _WARM_UP_SECONDS = 1

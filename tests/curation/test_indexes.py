@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.curation import shelf
-from flamingo_data.curation.shelf import SideFiles
+from flamingo_data.curation import index_cache
+from flamingo_data.curation.index_cache import SideFiles
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.errors import ConfigError
 from tests.curation.test_curation import curated, table
@@ -175,14 +175,14 @@ def test_an_index_agrees_with_a_dict(tmp_path, count):
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """How many indexes any process has begun."""
-    log, write_index = tmp_path / "builds", shelf.write_index
+    log, write_index = tmp_path / "builds", index_cache.write_index
 
     def logged(*arguments, **options):
         with open(log, "a") as file:
             file.write(".")
         write_index(*arguments, **options)
 
-    monkeypatch.setattr(shelf, "write_index", logged)
+    monkeypatch.setattr(index_cache, "write_index", logged)
     return lambda: len(log.read_text())
 
 
@@ -202,9 +202,9 @@ def test_a_kill_in_mid_build_leaves_nothing_behind(tmp_path, indexes, monkeypatc
         yield next(read_pieces(*arguments))
         os.kill(os.getpid(), signal.SIGKILL)
 
-    path, read_pieces = put(tmp_path / "a.txt", "\n".join(map(str, range(300_000, 0, -1)))), shelf.read_pieces
+    path, read_pieces = put(tmp_path / "a.txt", "\n".join(map(str, range(300_000, 0, -1)))), index_cache.read_pieces
     with monkeypatch.context() as patch:
-        patch.setattr(shelf, "read_pieces", die_after_one)
+        patch.setattr(index_cache, "read_pieces", die_after_one)
         (victim := FORK.Process(target=finds_seven, args=[path])).start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
-from flamingo_data.sources.tables.cells import as_texts, structured
+from flamingo_data.sources.rows.cells import as_texts, structured
 
 
 @given(st.lists(st.text(max_size=30), max_size=6))

@@ -6,7 +6,7 @@ import pytest
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.finding import open_shards
-from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.rows.mapping import RowMapping
 from flamingo_data.stores.streams import ReadContext
 from tests.support.commands import put
 from tests.support.servers import Server, files

@@ -8,7 +8,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, ShardError
 from flamingo_data.sources.blocks import probe
 from flamingo_data.sources.finding import open_shards
-from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.rows.mapping import RowMapping
 from flamingo_data.stores.streams import ReadContext
 from tests.support.commands import put
 from tests.support.shards import tar_bytes

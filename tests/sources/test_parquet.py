@@ -10,7 +10,7 @@ from flamingo_data.common.limits import MB, Limits
 from flamingo_data.config.sources import TarSourceConfig, TaskConfig
 from flamingo_data.errors import ConfigError, ShardError, StoreError
 from flamingo_data.sources.finding import open_shards
-from flamingo_data.sources.parquet import unpacking
+from flamingo_data.sources.rows.parquet import unpacking
 from flamingo_data.stores.streams import ReadContext
 from tests.support.servers import Server, files
 

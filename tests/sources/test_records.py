@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from flamingo_data.errors import StoreError
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.local import close_files
 from flamingo_data.stores.streams import ReadContext
 from tests.support.shards import write_tar

@@ -11,7 +11,7 @@ import pytest
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.sources.tables import read_table
+from flamingo_data.sources.rows.tables import read_table
 
 ROWS = [{"file_name": "a.jpg", "caption": "Un café, noir"}, {"file_name": "b.jpg", "caption": 'A 5" nail; rusty'}]
 CLEAN = 'file_name,caption\na.jpg,"Un café, noir"\nb.jpg,"A 5"" nail; rusty"\n'

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from webdataset.tariterators import group_by_keys, tar_file_iterator
 
 from flamingo_data.errors import ShardError
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.support.shards import tar_bytes
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 import pytest
 
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.sources import tar_ranges
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar import ranges as tar_ranges
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.sources.test_tar import DIALECTS, by_tarfile, flat, rewritten
 from tests.support import servers

@@ -12,7 +12,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.runtime.tensors import finish
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import Sample
 from flamingo_data.tasks import make_task

@@ -13,8 +13,8 @@ from flamingo_data.common import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.notes import note
 from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
-from flamingo_data.sources.tables import column_name
-from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank
+from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank
+from flamingo_data.sources.rows.headers import column_name
 from flamingo_data.task import Sample
 from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from flamingo_data.common import checks
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.sources.tables import read_table
+from flamingo_data.sources.rows.tables import read_table
 from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder
 from flamingo_data.tools.convert.pairs import IMAGE_COLUMNS
 

@@ -14,7 +14,8 @@ import orjson
 
 from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.sources.tables import Column, TableRow, read_table
+from flamingo_data.sources.rows.headers import TableRow
+from flamingo_data.sources.rows.tables import Column, read_table
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion, Job
 from flamingo_data.tools.convert.images import File, ImageFolder

@@ -13,7 +13,7 @@ from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.decoding import image_format
 from flamingo_data.sources.media_root import MediaRoot
-from flamingo_data.sources.tables.cells import as_text, is_missing, structured
+from flamingo_data.sources.rows.cells import as_text, is_missing, structured
 
 IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
 _MOST_BYTES = Limits().member_bytes

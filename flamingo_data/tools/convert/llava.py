@@ -9,7 +9,7 @@ from typing import Any
 
 from flamingo_data.common.media_types import VIDEO_SUFFIXES
 from flamingo_data.errors import Skip
-from flamingo_data.sources.tables.cells import is_blank, is_missing, structured
+from flamingo_data.sources.rows.cells import is_blank, is_missing, structured
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json

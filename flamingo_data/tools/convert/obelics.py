@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from flamingo_data.errors import Skip
-from flamingo_data.sources.tables.cells import as_text, is_blank, structured
+from flamingo_data.sources.rows.cells import as_text, is_blank, structured
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.downloads import Naming, find_naming, naming_from_table

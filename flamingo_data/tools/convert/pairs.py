@@ -11,8 +11,8 @@ from functools import partial
 
 from flamingo_data.common.files import decode_text
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.sources.tables import column_name
-from flamingo_data.sources.tables.cells import as_text, as_texts, is_blank
+from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank
+from flamingo_data.sources.rows.headers import column_name
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json

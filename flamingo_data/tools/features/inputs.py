@@ -17,7 +17,8 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError, Skip
 from flamingo_data.sources.manifest import LocalPath, ManifestSource
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.source import FileSource, Source, TarSource
+from flamingo_data.sources.source import FileSource, Source
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.locations import name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ObjectFacts, ReadContext

@@ -12,7 +12,7 @@ from typing import Any, Callable, NamedTuple
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, NoUsableDataError, StoreError
-from flamingo_data.sources.source import TarSource
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stream.stats import Tally
 from flamingo_data.tools.features.extraction import Extraction

@@ -9,7 +9,7 @@ import tarfile
 from collections.abc import Iterable, Mapping
 from typing import BinaryIO
 
-from flamingo_data.sources.tar import BLOCK
+from flamingo_data.sources.tar.members import BLOCK
 
 #: A key, and each member's bytes by suffix.
 RawSample = tuple[str, Mapping[str, bytes]]

@@ -11,9 +11,9 @@ from typing import Any
 from flamingo_data.common import checks
 from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
-from flamingo_data.sources.parquet.table import Table
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows import RowSource
+from flamingo_data.sources.rows.parquet.table import Table
+from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.stores.streams import ByteSource, ReadContext, changed_error
 
 # Row groups are divided only to give a source about so many ranges.

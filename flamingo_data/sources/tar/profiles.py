@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ShardError
-from flamingo_data.sources.records import split_name
-from flamingo_data.sources.tar import BLOCK, is_header, read_members
-from flamingo_data.sources.tar_traits import Outline
+from flamingo_data.sources.tar.grouping import split_name
+from flamingo_data.sources.tar.members import BLOCK, is_header, read_members
+from flamingo_data.sources.tar.traits import Outline
 from flamingo_data.stores.streams import ByteSource, ObjectFacts
 
 PROBE_BYTES = 8 * 1024

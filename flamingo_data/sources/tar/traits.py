@@ -9,8 +9,8 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from flamingo_data.sources.records import split_name
-from flamingo_data.sources.tar import Member
+from flamingo_data.sources.tar.grouping import split_name
+from flamingo_data.sources.tar.members import Member
 
 _DIGITS = re.compile(r"\d+")
 

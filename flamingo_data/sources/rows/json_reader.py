@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.sources.tables.rows import check_text
+from flamingo_data.sources.rows.headers import check_text
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")
 

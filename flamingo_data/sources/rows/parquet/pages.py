@@ -13,8 +13,8 @@ from typing import Any, Callable, Union
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, ShardError
-from flamingo_data.sources.parquet.encodings import Cursor, Read, unpack_runs
-from flamingo_data.sources.parquet.unpacking import CODECS, PackedPage
+from flamingo_data.sources.rows.parquet.encodings import Cursor, Read, unpack_runs
+from flamingo_data.sources.rows.parquet.unpacking import CODECS, PackedPage
 from flamingo_data.stores.streams import ByteSource
 
 #: A row's values: one, or one for each item of its list.

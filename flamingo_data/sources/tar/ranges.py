@@ -20,9 +20,10 @@ from typing import Callable
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.sources.records import Record, group_members, split_name
-from flamingo_data.sources.tar import BLOCK, Member, read_members
-from flamingo_data.sources.tar_profiles import (
+from flamingo_data.sources.records import Record
+from flamingo_data.sources.tar.grouping import group_members, split_name
+from flamingo_data.sources.tar.members import BLOCK, Member, read_members
+from flamingo_data.sources.tar.profiles import (
     PROBE_BYTES,
     PROBED_MEMBERS,
     STYLE,
@@ -33,7 +34,7 @@ from flamingo_data.sources.tar_profiles import (
     find_header,
     learn_layout,
 )
-from flamingo_data.sources.tar_traits import Outline, Traits, outlines
+from flamingo_data.sources.tar.traits import Outline, Traits, outlines
 from flamingo_data.stores.gzipped import GZIP_MAGIC
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import scheme_of

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from flamingo_data.common.limits import MB
-from flamingo_data.sources.parquet.encodings import Cursor, Read
+from flamingo_data.sources.rows.parquet.encodings import Cursor, Read
 
 CODECS = ("UNCOMPRESSED", "SNAPPY", "ZSTD", "GZIP", "BROTLI")
 

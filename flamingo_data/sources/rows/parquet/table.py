@@ -10,10 +10,10 @@ from typing import Any
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ShardError
-from flamingo_data.sources.parquet.encodings import Read
-from flamingo_data.sources.parquet.pages import Buffer, Cell, ColumnStream, Page, can_stream
-from flamingo_data.sources.parquet.unpacking import ReadAsFile
-from flamingo_data.sources.rows import RowMapping
+from flamingo_data.sources.rows.mapping import RowMapping
+from flamingo_data.sources.rows.parquet.encodings import Read
+from flamingo_data.sources.rows.parquet.pages import Buffer, Cell, ColumnStream, Page, can_stream
+from flamingo_data.sources.rows.parquet.unpacking import ReadAsFile
 from flamingo_data.sources.vocabulary import TEXT_FIELDS
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.streams import ByteSource

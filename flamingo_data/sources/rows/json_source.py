@@ -19,7 +19,7 @@ from flamingo_data.common.files import encoding_of
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import BadSample, ConfigError, ShardError
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows import RowSource
+from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.source import unpacked
 from flamingo_data.stores.streams import ByteSource, ReadContext, Stream, changed_error
 

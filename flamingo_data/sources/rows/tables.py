@@ -15,9 +15,9 @@ from flamingo_data.common import checks
 from flamingo_data.common.files import encoding_of
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.sources.tables.delimited import delimited_rows
-from flamingo_data.sources.tables.json_records import JsonRecords
-from flamingo_data.sources.tables.rows import TableRow, check_header, column_name
+from flamingo_data.sources.rows.csv_reader import delimited_rows
+from flamingo_data.sources.rows.headers import TableRow, check_header, column_name
+from flamingo_data.sources.rows.json_reader import JsonRecords
 
 #: A column's name, or several names of which one is enough.
 Column = Union[str, Sequence[str]]

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
-from flamingo_data.sources.tables.rows import TableRow, check_header, check_text, column_name, lacking_columns
+from flamingo_data.sources.rows.headers import TableRow, check_header, check_text, column_name, lacking_columns
 
 _DELIMITERS = (",", "\t", ";", "|")
 _LINES_TO_FIND_HEADER = 50

@@ -1,0 +1,70 @@
+"""What all shards of rows share: their keys, and where their paths start."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from flamingo_data.sources.loose_files import LooseFiles
+from flamingo_data.sources.media_root import MediaRoot
+from flamingo_data.sources.rows.mapping import RowMapping
+from flamingo_data.sources.rows.records import RecordMaker
+from flamingo_data.sources.source import FileSource
+from flamingo_data.stores.locations import beside, label_of, name_of, scheme_of
+from flamingo_data.stores.streams import ReadContext
+
+_ENDING = re.compile(r"\.\w+(\.gz|\.zst)?$")
+
+
+class RowSource(FileSource):
+    """Files of rows."""
+
+    def __init__(
+        self,
+        locations: Sequence[str],
+        storage_options: Mapping[str, Any] | None = None,
+        mapping: RowMapping | None = None,
+    ) -> None:
+        super().__init__(locations, storage_options)
+        self._mapping, self._folders = mapping or RowMapping(), _folders_of_namesakes(locations)
+
+    def with_every_column(self) -> RowSource:
+        mapping = RowMapping(self._mapping.media_root, other_roots=self._mapping.other_roots)
+        whole = type(self)(self.locations, self.storage_options, mapping)
+        whole._folders = {}  # A shard's keys must not depend on which others there are.
+        return whole
+
+    def is_local(self, shard: int) -> bool:
+        return False
+
+    def _maker(self, shard: int, reading: ReadContext, media: Sequence[str] = ()) -> RecordMaker:
+        """`media` are the columns that hold bytes."""
+        location = self.locations[shard]
+        home = None if scheme_of(location) == "pipe" else beside(location, "")
+        starts = [folder for folder in (self._mapping.media_root, home) if folder]
+        stem = self._folders.get(location, "") + _stem(location)
+        root = MediaRoot([*starts[:1], *self._mapping.other_roots])
+        return RecordMaker(self._mapping, starts, stem, media, LooseFiles(reading, self.storage_options, root, starts))
+
+
+def _stem(location: str) -> str:
+    return _ENDING.sub("", name_of(location)).replace(".", "_")  # A tar could hold no key with a dot.
+
+
+def _folders_of_namesakes(locations: Sequence[str]) -> dict[str, str]:
+    """For files with one stem, what goes before it in a key: as few of their folders as tell them apart."""
+    by_stem: dict[str, list[str]] = {}
+    for location in dict.fromkeys(locations):
+        by_stem.setdefault(_stem(location), []).append(location)
+    folders = {}
+    for namesakes in (each for each in by_stem.values() if len(each) > 1):
+        paths = {each: label_of(each).replace(".", "_").split("/")[:-1] for each in namesakes}
+        depths = range(1, max(map(len, paths.values())) + 1)
+        counts = Counter("/".join(path[-depth:]) for path in paths.values() for depth in depths if depth <= len(path))
+        for number, (location, path) in enumerate(paths.items()):
+            endings = ("/".join(path[-depth:]) for depth in depths)
+            # Pipes, and `a.json` beside `a.jsonl`, have only their place in the list.
+            folders[location] = next((each for each in endings if counts[each] == 1), f"#{number}") + "/"
+    return folders
