@@ -147,7 +147,8 @@ class Loader:
         """Go where so many batches would have led, also into later epochs. They are in no statistics."""
         dry = replace(self._spec, is_dry=True)
         for _ in range(checks.validate(checks.NonNegative, batches, "batches")):
-            self._advance(dry)
+            if self._advance(dry).batch is None and dry.training:  # A change has left nothing of that pass.
+                self._advance(dry)
         if self._equal_steps:
             self._equal_steps.forget_filler()  # That of a skipped batch has no pixels.
 
@@ -221,7 +222,7 @@ class Loader:
         began = time.perf_counter()
         delivery = self._advance(self._spec)
         self._samples, self._real_rows = delivery.samples, delivery.real_rows
-        if delivery.batch is None:
+        if delivery.batch is None and not self._spec.training:
             skipped = dict(delivery.tally.skipped)
             logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
         while self._keeper.planner.looks.readings:

@@ -7,7 +7,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -31,9 +31,11 @@ class Outcome(NamedTuple):
     state: str
 
 
-def steps_of(loader):
+def steps_of(loader, sets_epochs=False):
     """Epoch after epoch."""
-    while True:
+    for epoch in count(loader.epoch):
+        if sets_epochs:
+            loader.set_epoch(epoch)
         for batch in loader:
             rows = rows_of(batch)
             assert len(rows) == len(loader.filler)
@@ -98,7 +100,7 @@ def run_job(keys, states, stint, cluster=None, until_epoch=None):
 def _run_rank(keys, states, stint, until_epoch, rank):
     with resumed({**keys, "workers": stint.workers}, states, rank, stint.own_state) as loader:
         loader.skip(stint.skipped)
-        stream = steps_of(loader)
+        stream = steps_of(loader, stint.sets_epochs)
         steps = list(islice(stream, stint.taken))
         while until_epoch and not (steps and steps[-1].epoch >= until_epoch):
             steps.append(next(stream))

@@ -38,6 +38,8 @@ class Stint(NamedTuple):
     workers: int = 0
     #: Whether a rank gets only its own state, where the manual says that this will do.
     own_state: bool = False
+    #: Whether the loop calls `set_epoch`, as frameworks do.
+    sets_epochs: bool = False
 
 
 class Leg(NamedTuple):
@@ -86,15 +88,16 @@ def _stints(settings, sources, rng):
     documents = sum(len(sources[name].shards[shard]) for name in settings.in_use for shard in settings.shards[name])
     steps = documents / settings.keys["world_size"] / settings.keys["batch_size"]
     most = max(1, min(round(steps * rng.choice([0.05, 0.1, 0.2, 1])), 30))
-    return [
-        Stint(
+    stints = []
+    for _ in range(rng.randint(1, 3)):
+        skipped, taken, workers = (
             rng.choice([0, 0, rng.randint(1, most)]),
             rng.randint(0, most),
             rng.choice([0] * 19 + [2]),
-            rng.random() < 0.5,
         )
-        for _ in range(rng.randint(1, 3))
-    ]
+        # After a skip, `set_epoch` would begin the epoch again.
+        stints.append(Stint(skipped, taken, workers, rng.random() < 0.5, rng.random() < 0.5 and not skipped))
+    return stints
 
 
 def _add_shards(settings, sources, rng):
