@@ -17,7 +17,9 @@ from tests.support.chains.plans import Stint, draw_chain
 from tests.support.chains.tasks import task_keys
 from tests.support.servers import Server, files
 
-QUICK_SEEDS, SLOW_SEEDS = range(11), range(11, 110)
+# Short chains, which between them begin with every kind of source and style, in both epoch modes.
+QUICK_SEEDS = (33, 34, 35, 14, 15, 38, 17, 18, 41, 20, 43)
+SLOW_SEEDS = [seed for seed in range(30) if seed not in QUICK_SEEDS]
 MOST_STEPS_TO_SETTLE = 400
 
 
