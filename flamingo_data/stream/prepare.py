@@ -115,7 +115,7 @@ class Preparer:
                 raise end.fault
             self.tally.shard_error(end.fault)
         if not (end.was_resumed or end.part.visit in self._fruitful):
-            self._watchdog.barren(end.part, end.fault)
+            self._watchdog.barren(end.part, end.fault, end.part.pass_number < self._order.first_pass)
         self._fruitful.discard(end.part.visit)
 
     def _refill(self) -> bool:

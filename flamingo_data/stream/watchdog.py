@@ -36,7 +36,7 @@ class Watchdog:
 
     def accepted(self) -> None:
         self.starting = False
-        if self._skips or self._barren:
+        if self._skips or self._barren or self._barren_count:
             self._reset()
 
     def skipped(self, skip: Skip, shard: str, key: str) -> None:
@@ -46,10 +46,14 @@ class Watchdog:
         if self._slices_per_pass and self._skips >= getattr(self._limits, limit):
             self._give_up(f"{self._skips:,} samples in a row (limits.{limit})")
 
-    def barren(self, part: ShardSlice, fault: ShardError | None) -> None:
-        """A slice has ended without one accepted sample."""
-        self._barren.add((part.shard, part.part, part.first))
-        self._barren_count += bool(fault) or not part.part  # One block of each shard stands for it.
+    def barren(self, part: ShardSlice, fault: ShardError | None, is_inherited: bool) -> None:
+        """A slice has ended without one accepted sample.
+
+        An inherited one was cut before the run was changed, perhaps far finer, so it is no measure of a pass.
+        """
+        if not is_inherited:
+            self._barren.add((part.shard, part.part, part.first))
+        self._barren_count += bool(fault) or not (part.part or is_inherited)  # One block of each shard stands for it.
         if fault:
             self._tally.shard_error(fault)
             self._first_failure = self._first_failure or time.monotonic()

@@ -21,3 +21,11 @@ def test_the_end_of_a_pass_that_a_change_has_emptied_is_no_batch_and_no_fault(tm
     skipping.skip(1)
     assert (skipping.step, take(skipping, 2)) == (first.step + 1, batches[1:])
     assert "no usable sample" not in caplog.text
+
+
+def test_empty_slices_that_many_lanes_have_left_are_not_taken_for_a_pass_without_samples(tmp_path):
+    shards = number_shards(tmp_path, [2])
+    first = number_loader(shards, shuffle="shards", lanes=8, batch_size=8)
+    before = numbers(take(first, 1))
+    after = numbers(take(resumed(first, shards, lanes=1, batch_size=1), 100))
+    assert set(before) == set(after) == {0, 1}
