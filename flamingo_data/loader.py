@@ -40,11 +40,11 @@ class Loader:
 
     def _start(self, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> None:
         assembly = assemble(config)
-        self._given = config, assembly.keeper.fingerprint
+        self._given = assembly.config, assembly.keeper.fingerprint
         self._membership = Membership(config.rank, config.world_size, config.group)
         self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
         self._supply = Supply(config.pin_memory and torch.cuda.is_available(), config.start_method)
-        self._use(config, assembly)
+        self._use(assembly)
         self._epochs.set(epoch)
         self._statistics = Statistics()
         self._bottleneck = Bottleneck()
@@ -54,8 +54,9 @@ class Loader:
         #: The processor that was given, or the one that the config names.
         self.processor = self._context.processor
 
-    def _use(self, config: LoaderConfig, assembly: Assembly) -> None:
-        self._config, (self._spec, self._context, self._keeper) = config, assembly
+    def _use(self, assembly: Assembly) -> None:
+        self._config, self._spec, self._context, self._keeper = assembly
+        config = self._config
         self._epochs = Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training)
         world_size = self._layout.world_size
         self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
@@ -200,7 +201,7 @@ class Loader:
         else:
             assembly = assemble(config)
             progress = assembly.keeper.load(states, any_layout)
-            self._use(config, assembly)
+            self._use(assembly)
         self._epochs.restore(progress)
         if self._state_dir:
             self._state_dir.take_over()

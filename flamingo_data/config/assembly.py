@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -30,15 +31,23 @@ from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
 
+logger = logging.getLogger("flamingo_data")
+
 # Up to here one GIL keeps up with the built-in tasks, and one process takes the least memory.
 _MOST_WORKERS_IN_ONE_PROCESS = 4
 _EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look-ahead.
 
 
 class Assembly(NamedTuple):
+    #: With the `epoch_mode` that is in force.
+    config: LoaderConfig
     spec: LoaderSpec
     context: TaskContext
     keeper: StateKeeper
+
+
+class _UnknownLengthError(ConfigError):
+    """Neither the config nor the data says how long an epoch is."""
 
 
 def assemble(config: LoaderConfig) -> Assembly:
@@ -56,14 +65,15 @@ def assemble(config: LoaderConfig) -> Assembly:
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
     collator, batching, batch_size = _batching(config, [source.task for source in sources])
-    is_finite, shares = config.evaluate or config.is_one_pass, peak_shares([source.weight for source in sources])
+    config, epoch_length = _epochs(config, sources, batch_size, world_size)
+    shares = peak_shares([source.weight for source in sources])
     spec = LoaderSpec(
         sources,
         collator,
         batching,
         _mixer(config, sources),
         training=not config.evaluate,
-        epoch_length=None if is_finite else _epoch_length(config, sources, batch_size, world_size),
+        epoch_length=epoch_length,
         continues=config.kind_of_epoch == "continue",
         seed=config.seed,
         workers=config.workers,
@@ -94,7 +104,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         continues_changed_runs=config.on_change == "continue",
         splits_documents=context.split_documents,
     )
-    return Assembly(spec, context, keeper)
+    return Assembly(config, spec, context, keeper)
 
 
 def make_sources(
@@ -181,16 +191,34 @@ def _fingerprint(config: LoaderConfig, spec: LoaderSpec) -> dict[str, Any]:
     return flat_fingerprint(settings, sources)
 
 
+def _epochs(
+    config: LoaderConfig, sources: Sequence[SourceSpec], batch_size: int | None, world_size: int
+) -> tuple[LoaderConfig, int | None]:
+    """The config in force, and the batches in an epoch unless it ends with the data."""
+    if config.evaluate or config.is_one_pass:
+        return config, None
+    try:
+        return config, _epoch_length(config, sources, batch_size, world_size)
+    except _UnknownLengthError as error:
+        # Stored configs say `continue` and give no length: release 0.1 made whole passes for them.
+        if config.processor is None or config.epoch_mode != "continue" or config.keys_against_a_pass():
+            raise
+        logger.warning("Epochs are whole passes, since epoch_mode: continue needs their length. %s", error)
+        return config.changed(epoch_mode="pass"), None
+
+
 def _epoch_length(config: LoaderConfig, sources: Sequence[SourceSpec], batch_size: int | None, world_size: int) -> int:
     """As given, or else the batches in one pass."""
     if config.batches_per_epoch:
         return config.batches_per_epoch
     if config.packs or not batch_size:
-        raise ConfigError("Set batches_per_epoch: with packing or buckets it does not follow from the data's size.")
+        raise _UnknownLengthError(
+            "Set batches_per_epoch: with packing or buckets it does not follow from the data's size."
+        )
     samples = 0
     for source in sources:
         if not (count := source.shards.count_samples(ReadContext(config.limits))):
-            raise ConfigError(
+            raise _UnknownLengthError(
                 f"Set batches_per_epoch, or record the size of {source.name} with "
                 "'flamingo-data validate SHARDS --write-sizes'."
             )

@@ -3,7 +3,7 @@
 import pytest
 
 from flamingo_data import Loader
-from flamingo_data.errors import StateError
+from flamingo_data.errors import ConfigError, StateError
 from tests.support import vlms
 from tests.support.shards import write_shards
 from tests.support.streams import frozen, number_loader, number_shards, take
@@ -56,3 +56,13 @@ def test_with_a_processor_the_epoch_mode_is_the_users_or_the_states(tmp_path):
     assert [sum(whole.filler) for _ in whole] == [0, 0, 2]
     (resumed := Loader(**keys)).load_state_dict(endless.state_dict())
     assert [resumed.trace() for _ in resumed] == [endless.trace() for _ in endless]
+
+
+def test_with_a_processor_and_no_length_an_epoch_is_a_whole_pass_and_the_log_says_so(tmp_path, caplog):
+    shards = write_shards(tmp_path, [10], lambda number: {"txt": f"text {number}"})
+    keys = {"sources": shards, "task": "text", "processor": vlms.make_processor("llava"), "batch_size": 4, "workers": 0}
+    loader = Loader(epoch_mode="continue", **keys)
+    assert [sum(loader.filler) for _ in loader] == [0, 0, 2]
+    assert "Epochs are whole passes" in caplog.text
+    with pytest.raises(ConfigError, match="Set batches_per_epoch"):
+        Loader(epoch_mode="continue", resampled=True, **keys)

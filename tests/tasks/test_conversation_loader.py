@@ -64,7 +64,8 @@ def test_four_tasks_mix_pack_and_resume_exactly(chats, pages, captions, document
     image_id = whole.tokenizer.convert_tokens_to_ids("<image>")
     for batch in batches:
         assert batch["images"].shape == (4, 6, 1, 3, 8, 8)
-        assert ((batch["input_ids"] == image_id) * batch["attention_mask"]).sum(1).equal(batch["num_images"])
+        is_real = batch["segment_ids"] > 0 if packing else batch["attention_mask"]
+        assert ((batch["input_ids"] == image_id) * is_real).sum(1).equal(batch["num_images"])
         assert ("segment_ids" in batch) == bool(packing)
     for done, workers in ((1, 0), (4, 2 if packing is True else 0)):
         with loader(**options, workers=workers) as resumed:
