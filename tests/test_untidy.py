@@ -80,7 +80,15 @@ def test_a_link_is_never_followed_and_its_sample_is_counted(read, kind):
     link = tarfile.TarInfo("b.jpg")
     link.type, link.linkname = kind, "a.jpg"
     result = read(tar_bytes(pair("a")) + link.tobuf() + tar_bytes([("b.txt", "linked")]))
-    assert (result.captions, result.stats["skipped"]) == (["plain"], {"no_image": 1})
+    assert (result.captions, result.stats["skipped"]) == (["plain"], {"unsupported_member": 1})
+
+
+def test_a_sample_is_not_delivered_without_its_linked_member(read):
+    link = tarfile.TarInfo("b.json")
+    link.type, link.linkname = tarfile.LNKTYPE, "a.json"
+    result = read(tar_bytes(pair("a")) + link.tobuf() + tar_bytes(pair("b")))
+    assert (result.captions, result.stats["skipped"]) == (["plain"], {"unsupported_member": 1})
+    assert "--hard-dereference" in result.stats["skipped_examples"]["unsupported_member"][0]["detail"]
 
 
 def test_members_that_lie_apart_are_explained(read):

@@ -17,7 +17,7 @@ from flamingo_data.errors import BadSample, ShardError
 from flamingo_data.stores.streams import ByteSource
 
 BLOCK = 512
-#: A member's bytes, their offset and size in a local file, the reason they are unusable, or None for a link.
+#: A member's bytes, their offset and size in a local file, the reason they are unusable, or None for a device.
 Content = Union[bytes, tuple[int, int], BadSample, None]
 #: A name, the offsets of its first header and of its data, its size, and its content.
 Member = tuple[str, int, int, int, Content]
@@ -26,6 +26,7 @@ _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
 _ZERO_BLOCK = bytes(BLOCK)
 _REGULAR = (b"0", b"\0", b"7")
 _WITHOUT_DATA = (b"1", b"2", b"3", b"4", b"5", b"6")
+_LINKS = (b"1", b"2")
 _NO_FILE = (b"5", b"D", b"V")  # A folder, its listing in an incremental archive, a volume label.
 _SPARSE = b"S"
 _LONG_NAME = b"L"
@@ -153,7 +154,7 @@ def read_members(
 
         content: Content = None
         if kind in _WITHOUT_DATA:
-            size = 0
+            size, content = 0, _link_member() if kind in _LINKS else None
         elif file_size and start + size > file_size:
             content = _cut_member()
         elif size > most_bytes:
@@ -183,6 +184,11 @@ def read_members(
 
 def is_header(block: bytes) -> bool:
     return len(block) == BLOCK and _number(block[124:136]) >= 0 and _checksum_matches(block, block[148:156])
+
+
+def _link_member() -> BadSample:
+    """Its sample is skipped whole: without that member it could pass for another, such as a chat with no image."""
+    return BadSample("unsupported_member", "a member is a link; pack it with 'tar --dereference --hard-dereference'")
 
 
 def _cut_member() -> BadSample:
