@@ -28,7 +28,7 @@ from flamingo_data.state.positions import Position
 from flamingo_data.stream.bottleneck import Bottleneck
 from flamingo_data.stream.pipeline import Assignment, Delivery, Samples
 from flamingo_data.stream.spec import LoaderSpec
-from flamingo_data.stream.stats import Statistics, logger
+from flamingo_data.stream.stats import RunningStats, logger
 
 
 class Loader:
@@ -46,7 +46,7 @@ class Loader:
         self._supply = Supply(config.pin_memory and torch.cuda.is_available(), config.start_method)
         self._use(assembly)
         self._epochs.set(epoch)
-        self._statistics = Statistics()
+        self._statistics = RunningStats()
         self._bottleneck = Bottleneck()
         self._has_warned, self._samples, self._real_rows = False, Samples(), 0
         #: The tokenizer that was given, or the one that the config names.
@@ -224,14 +224,14 @@ class Loader:
         delivery = self._advance(self._spec)
         self._samples, self._real_rows = delivery.samples, delivery.real_rows
         if delivery.batch is None and not self._spec.training:
-            skipped = dict(delivery.tally.skipped)
+            skipped = dict(delivery.stats.skipped)
             logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
         while self._keeper.planner.looks.readings:
-            delivery.tally.traffic(self._keeper.planner.looks.readings.pop())
-        delivery.tally.filler_rows += sum(self.filler) if self._spec.fills else 0
+            delivery.stats.add_traffic(self._keeper.planner.looks.readings.pop())
+        delivery.stats.filler_rows += sum(self.filler) if self._spec.fills else 0
         now = time.perf_counter()
-        self._statistics.record(delivery.tally, int(delivery.batch is not None), now - began)
-        self._bottleneck.record(now, now - began, delivery.tally.seconds)
+        self._statistics.record(delivery.stats, int(delivery.batch is not None), now - began)
+        self._bottleneck.record(now, now - began, delivery.stats.seconds)
         return delivery.batch, self._epochs.progress.finished
 
     def _advance(self, spec: LoaderSpec) -> Delivery:

@@ -44,12 +44,12 @@ def _trial(trial: Trial) -> Iterator[str]:
 
 def _yield(found: Yield) -> Iterator[str]:
     yield f"Task {found.task} on {found.source}: {found.accepted:,} of {found.samples:,} accepted ({found.share:.1%})"
-    for reason, count in sorted(found.tally.skipped.items(), key=lambda item: (-item[1], item[0])):
+    for reason, count in sorted(found.stats.skipped.items(), key=lambda item: (-item[1], item[0])):
         case = found.examples[reason]
         where = f"{case['key']} in {case['shard']}: {case['detail']}".removesuffix(": ")
         yield f"  {count:>9,} {count / found.samples:6.1%}  {reason}, first {where}"
     yield from (
-        f"  {count:>9,}         {note}, in samples that are kept" for note, count in sorted(found.tally.notes.items())
+        f"  {count:>9,}         {note}, in samples that are kept" for note, count in sorted(found.stats.notes.items())
     )
     if tokens := found.tokens_per_image:
         yield "  tokens for each image: {least:,} to {most:,}, mean {mean:,.1f}".format(**tokens)

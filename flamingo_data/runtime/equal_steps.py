@@ -10,7 +10,7 @@ from flamingo_data.runtime.ranks import all_ranks, can_communicate
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.positions import Position
 from flamingo_data.stream.pipeline import Delivery
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 
 
 class EqualSteps:
@@ -32,7 +32,7 @@ class EqualSteps:
         position, done = progress.position, progress.done
         most = None if can_communicate(self._group, self._world_size) else most_steps() or _refuse()
         if self._last and self.is_dry_at(position):
-            delivery = self._last._replace(batch=None, tally=Tally())
+            delivery = self._last._replace(batch=None, stats=Stats())
         else:
             delivery = receive()
             self._last = delivery._replace(batch=None) if delivery.ends_pass else None

@@ -14,7 +14,7 @@ from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Item, Lane, Provenance, Stage
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.task import BucketedTask, finish_example
 
 Bucket = tuple[Hashable, int]  # Its name and its batch size.
@@ -28,7 +28,7 @@ class _Group(NamedTuple):
     jobs: list[Callable[[], _Finished]]
     position: LanePosition
     unfinished: list[SampleAddress]
-    tally: Tally
+    stats: Stats
 
 
 class _Waiting(dict[Bucket, list[Item]]):
@@ -52,27 +52,27 @@ class Bucketer:
         self._examples, self._lane, self._watchdog = examples, lane, lane.late_watchdog()
         self._step: int = lane.saved.get("grouped_for", lane.step)
         held, count = lane.saved.get("held", []), lane.saved.get("bucket", 0)
-        self._last = _Group((None, 0), [], self._upstream(), held[:count], Tally())
+        self._last = _Group((None, 0), [], self._upstream(), held[:count], Stats())
         self._decoded: list[SampleAddress] = held[count:]
         self._unfinished, self._finished, self._is_restored = _Waiting(), _Waiting(), False
         self._groups: deque[_Group] = deque()
-        self.tally = Tally()  # That of `examples` runs ahead of the batches.
+        self.stats = Stats()  # That of `examples` runs ahead of the batches.
 
     def take(self) -> list[Item] | None:
         if not self._is_restored:
             self._restore(self._last.unfinished, self._decoded)
         batch = None
         while not batch and self._look_ahead():
-            bucket, jobs, _, _, tally = group = self._groups.popleft()
+            bucket, jobs, _, _, stats = group = self._groups.popleft()
             self._last = group._replace(jobs=[])
-            self.tally.add(tally)
+            self.stats.add(stats)
             for job in jobs:
-                item, notes = self.tally.timed("prepare", job)
-                self.tally.notes.update(notes)
+                item, notes = self.stats.timed("prepare", job)
+                self.stats.notes.update(notes)
                 self._keep(self._finished, item, bucket)
             batch = self._finished.pop_full(bucket)
         if not batch:
-            self.tally.add(self._examples.tally.drain())
+            self.stats.add(self._examples.stats.drain())
             batch = self._finished.pop(next(iter(self._finished))) if self._finished else None
         self._decoded = self._finished.addresses()
         return batch
@@ -102,9 +102,9 @@ class Bucketer:
                 return None
             bucket = next(iter(self._unfinished))
             full = self._unfinished.pop(bucket)
-        jobs, tally = list(map(self._start_finishing, full)), self._examples.tally.drain()
+        jobs, stats = list(map(self._start_finishing, full)), self._examples.stats.drain()
         self._step += len(self._lane.layout.own_lanes)
-        return _Group(bucket, jobs, self._upstream(), self._unfinished.addresses(), tally)
+        return _Group(bucket, jobs, self._upstream(), self._unfinished.addresses(), stats)
 
     def _start_finishing(self, item: Item) -> Callable[[], _Finished]:
         return self._lane.workers.submit(_finish, item.value, item.origins[0])
@@ -114,7 +114,7 @@ class Bucketer:
             raise item.value
         if isinstance(item.value, Skip):
             skipped = item.value, self._lane.spec.label(item.origins[0]), item.origins[0].key
-            self.tally.skip(*skipped)
+            self.stats.skip(*skipped)
             self._watchdog.skipped(*skipped)
         else:
             waiting.setdefault(bucket or self._bucket(item), []).append(item)

@@ -15,7 +15,7 @@ _SAMPLES_AHEAD = 32
 
 class Carrier:
     def __init__(self, examples: Stage[Item], lane: Lane) -> None:
-        self._examples, self._lane, self.tally = examples, lane, examples.tally
+        self._examples, self._lane, self.stats = examples, lane, examples.stats
         self._addresses: deque[SampleAddress] = deque(lane.saved["carried"])
         self._fetches: deque[Callable[[], Fetched]] = deque()
         # One address may give several examples. Those that are left of them lead `_addresses`.
@@ -30,7 +30,7 @@ class Carrier:
             self._begun, fetched = self._addresses.popleft(), self._fetches.popleft()()
             self._ready += self._usable(fetched)
             self._addresses.extendleft(item.origins[0].address for item in reversed(self._ready))
-            self.tally.notes.update(fetched.notes)
+            self.stats.notes.update(fetched.notes)
         self._left = max(0, len(self._ready) - 1)
         if not self._ready:
             return self._examples.take()
@@ -49,6 +49,6 @@ class Carrier:
         if isinstance(value, FlamingoDataError):
             raise value
         if isinstance(value, Skip):
-            self.tally.skip(value, self._lane.spec.label(origin), origin.key)
+            self.stats.skip(value, self._lane.spec.label(origin), origin.key)
             return []
         return fetched.items

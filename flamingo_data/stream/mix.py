@@ -14,10 +14,10 @@ from flamingo_data.task import PackableTask, Pieces
 
 
 class InTurn:
-    """Each source to its end, one after another. The sources of any mixer count in one tally."""
+    """Each source to its end, one after another. The sources of any mixer count in one stats."""
 
     def __init__(self, sources: Sequence[Stage[Item]], lane: Lane, number: int) -> None:
-        self._sources, self.tally = sources, sources[0].tally
+        self._sources, self.stats = sources, sources[0].stats
 
     def take(self) -> Item | None:
         for source in self._sources:

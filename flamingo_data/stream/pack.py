@@ -21,7 +21,7 @@ class Packer:
 
     def __init__(self, examples: Stage[Item], lane: Lane, *, task: PackableTask, block_rows: int) -> None:
         self._examples, self._task, self._block_rows, self._shuffles = examples, task, block_rows, lane.spec.training
-        self._start, self.tally = examples.position(), examples.tally
+        self._start, self.stats = examples.position(), examples.stats
         self._taken: int = lane.saved.get("pack", 0)
         self._rows: deque[Item] = deque()
         self._lane, self._watchdog = lane, lane.late_watchdog()
@@ -33,7 +33,7 @@ class Packer:
             self._step = self._lane.step = self._step if self._taken else now
             self._rows, self._lane.step = deque(self._next_block()[self._taken :]), now
             if self._taken:
-                self.tally.drain()  # The run that saved the state has counted this block's skips.
+                self.stats.drain()  # The run that saved the state has counted this block's skips.
         if not self._rows:
             return None
         row = self._rows.popleft()
@@ -81,6 +81,6 @@ class Packer:
             self._watchdog.accepted()
             return amounts
         skipped = Skip("too_large_for_row", f"it costs {cost}, and a row holds {budget}"), self._lane.spec.label(origin)
-        self.tally.skip(*skipped, origin.key)
+        self.stats.skip(*skipped, origin.key)
         self._watchdog.skipped(*skipped, origin.key)
         return None

@@ -21,7 +21,7 @@ from flamingo_data.stream.prepare import Preparer
 from flamingo_data.stream.read import Reader
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Fetched, Item, Lane, Stage, Workers
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
 
@@ -45,7 +45,7 @@ class Delivery(NamedTuple):
     batch: Any
     #: Where the stream stands after this batch.
     position: Position
-    tally: Tally
+    stats: Stats
     samples: Samples
     #: The rows before any filler.
     real_rows: int
@@ -89,10 +89,10 @@ class _Pipeline:
         return self._watchdogs[-1]
 
     def _chain(self, number: int, saved: LanePosition) -> Stage[Any]:
-        spec, workers, tally, preparers = self._spec, self._workers, Tally(), list[Preparer]()
+        spec, workers, stats, preparers = self._spec, self._workers, Stats(), list[Preparer]()
         for index, cursor in enumerate(saved.get("read", [START] * len(spec.sources))):
             ahead = self._stack.enter_context(closing(ReadAhead(spec, index, self._orders[index], workers)))
-            reader = Reader(self._orders[index], number, cursor, ahead, tally)
+            reader = Reader(self._orders[index], number, cursor, ahead, stats)
             preparers.append(Preparer(reader, spec, index, self._layout, workers, self._watchdogs[index]))
 
         def fetch(address: SampleAddress) -> Callable[[], Fetched]:
@@ -122,7 +122,7 @@ class _Pipeline:
             yield delivery
             delivery = following
         if delivery.batch is not None:
-            delivery.tally.add(following.tally)
+            delivery.stats.add(following.stats)
         for watchdog in self._watchdogs:
             watchdog.pass_ended(self._layout.world_size == 1)
         needs_spare = self._spec.fills and self._layout.world_size > 1
@@ -143,19 +143,19 @@ class _Pipeline:
     def _delivery(self) -> Delivery:
         for lane in self._lanes:
             lane.step = self.step
-        rows, tally = self._gatherer.take() or [], Tally()
+        rows, stats = self._gatherer.take() or [], Stats()
         for chain in self._chains.values():
-            tally.add(chain.tally.drain())
+            stats.add(chain.stats.drain())
         counts = Counter(origin.source for row in rows for origin in row.origins if not origin.piece)
         for source, count in counts.items():
-            tally.delivered[self._spec.sources[source].name] += count
+            stats.delivered[self._spec.sources[source].name] += count
         self.step += bool(rows)
         position = self._saved._replace(lanes=self._gatherer.position(), step=self.step)
         if not rows:
-            return Delivery(None, position, tally, [], 0)
+            return Delivery(None, position, stats, [], 0)
         self._last_row = rows[-1] if self._spec.fills else None
-        batch, samples = tally.timed("collate", partial(self._batch, rows, self._last_row))
-        return Delivery(batch, position, tally, samples, len(rows))
+        batch, samples = stats.timed("collate", partial(self._batch, rows, self._last_row))
+        return Delivery(batch, position, stats, samples, len(rows))
 
     def _batch(self, rows: list[Item], filler: Item | None) -> tuple[Any, Samples]:
         full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows

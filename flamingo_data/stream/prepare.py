@@ -17,14 +17,14 @@ from flamingo_data.stream.pieces import made_again
 from flamingo_data.stream.read import Mark, Reader, SliceEnd, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Fetched, Item, Provenance, Workers
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.task import Part, Result, Task, TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
 # A `Provenance` or a `SliceEnd`, whether it is of a block, the reader's mark after it, and the traffic to count.
-_Step = tuple[Any, bool, Mark, Optional[Tally]]
+_Step = tuple[Any, bool, Mark, Optional[Stats]]
 
 
 class Preparer:
@@ -34,7 +34,7 @@ class Preparer:
         self, reader: Reader, spec: LoaderSpec, source: int, layout: Layout, workers: Workers, watchdog: Watchdog
     ) -> None:
         self._reader, self._spec, self._source, self._order = reader, spec, source, reader.order
-        self._workers, self._watchdog, self.tally = workers, watchdog, reader.tally
+        self._workers, self._watchdog, self.stats = workers, watchdog, reader.stats
         self._job_size, self._jobs_ahead = spec.look_ahead(source, layout)
         self._mark = reader.mark()
         self._jobs: deque[tuple[deque[_Step], Callable[[], list[_Result]]]] = deque()
@@ -70,7 +70,7 @@ class Preparer:
             self._end_slice(step)
         elif isinstance(self._results[0][0], Skip):
             skipped = self._counted_result(), self._spec.label(step), step.key
-            self.tally.skip(*skipped)
+            self.stats.skip(*skipped)
             self._watchdog.skipped(*skipped)
         else:
             return False
@@ -99,21 +99,21 @@ class Preparer:
     def _pass_step(self) -> tuple[Any, bool]:
         step, is_block, self._mark, traffic = self._steps.popleft()
         if traffic:
-            self.tally.add(traffic)
+            self.stats.add(traffic)
         return step, is_block
 
     def _counted_result(self) -> Any:
         value, notes, size = self._results.popleft()
-        self.tally.bytes_read += size
+        self.stats.bytes_read += size
         if notes:
-            self.tally.notes.update(notes)
+            self.stats.notes.update(notes)
         return value
 
     def _end_slice(self, end: SliceEnd) -> None:
         if end.fault:
             if self._spec.on_shard_error == "raise":
                 raise end.fault
-            self.tally.shard_error(end.fault)
+            self.stats.shard_error(end.fault)
         if not (end.was_resumed or end.part.visit in self._fruitful):
             self._watchdog.barren(end.part, end.fault, end.part.pass_number < self._order.first_pass)
         self._fruitful.discard(end.part.visit)
@@ -124,7 +124,7 @@ class Preparer:
             return False
         self._steps, wait = self._jobs.popleft()
         self._submit(may_wait=False)
-        self._results = deque(self.tally.timed("prepare", wait))
+        self._results = deque(self.stats.timed("prepare", wait))
         return True
 
     def _submit(self, may_wait: bool) -> None:

@@ -14,12 +14,12 @@ from flamingo_data.order.slices import REMOVED, ShardSlice
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.slices import Window
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.windows import ReadAhead, Scan
 
 #: A record, its slice, the random key of that, and for a window's first record what fetching the window took.
 #: It is a plain tuple, since one is made for every sample.
-Found = tuple[Record, ShardSlice, str, Optional[Tally]]
+Found = tuple[Record, ShardSlice, str, Optional[Stats]]
 #: A cursor with each open slice's numbers as one item, which is quicker to note after every sample.
 Mark = tuple[Any, ...]
 
@@ -33,7 +33,7 @@ class SliceEnd(NamedTuple):
     fault: ShardError | None
     #: Whether an earlier run took samples from it.
     was_resumed: bool
-    traffic: Tally | None
+    traffic: Stats | None
 
 
 @dataclass
@@ -42,12 +42,12 @@ class _Slot:
     scan: Scan
     random_key: str
     window: Window | None = None
-    traffic: Tally | None = None
+    traffic: Stats | None = None
 
 
 class Reader:
-    def __init__(self, order: Order, lane: int, cursor: Cursor, ahead: ReadAhead, tally: Tally) -> None:
-        self.order, self._lane, self._ahead, self.tally = order, lane, ahead, tally
+    def __init__(self, order: Order, lane: int, cursor: Cursor, ahead: ReadAhead, stats: Stats) -> None:
+        self.order, self._lane, self._ahead, self.stats = order, lane, ahead, stats
         self._next = self._next_to_start = cursor[0]
         self._open: deque[_Slot] = deque()
         self._upcoming: deque[_Slot] = deque()
@@ -63,7 +63,7 @@ class Reader:
         if not self._open:
             return None
         slot, numbers = self._open[0], self._numbers
-        window = slot.window or self.tally.timed("read", partial(self._load, slot, wait=True))
+        window = slot.window or self.stats.timed("read", partial(self._load, slot, wait=True))
         assert window
         records, part, traffic, slot.traffic = window.records, slot.scan.part, slot.traffic, None
         index, offset, taken, _ = numbers.popleft()

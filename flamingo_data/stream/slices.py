@@ -18,7 +18,7 @@ from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Workers
-from flamingo_data.stream.stats import Tally, logger
+from flamingo_data.stream.stats import Stats, logger
 
 _MISCOUNTED = (
     "Shard %s holds %s samples than were recorded or counted. Each still comes once if the loop runs to the end of "
@@ -34,7 +34,7 @@ class Window(NamedTuple):
     #: The offset of the next window; None if this one ends its slice.
     following: int | None
     fault: ShardError | None
-    traffic: Tally
+    traffic: Stats
 
 
 def read_windows(
@@ -52,10 +52,10 @@ def read_windows(
                 f"Cannot resume: shard {shards.label(part.shard)} has {'fewer' if len(records) < expected else 'more'} "
                 "samples than when the state was saved. Restore the shard, and put new samples in shards of their own."
             )
-        shuffled, traffic = order.shuffle(part, offset, len(records)), Tally()
+        shuffled, traffic = order.shuffle(part, offset, len(records)), Stats()
         if shards.is_local(part.shard):  # Its members are read later, by whichever worker wants them.
             reading.bytes_fetched, reading.requests = size, 0
-        traffic.traffic(reading)
+        traffic.add_traffic(reading)
         reading.bytes_fetched = reading.requests = reading.retries = 0
         yield -sum(records[index].size for index in shuffled[:taken])
         known = len(records) if (offset or following is None) and not fault else 0

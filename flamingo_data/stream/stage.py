@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol, TypeVar
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import Order
 from flamingo_data.state.positions import Extent, LanePosition, SampleAddress
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 
 if TYPE_CHECKING:
     from flamingo_data.stream.spec import LoaderSpec
@@ -21,7 +21,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 class Stage(Protocol[T_co]):
     #: What was skipped on the way to the items taken so far. Whoever drains it answers for it.
-    tally: Tally
+    stats: Stats
 
     def take(self) -> T_co | None:
         """The next item, or None at the end of a finite stream."""

@@ -25,10 +25,10 @@ class Incident(NamedTuple):
     shard: str
     key: str
     detail: str
-    is_fault: bool
+    is_error: bool
 
 
-class Tally:
+class Stats:
     """What happened on the way to some batches. It travels with them, so prefetching never shows in it."""
 
     def __init__(self) -> None:
@@ -56,12 +56,12 @@ class Tally:
         self.seconds[kind] = self.seconds.get(kind, 0) + time.perf_counter() - began
         return result
 
-    def traffic(self, reading: ReadContext) -> None:
+    def add_traffic(self, reading: ReadContext) -> None:
         self.bytes_fetched += reading.bytes_fetched
         self.requests += reading.requests
         self.retries += reading.retries
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: Stats) -> None:
         for mine, theirs in (self.delivered, other.delivered), (self.skipped, other.skipped), (self.notes, other.notes):
             for name, count in theirs.items():
                 mine[name] += count
@@ -78,9 +78,9 @@ class Tally:
             self.seconds[kind] = self.seconds.get(kind, 0) + seconds
         self.filler_rows += other.filler_rows
 
-    def drain(self) -> Tally:
+    def drain(self) -> Stats:
         """Hand over what was counted, and start again from nothing."""
-        drained = Tally()
+        drained = Stats()
         self.__dict__, drained.__dict__ = drained.__dict__, self.__dict__
         return drained
 
@@ -91,24 +91,24 @@ class Tally:
         return by_reason
 
 
-class Statistics:
+class RunningStats:
     """The sum over the batches that the trainer has received. Faults are logged as they arrive."""
 
     def __init__(self) -> None:
-        self._total = Tally()
+        self._total = Stats()
         self._batches, self._wait_seconds = 0, 0.0
         self._warnings: Counter[str] = Counter()
         self._last_warning: dict[str, float] = {}
 
-    def record(self, tally: Tally, batches: int, wait_seconds: float) -> None:
-        for shard, (reason, detail) in tally.shard_errors.items():
+    def record(self, stats: Stats, batches: int, wait_seconds: float) -> None:
+        for shard, (reason, detail) in stats.shard_errors.items():
             if shard not in self._total.shard_errors:
                 self._warn(f"{reason} shard", "Shard %s is %s: %s.", shard, reason, detail)
-        for reason, incidents in tally.incidents.items():
-            for shard, key, detail, is_fault in incidents:
-                if is_fault:
+        for reason, incidents in stats.incidents.items():
+            for shard, key, detail, is_error in incidents:
+                if is_error:
                     self._warn(reason, "Skipped sample %r of shard %s (%s): %s.", key, shard, reason, detail)
-        self._total.add(tally)
+        self._total.add(stats)
         self._batches += batches
         self._wait_seconds += wait_seconds
 

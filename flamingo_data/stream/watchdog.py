@@ -9,7 +9,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import NoUsableDataError, ShardError, Skip
 from flamingo_data.order.slices import ShardSlice
 from flamingo_data.stream.spec import SourceSpec
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 
 # A tiny data set can lose a whole pass to random drops, but not this many samples in a row.
 _SKIPS_BEYOND_CHANCE = 64
@@ -29,7 +29,7 @@ class Watchdog:
         self._reset()
 
     def _reset(self) -> None:
-        self._tally = Tally()
+        self._stats = Stats()
         self._skips = self._barren_count = 0
         self._barren: set[tuple[int, int, int]] = set()
         self._first_failure = 0.0
@@ -40,7 +40,7 @@ class Watchdog:
             self._reset()
 
     def skipped(self, skip: Skip, shard: str, key: str) -> None:
-        self._tally.skip(skip, shard, key)
+        self._stats.skip(skip, shard, key)
         self._skips += 1
         limit = "skips_at_start" if self.starting else "skips_in_a_row"
         if self._slices_per_pass and self._skips >= getattr(self._limits, limit):
@@ -55,7 +55,7 @@ class Watchdog:
             self._barren.add((part.shard, part.part, part.first))
         self._barren_count += bool(fault) or not (part.part or is_inherited)  # One block of each shard stands for it.
         if fault:
-            self._tally.shard_error(fault)
+            self._stats.shard_error(fault)
             self._first_failure = self._first_failure or time.monotonic()
         if not self._slices_per_pass:
             return
@@ -64,25 +64,25 @@ class Watchdog:
         if self._barren_count >= self._limits.shards_in_a_row:
             self._give_up(f"{self._barren_count:,} shards in a row (limits.shards_in_a_row)")
         patience = _PATIENCE_AT_START_SECONDS if self.starting else self._limits.stall_seconds
-        if len(self._tally.shard_errors) >= _SLOW_FAILURES and time.monotonic() > self._first_failure + patience:
+        if len(self._stats.shard_errors) >= _SLOW_FAILURES and time.monotonic() > self._first_failure + patience:
             self._give_up(f"{self._barren_count:,} shards in a row")
 
     def pass_ended(self, is_only_rank: bool) -> None:
         """One of several ranks may rightly get nothing from a small data set."""
-        if self.starting and (is_only_rank or self._tally.shard_errors or self._skips >= _SKIPS_BEYOND_CHANCE):
+        if self.starting and (is_only_rank or self._stats.shard_errors or self._skips >= _SKIPS_BEYOND_CHANCE):
             self._give_up("a whole pass")
 
     def _give_up(self, extent: str) -> NoReturn:
-        tally = self._tally
+        stats = self._stats
         lines = [f"No usable sample in {extent} of {self._source.name}."]
-        for reason, count in tally.skipped.most_common():
-            shard, key, detail, _ = tally.incidents[reason][0]
+        for reason, count in stats.skipped.most_common():
+            shard, key, detail, _ = stats.incidents[reason][0]
             lines.append(f"  {reason}: {count:,}, such as {key!r} in {shard}" + (f": {detail}" if detail else ""))
-        for reason, shards in tally.failed_shards().items():
+        for reason, shards in stats.failed_shards().items():
             lines.append(f"  {reason} shards: {len(shards):,}, such as {shards[0].shard}: {shards[0].detail}")
-        if tally.skipped:
-            lines.append(self._source.task.advice(tally.skipped))
-        elif tally.shard_errors:
+        if stats.skipped:
+            lines.append(self._source.task.advice(stats.skipped))
+        elif stats.shard_errors:
             lines.append("Check the shard pattern. 'flamingo-data validate SHARDS' lists every faulty shard.")
         else:
             lines.append("There are far fewer samples than lanes. Use more data, or fewer ranks or lanes.")

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Callable, NamedTuple, Protocol
 
 from flamingo_data.common.processes import map_in_processes
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.writing.output import OutputFolder, Progress
 from flamingo_data.tools.writing.receipts import OF_AN_IMAGE, add_up, report
 from flamingo_data.tools.writing.writer import RawSample
@@ -26,7 +26,7 @@ class Job(Protocol):
     def fingerprint(self) -> str:
         """Changes when the shard's inputs do, but not when they move."""
 
-    def samples(self, tally: Tally) -> Iterator[RawSample]: ...
+    def samples(self, stats: Stats) -> Iterator[RawSample]: ...
 
 
 class Conversion(NamedTuple):
@@ -80,10 +80,10 @@ def _fingerprint(job: Job) -> tuple[str, str]:
 
 def _write(output: OutputFolder, job: Job) -> dict[str, str]:
     """If the input is damaged, the shard's name and the fault."""
-    tally = Tally()
+    stats = Stats()
     try:
         fingerprint = job.fingerprint()  # Taken first, so that a change while it is read shows in the next run.
-        output.write(job.name, job.samples(tally), tally, lambda: fingerprint)
+        output.write(job.name, job.samples(stats), stats, lambda: fingerprint)
     except DamagedInput as fault:
         return {job.name: str(fault)}
     return {}

@@ -16,7 +16,7 @@ from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.rows.headers import TableRow
 from flamingo_data.sources.rows.tables import Column, read_table
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion, Job
 from flamingo_data.tools.convert.images import File, ImageFolder
 from flamingo_data.tools.convert.inputs import find_inputs
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 #: Called for each reading of the input.
 Entries = Callable[[], Iterable[Entry]]
 #: Makes an entry's members, or raises `Skip`.
-Build = Callable[[Entry, ImageFolder, Tally], dict[str, bytes]]
+Build = Callable[[Entry, ImageFolder, Stats], dict[str, bytes]]
 
 
 @dataclass
@@ -58,12 +58,12 @@ class _Run(Job):
     def _stamp(self, file: File) -> object:
         return blake2b(file, digest_size=16).hexdigest() if isinstance(file, bytes) else self.images.stamp(*file)
 
-    def samples(self, tally: Tally) -> Iterator[RawSample]:
+    def samples(self, stats: Stats) -> Iterator[RawSample]:
         for entry in self.entries:
             try:
-                yield entry.key, self.build(entry, self.images, tally)
+                yield entry.key, self.build(entry, self.images, stats)
             except Skip as skip:
-                tally.skip(skip, entry.place, "")
+                stats.skip(skip, entry.place, "")
 
 
 class Sharding(NamedTuple):

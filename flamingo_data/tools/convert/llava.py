@@ -10,7 +10,7 @@ from typing import Any
 from flamingo_data.common.media_types import VIDEO_SUFFIXES
 from flamingo_data.errors import Skip
 from flamingo_data.sources.rows.cells import is_blank, is_missing, structured
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
 from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, File, ImageFolder, file_in, files_in
@@ -85,7 +85,7 @@ def _names_own_image(turn: dict[str, Any]) -> bool:
     return bool(turn.get("images") or turn.get("image") or (isinstance(text, str) and _IMAGE_IN_TEXT.search(text)))
 
 
-def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+def _members(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes]:
     # Roles and placeholders are left to the task, whose rules depend on the template.
     turns = entry.record["conversations"]
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):

@@ -19,7 +19,7 @@ import pybase64
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion, DamagedInput, Job
 from flamingo_data.tools.convert.entries import to_json
 from flamingo_data.tools.convert.images import ImageFolder
@@ -80,7 +80,7 @@ class _Zip(Job):
         stamps = [(name, self.images.stamp(f"{self.folder}/{name}")) for name in files]
         return blake2b(to_json([status.st_size, int(status.st_mtime), stamps]), digest_size=16).hexdigest()
 
-    def samples(self, tally: Tally) -> Iterator[RawSample]:
+    def samples(self, stats: Stats) -> Iterator[RawSample]:
         for number, line in enumerate(self._lines()):
             place = f"{self.path}, line {number + 1}"
             try:
@@ -89,12 +89,12 @@ class _Zip(Job):
                 if line.removeprefix(codecs.BOM_UTF8).strip():
                     document = _document(line)
                     for image in document["image_info"]:
-                        self._embed(image, tally, place)
+                        self._embed(image, stats, place)
                     yield f"{self.name.removesuffix('.tar')}_{number:06d}", {"json": to_json(document)}
             except Skip as skip:
-                tally.skip(skip, place, "")
+                stats.skip(skip, place, "")
 
-    def _embed(self, image: dict[str, Any], tally: Tally, place: str) -> None:
+    def _embed(self, image: dict[str, Any], stats: Stats, place: str) -> None:
         """An entry without its image stays, because the similarity matrix has a row for it."""
         try:
             image["image_base64"] = pybase64.b64encode_as_string(
@@ -102,7 +102,7 @@ class _Zip(Job):
             )
         except Skip as skip:
             if "image_base64" not in image:
-                skip_image(tally, skip, place)
+                skip_image(stats, skip, place)
 
     def _lines(self) -> Iterator[bytes | None]:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from flamingo_data.errors import Skip
 from flamingo_data.sources.rows.cells import as_text, is_blank, structured
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.downloads import Naming, find_naming, naming_from_table
 from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, to_json
@@ -47,7 +47,7 @@ def _entries(tables: list[str], naming: Naming) -> Iterator[Entry]:
         yield Entry(key, row.place, dict(row), [naming(url) for url in _urls(row)])
 
 
-def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+def _members(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes]:
     urls, texts = (_positions(entry.record.get(column)) for column in _COLUMNS)
     metadata = structured(entry.record.get("metadata"))
     if urls is None or texts is None or len(urls) != len(texts):
@@ -65,7 +65,7 @@ def _members(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes
             try:
                 suffix, image = images.read_image(next(files))
             except Skip as skip:
-                skip_image(tally, skip, f"{entry.place}, {url:.200}")
+                skip_image(stats, skip, f"{entry.place}, {url:.200}")
                 continue
             suffixes[position] = name = f"{len(members)}.{suffix}"
             members[name], last_text = image, None

@@ -13,7 +13,7 @@ from flamingo_data.common.files import decode_text
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank
 from flamingo_data.sources.rows.headers import column_name
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
 from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder, files_in
@@ -51,7 +51,7 @@ def _table_entries(tables: list[str], image_columns: Sequence[str], caption_colu
             yield Entry(f"{key}_{number}" if len(captions) > 1 else key, row.place, record, files)
 
 
-def _from_row(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+def _from_row(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes]:
     caption, others = entry.record["caption"], entry.record["others"]
     if not (len(entry.files) == 1 and entry.files[0]):
         raise Skip("no_image_path", "the image column must hold one file name or one image")
@@ -96,7 +96,7 @@ def _match_files(names: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
     yield from ((name, {"txt": name}) for name in unused)
 
 
-def _from_files(entry: Entry, images: ImageFolder, tally: Tally) -> dict[str, bytes]:
+def _from_files(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes]:
     paths = entry.record
     if "image" not in paths:
         raise Skip("missing_image", "no image has this name")

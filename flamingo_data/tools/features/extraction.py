@@ -22,7 +22,7 @@ from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip,
 from flamingo_data.sources.records import Record
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import SourceSpec
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.task import Task, TaskInput, run_task
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
@@ -103,34 +103,34 @@ class Extraction:
         return [None]
 
     def samples(
-        self, shard: int, tally: Tally, sums: list[int], spans: Sequence[Span] = ()
+        self, shard: int, stats: Stats, sums: list[int], spans: Sequence[Span] = ()
     ) -> Generator[RawSample, None, None]:
         """Of these spans, or of the whole shard. `sums` gains the checksum of each record that is read."""
-        with closing(self._samples(shard, tally, sums, spans or self.spans(shard))) as samples:
-            yield from without_repeats(samples, tally, self.source.shards.label(shard))
+        with closing(self._samples(shard, stats, sums, spans or self.spans(shard))) as samples:
+            yield from without_repeats(samples, stats, self.source.shards.label(shard))
 
     def _samples(
-        self, shard: int, tally: Tally, sums: list[int], spans: Sequence[Span]
+        self, shard: int, stats: Stats, sums: list[int], spans: Sequence[Span]
     ) -> Generator[RawSample, None, None]:
         with _torch_threads(self.cpu_threads):
             self._load()
             reader = cast(ClipReader, self.source.task).fitted_to(self.visual.compression())
-            with closing(self._items(reader, shard, spans, tally, sums)) as items:
+            with closing(self._items(reader, shard, spans, stats, sums)) as items:
                 for batch in _batches(items, self.batch_size):
                     for item, features in zip(batch, self._encode(batch, shard)):
                         try:
                             stored.check_values(features)
                         except Skip as skip:
-                            tally.skip(skip, self.source.shards.label(shard), item.key)
+                            stats.skip(skip, self.source.shards.label(shard), item.key)
                         else:
-                            self._count_cut(item, shard, tally)
+                            self._count_cut(item, shard, stats)
                             yield item.key, stored.pack(features)
 
     def _items(
-        self, reader: Task, shard: int, spans: Sequence[Span], tally: Tally, sums: list[int]
+        self, reader: Task, shard: int, spans: Sequence[Span], stats: Stats, sums: list[int]
     ) -> Generator[tuple[Span, Captioned], None, None]:
         """Usable samples in order. Threads decode the next ones while the encoders work."""
-        with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, spans, tally)) as records:
+        with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, spans, stats)) as records:
             decode = partial(self._decode, reader, shard, sums)
             started = ((span, record.key, pool.submit(decode, record)) for span, record in records)
             ahead = deque(itertools.islice(started, self.batch_size + self.decode_threads))
@@ -139,17 +139,17 @@ class Extraction:
                 ahead.extend(itertools.islice(started, 1))
                 result = future.result()
                 if isinstance(result, Skip):
-                    tally.skip(result, self.source.shards.label(shard), key)
+                    stats.skip(result, self.source.shards.label(shard), key)
                 else:
                     yield span, result
 
-    def _records(self, shard: int, spans: Sequence[Span], tally: Tally) -> Generator[tuple[Span, Record], None, None]:
+    def _records(self, shard: int, spans: Sequence[Span], stats: Stats) -> Generator[tuple[Span, Record], None, None]:
         for span in spans:
             try:
                 with closing(self.inputs.records(shard, span)) as records:
                     yield from ((span, record) for record in records)
             except ShardError as fault:
-                tally.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
+                stats.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
 
     def _decode(self, task: Task, shard: int, sums: list[int], record: Record) -> Captioned | Skip:
         sums.append(fetch_and_sum(record))
@@ -163,10 +163,10 @@ class Extraction:
         text = self.text.clean(clip.caption)
         return clip._replace(caption=text) if text.strip() else Skip("empty_caption", "cleaning left nothing of it")
 
-    def _count_cut(self, item: Captioned, shard: int, tally: Tally) -> None:
+    def _count_cut(self, item: Captioned, shard: int, stats: Stats) -> None:
         if self.text and self.text.load()[0].encode_cut([item.caption], self.text.max_length)[0][1]:
             detail = f"it has more tokens than text_encoder.max_length, {self.text.max_length}"
-            tally.skip(Skip(OF_A_CAPTION + "truncated", detail), self.source.shards.label(shard), item.key)
+            stats.skip(Skip(OF_A_CAPTION + "truncated", detail), self.source.shards.label(shard), item.key)
 
     def _encode(self, batch: list[Captioned], shard: int) -> list[stored.Features]:
         torch.manual_seed(hash64(self.seed, shard, batch[0].key))  # For a user's encoder that samples.
@@ -217,12 +217,12 @@ class Extraction:
         return [latents[place] for place in range(len(batch))]
 
 
-def without_repeats(samples: Iterable[RawSample], tally: Tally, label: str) -> Iterator[RawSample]:
+def without_repeats(samples: Iterable[RawSample], stats: Stats, label: str) -> Iterator[RawSample]:
     """Neighbours with one key would read back as one sample."""
     previous_key = None
     for key, members in samples:
         if key == previous_key:
-            tally.skip(BadSample("duplicate_key", "the sample before it has the same key"), label, key)
+            stats.skip(BadSample("duplicate_key", "the sample before it has the same key"), label, key)
         else:
             yield key, members
         previous_key = key

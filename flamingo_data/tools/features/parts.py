@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flamingo_data.errors import ShardError
-from flamingo_data.stream.stats import Incident, Tally
+from flamingo_data.stream.stats import Incident, Stats
 from flamingo_data.tools.features.extraction import Extraction, without_repeats
 from flamingo_data.tools.features.inputs import Fingerprint, Inputs, Span, checksum
 from flamingo_data.tools.writing.output import OutputFolder
@@ -52,9 +52,9 @@ class Parts:
     def write(self, extraction: Extraction, part: int) -> Receipt:
         if receipt := self._folder.receipt(_name(part)):
             return receipt
-        tally, sums = Tally(), list[int]()
-        with closing(extraction.samples(self._shard, tally, sums, [self._spans[part]])) as samples:
-            return self._folder.write(_name(part), samples, tally, lambda: checksum(sums))
+        stats, sums = Stats(), list[int]()
+        with closing(extraction.samples(self._shard, stats, sums, [self._spans[part]])) as samples:
+            return self._folder.write(_name(part), samples, stats, lambda: checksum(sums))
 
     def join(self) -> bool:
         """Write the shard if all of its parts are there, and are of today's input. Two ranks may both find that."""
@@ -68,10 +68,10 @@ class Parts:
         if any(each.inputs != now and not each.losses(OF_A_SHARD) for each, now in zip(found.values(), contents)):
             return False
         inputs = str(looked._replace(content=checksum(filter(None, contents))))
-        tally, label = _tally_of(add_up(list(found.values()))), self._inputs.source.label(self._shard)
+        stats, label = _stats_of(add_up(list(found.values()))), self._inputs.source.label(self._shard)
         paths = [self._folder.path / name for name, receipt in found.items() if receipt.samples]
         try:
-            self._output.write(self._name, without_repeats(_samples_in(paths), tally, label), tally, lambda: inputs)
+            self._output.write(self._name, without_repeats(_samples_in(paths), stats, label), stats, lambda: inputs)
         except FileNotFoundError:
             if not self._output.receipt(self._name):
                 raise
@@ -110,10 +110,10 @@ def _samples_in(paths: Sequence[Path]) -> Iterator[RawSample]:
                 yield key, {suffix: file.read() for suffix, file in files if file}
 
 
-def _tally_of(receipt: Receipt) -> Tally:
-    tally = Tally()
-    tally.skipped.update(receipt.skipped)
+def _stats_of(receipt: Receipt) -> Stats:
+    stats = Stats()
+    stats.skipped.update(receipt.skipped)
     for reason, example in receipt.examples.items():
         place, _, detail = example.partition(": ")
-        tally.incidents[reason] = [Incident(place, "", detail, is_fault=False)]
-    return tally
+        stats.incidents[reason] = [Incident(place, "", detail, is_error=False)]
+    return stats

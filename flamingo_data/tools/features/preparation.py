@@ -14,7 +14,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, NoUsableDataError, StoreError
 from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.locations import scheme_of
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.features.extraction import Extraction
 from flamingo_data.tools.features.inputs import Fingerprint, Span, checksum
 from flamingo_data.tools.features.parts import Parts, remove_parts
@@ -144,22 +144,22 @@ def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Jo
     output.keep_commits(extraction.load(output.commits()))
     if parts:
         return job, parts.write(extraction, part)
-    tally, looked, sums = Tally(), extraction.inputs.look(shard), list[int]()
-    with closing(extraction.samples(shard, tally, sums)) as samples:
-        return job, output.write(_name(shard), samples, tally, lambda: str(looked._replace(content=checksum(sums))))
+    stats, looked, sums = Stats(), extraction.inputs.look(shard), list[int]()
+    with closing(extraction.samples(shard, stats, sums)) as samples:
+        return job, output.write(_name(shard), samples, stats, lambda: str(looked._replace(content=checksum(sums))))
 
 
 def _try_one_sample(extraction: Extraction, commits: dict[str, str], shards: range) -> None:
     """A mistyped model or path must not cost the shards that are already there."""
     extraction.load(commits)
-    tally = Tally()
+    stats = Stats()
     for shard in shards:
-        with closing(extraction.samples(shard, tally, [])) as samples:
+        with closing(extraction.samples(shard, stats, [])) as samples:
             if next(samples, None):
                 return
-        if sum(tally.skipped.values()) > extraction.limits.skips_at_start:
+        if sum(stats.skipped.values()) > extraction.limits.skips_at_start:
             break
-    raise _unusable("No sample could be encoded, so nothing was overwritten", add_up([Receipt.of(tally)]))
+    raise _unusable("No sample could be encoded, so nothing was overwritten", add_up([Receipt.of(stats)]))
 
 
 def _name(shard: int) -> str:

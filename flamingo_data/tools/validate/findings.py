@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Yield:
     source: str
     task: str
     samples: int = 0
-    tally: Tally = field(default_factory=Tally)
+    stats: Stats = field(default_factory=Stats)
     #: The task's similarity threshold, and the documents and images that it and others would keep.
     threshold: float | None = None
     documents_at: Counter[float] = field(default_factory=Counter)
@@ -29,12 +29,12 @@ class Yield:
     @property
     def examples(self) -> dict[str, dict[str, str]]:
         """The first case of each reason for a skip."""
-        firsts = {reason: incidents[0] for reason, incidents in self.tally.incidents.items()}
+        firsts = {reason: incidents[0] for reason, incidents in self.stats.incidents.items()}
         return {reason: {"shard": it.shard, "key": it.key, "detail": it.detail} for reason, it in firsts.items()}
 
     @property
     def accepted(self) -> int:
-        return self.samples - sum(self.tally.skipped.values())
+        return self.samples - sum(self.stats.skipped.values())
 
     @property
     def share(self) -> float:
@@ -64,9 +64,9 @@ class Yield:
             "samples": self.samples,
             "accepted": self.accepted,
             "yield": self.share,
-            "skipped": dict(self.tally.skipped.most_common()),
+            "skipped": dict(self.stats.skipped.most_common()),
             "skipped_examples": self.examples,
-            "notes": dict(self.tally.notes.most_common()),
+            "notes": dict(self.stats.notes.most_common()),
             "thresholds": self.thresholds(),
             **({"tokens_per_image": self.tokens_per_image} if self.image_tokens else {}),
         }

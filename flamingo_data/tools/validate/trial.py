@@ -38,9 +38,9 @@ class TrialRun:
             found = measure_yield(source, self._spec, selection, threads, on_samples)
             trial.yields.append(found)
             if not found.accepted:
-                detail = f"none of {found.samples:,} samples was accepted. {source.task.advice(found.tally.skipped)}"
+                detail = f"none of {found.samples:,} samples was accepted. {source.task.advice(found.stats.skipped)}"
                 problems.append(Problem("nothing_usable", source.name, detail.strip()))
-            if (failures := found.tally.skipped[_TASK_ERROR]) and self._subject.config.on_task_error != "skip":
+            if (failures := found.stats.skipped[_TASK_ERROR]) and self._subject.config.on_task_error != "skip":
                 detail = f"the task fails on {failures:,} samples, each of which would stop training"
                 problems.append(Problem(_TASK_ERROR, source.name, detail))
         if all(found.accepted for found in trial.yields):

@@ -59,9 +59,9 @@ def measure_yield(
             found.documents_at.update({threshold: int(threshold in images_at) for threshold in thresholds})
             found.images_at.update(images_at)
             if isinstance(result.value, Skip):
-                found.tally.skip(result.value, shard, key)
+                found.stats.skip(result.value, shard, key)
             else:
-                found.tally.notes.update(result.notes)
+                found.stats.notes.update(result.notes)
                 for example in _examples(result.value):
                     found.image_tokens.update(source.task.image_tokens(example))
                     if isinstance(source.task, PackableTask):

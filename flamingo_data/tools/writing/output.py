@@ -22,7 +22,7 @@ from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.sizes import SIZES_FILE
 from flamingo_data.stores.locations import TAR_SUFFIXES, label_of, scheme_of
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.writing.receipts import Receipt
 from flamingo_data.tools.writing.writer import RawSample, write_tar
 
@@ -102,11 +102,11 @@ class OutputFolder:
     def save_receipt(self, name: str, receipt: Receipt) -> None:
         _save(self._records / f"{name}.json", asdict(receipt))
 
-    def write(self, name: str, samples: Iterable[RawSample], tally: Tally, inputs: Callable[[], str] = str) -> Receipt:
-        """Write the shard `name`, such as `00007.tar`. `samples` fills `tally` as it runs; `inputs` is called after."""
+    def write(self, name: str, samples: Iterable[RawSample], stats: Stats, inputs: Callable[[], str] = str) -> Receipt:
+        """Write the shard `name`, such as `00007.tar`. `samples` fills `stats` as it runs; `inputs` is called after."""
 
         def save_receipt(count: int, size: int) -> Receipt:
-            self.save_receipt(name, receipt := Receipt.of(tally, count, size, inputs()))
+            self.save_receipt(name, receipt := Receipt.of(stats, count, size, inputs()))
             return receipt
 
         rest = iter(samples)

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from flamingo_data.errors import Skip
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 
 # A receipt has one table of reasons. These mark the ones that count something else than samples.
 OF_AN_IMAGE, OF_A_CAPTION, OF_A_SHARD = "image:", "caption:", "shard:"
 
 
-def skip_image(tally: Tally, skip: Skip, place: str) -> None:
+def skip_image(stats: Stats, skip: Skip, place: str) -> None:
     """Count an image that is left out of a document which is kept."""
-    tally.skip(Skip(OF_AN_IMAGE + skip.reason, skip.detail), place, "")
+    stats.skip(Skip(OF_AN_IMAGE + skip.reason, skip.detail), place, "")
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Receipt:
     examples: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tally: Tally, samples: int = 0, size: int = 0, inputs: str = "") -> Receipt:
+    def of(cls, stats: Stats, samples: int = 0, size: int = 0, inputs: str = "") -> Receipt:
         examples = {
             reason: f"{' of '.join(filter(None, (first.key, first.shard)))}: {first.detail}"[:400]
-            for reason, (first, *_) in tally.incidents.items()
+            for reason, (first, *_) in stats.incidents.items()
         }
-        return cls(samples, size, dict(sorted(tally.skipped.items())), inputs, examples)
+        return cls(samples, size, dict(sorted(stats.skipped.items())), inputs, examples)
 
     def losses(self, mark: str = "") -> dict[str, int]:
         """The counts under one mark, by reason. Without a mark, those of samples."""

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from flamingo_data.errors import ConfigError
-from flamingo_data.stream.stats import Tally
+from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.writing.output import OutputFolder, unwritten_shards
 from tests.support.commands import ROOT, picture, put, read_samples, refusal, run_json, snapshot, write_shard
 
@@ -141,7 +141,7 @@ def test_a_finished_run_speaks_for_an_earlier_one_only_if_it_replaces_it(tmp_pat
     folder.claim()
     folder.begin(["0.tar"], beside_others)
     folder.begin(["1.tar", "2.tar"], beside_others)
-    folder.write("1.tar", [("a", {"txt": b"a"})], Tally())
+    folder.write("1.tar", [("a", {"txt": b"a"})], Stats())
     folder.finish(["1.tar", "2.tar"])
     assert unwritten_shards(tmp_path) == ["0.tar"] * beside_others + ["2.tar"]
     folder.finish(["1.tar", "2.tar"], given_up=["2.tar"])
