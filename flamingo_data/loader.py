@@ -21,12 +21,12 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.runtime.agreement import Agreement
 from flamingo_data.runtime.equal_steps import EqualSteps
 from flamingo_data.runtime.membership import NOT_A_DATASET, Membership
-from flamingo_data.runtime.supply import Supply
+from flamingo_data.runtime.prefetcher import Prefetcher
 from flamingo_data.state.epochs import Epochs
 from flamingo_data.state.folder import StateDir
 from flamingo_data.state.positions import Position
 from flamingo_data.stream.bottleneck import Bottleneck
-from flamingo_data.stream.pipeline import Assignment, Delivery, Samples
+from flamingo_data.stream.pipeline import PositionedBatch, Samples, StreamSpec
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stats import RunningStats, logger
 
@@ -43,7 +43,7 @@ class Loader:
         self._given = assembly.config, assembly.keeper.fingerprint
         self._membership = Membership(config.rank, config.world_size, config.group)
         self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
-        self._supply = Supply(config.pin_memory and torch.cuda.is_available(), config.start_method)
+        self._prefetcher = Prefetcher(config.pin_memory and torch.cuda.is_available(), config.start_method)
         self._use(assembly)
         self._epochs.set(epoch)
         self._statistics = RunningStats()
@@ -146,7 +146,7 @@ class Loader:
 
     def skip(self, batches: int) -> None:
         """Go where so many batches would have led, also into later epochs. They are in no statistics."""
-        dry = replace(self._spec, is_dry=True)
+        dry = replace(self._spec, is_dry_run=True)
         for _ in range(checks.validate(checks.NonNegative, batches, "batches")):
             if self._advance(dry).batch is None and dry.training:  # A change has left nothing of that pass.
                 self._advance(dry)
@@ -173,7 +173,7 @@ class Loader:
 
     def close(self) -> None:
         """Stop the worker processes now, instead of when the loader is collected. Iterating again starts others."""
-        self._supply.close()
+        self._prefetcher.close()
 
     def normalize(self, images: torch.Tensor, num_images: torch.Tensor | None = None) -> torch.Tensor:
         """What `uint8_images` left undone, on the images' device. Given `num_images`, empty slots become zero."""
@@ -221,20 +221,20 @@ class Loader:
 
     def _next(self) -> tuple[Any, bool]:
         began = time.perf_counter()
-        delivery = self._advance(self._spec)
-        self._samples, self._real_rows = delivery.samples, delivery.real_rows
-        if delivery.batch is None and not self._spec.training:
-            skipped = dict(delivery.stats.skipped)
+        output = self._advance(self._spec)
+        self._samples, self._real_rows = output.samples, output.real_rows
+        if output.batch is None and not self._spec.training:
+            skipped = dict(output.stats.skipped)
             logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
         while self._keeper.planner.looks.readings:
-            delivery.stats.add_traffic(self._keeper.planner.looks.readings.pop())
-        delivery.stats.filler_rows += sum(self.filler) if self._spec.fills else 0
+            output.stats.add_traffic(self._keeper.planner.looks.readings.pop())
+        output.stats.filler_rows += sum(self.filler) if self._spec.fills else 0
         now = time.perf_counter()
-        self._statistics.record(delivery.stats, int(delivery.batch is not None), now - began)
-        self._bottleneck.record(now, now - began, delivery.stats.seconds)
-        return delivery.batch, self._epochs.progress.finished
+        self._statistics.record(output.stats, int(output.batch is not None), now - began)
+        self._bottleneck.record(now, now - began, output.stats.seconds)
+        return output.batch, self._epochs.progress.finished
 
-    def _advance(self, spec: LoaderSpec) -> Delivery:
+    def _advance(self, spec: LoaderSpec) -> PositionedBatch:
         self._membership.check(self._layout, self._keeper.fingerprint)
         self._recover()
         if self._state_dir:
@@ -250,10 +250,10 @@ class Loader:
         self._epochs.move_to(before := self._epochs.upcoming())
         try:
             self._agreement.before_batch(before)
-            receive, equal = partial(self._supply.next, self._assignment(spec)), self._equal_steps
+            receive, equal = partial(self._prefetcher.next, self._stream(spec)), self._equal_steps
             steps = partial(self._steps_in_a_pass, before.position)
-            delivery = equal.next(before, receive, steps) if equal else receive()
-            progress = self._epochs.advance(delivery.position, int(delivery.batch is not None), delivery.ends_pass)
+            output = equal.next(before, receive, steps) if equal else receive()
+            progress = self._epochs.advance(output.position, int(output.batch is not None), output.ends_pass)
             self._agreement.after_batch(progress)
             if progress.done == self._stated_length > 0 and not progress.finished:
                 logger.warning(
@@ -264,17 +264,17 @@ class Loader:
             if progress.finished and self._state_dir:
                 self._state_dir.save(self._keeper.encode(progress), self._layout)
             self._epochs.move_to(progress)
-            is_waiting = equal and not progress.finished and equal.is_dry_at(progress.position)
-            self._supply.stands_at(None if is_waiting else self._assignment(spec))
+            is_waiting = equal and not progress.finished and equal.is_exhausted_at(progress.position)
+            self._prefetcher.set_next_stream(None if is_waiting else self._stream(spec))
         except BaseException:
             self.close()  # Iterating again starts anew after the last batch that was handed over.
             raise
-        return delivery
+        return output
 
-    def _assignment(self, spec: LoaderSpec) -> Assignment:
+    def _stream(self, spec: LoaderSpec) -> StreamSpec:
         upcoming = self._epochs.upcoming()
         done = 0 if spec.continues else upcoming.done
-        return Assignment(spec, self._keeper.phase, self._layout, upcoming.position, done)
+        return StreamSpec(spec, self._keeper.phase, self._layout, upcoming.position, done)
 
     def _steps_in_a_pass(self, position: Position | None = None) -> int | None:
         return None if self._spec.batching.stages else self._keeper.steps_in_a_pass(position)

@@ -140,7 +140,7 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task]) -> tuple[Task, Batchi
     if packing:
         task = task.with_rows_of(packing.max_tokens, packing.max_images)
         packer = partial(Packer, task=task, block_rows=packing.block_rows)
-        batching = Batching(task.collate_packed, [packer], appetite=_EXAMPLES_PER_PACKED_ROW * packing.block_rows)
+        batching = Batching(task.collate_packed, [packer], prefetch_size=_EXAMPLES_PER_PACKED_ROW * packing.block_rows)
     if config.batch_size is None:
         raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
     return task, batching, config.batch_size

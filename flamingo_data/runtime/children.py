@@ -18,20 +18,20 @@ from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import SharedMemory
 from flamingo_data.runtime.worker import CHANNELS_PER_WORKER, Role, coordinate, run_child, work
 from flamingo_data.stores.waiting import answered_stores
-from flamingo_data.stream.pipeline import Assignment
+from flamingo_data.stream.pipeline import StreamSpec
 
 SECONDS_TO_EXIT = 5
 
 
 class Children:
-    def __init__(self, assignment: Assignment, memory: SharedMemory, start_method: str | None) -> None:
+    def __init__(self, stream: StreamSpec, memory: SharedMemory, start_method: str | None) -> None:
         # Asking for the default context would fix it for the whole program.
         method = start_method or multiprocessing.get_start_method(allow_none=True)
         self._method = method or multiprocessing.get_all_start_methods()[0]
         self._context: Any = multiprocessing.get_context(self._method)
         self._memory, self._processes = memory, list[Any]()
-        self._assignment = assignment if self._method == "fork" else self._pickled(assignment)
-        workers, processes = assignment.spec.workers, assignment.spec.processes
+        self._stream = stream if self._method == "fork" else self._pickled(stream)
+        workers, processes = stream.spec.workers, stream.spec.processes
         with ExitStack() as handed_over, ExitStack() as on_failure:
             on_failure.callback(self.end)
             self._logs, relay = LogPipe.open()
@@ -70,10 +70,10 @@ class Children:
             cause = f"exited with status {status}; its own message is above.{self._guard_hint()}"
         return WorkerError(f"The loader's worker process {cause} Iterating again continues after the last batch.")
 
-    def _pickled(self, assignment: Assignment) -> Any:
+    def _pickled(self, stream: StreamSpec) -> Any:
         """As an argument, a large one would block `start` for ever if a spawned child died before reading it."""
         try:
-            pickled = np.frombuffer(pickle.dumps(assignment), np.uint8)
+            pickled = np.frombuffer(pickle.dumps(stream), np.uint8)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise WorkerError(
                 f"The task or image processor cannot be sent to a worker process started by {self._method}: {error}. "
@@ -85,7 +85,7 @@ class Children:
 
     def _start(self, role: Role, connections: Any) -> None:
         handled = [int(number) for number in signal.valid_signals() if callable(signal.getsignal(number))]
-        arguments = role, self._assignment, connections, self._memory, handled, self._logs, set(answered_stores)
+        arguments = role, self._stream, connections, self._memory, handled, self._logs, set(answered_stores)
         process = self._context.Process(target=run_child, args=arguments, name="flamingo_data", daemon=True)
         try:
             # The pool is all the parallelism there is, and the tokenizer's own threads would not survive a fork.

@@ -9,16 +9,16 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.runtime.ranks import all_ranks, can_communicate
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.positions import Position
-from flamingo_data.stream.pipeline import Delivery
+from flamingo_data.stream.pipeline import PositionedBatch
 from flamingo_data.stream.stats import Stats
 
 
 class EqualSteps:
     def __init__(self, group: Any, world_size: int) -> None:
         self._group, self._world_size = group, world_size
-        self._last: Delivery | None = None
+        self._last: PositionedBatch | None = None
 
-    def is_dry_at(self, position: Position) -> bool:
+    def is_exhausted_at(self, position: Position) -> bool:
         return bool(self._last and self._last.position.lanes is position.lanes)
 
     def forget_filler(self) -> None:
@@ -26,29 +26,29 @@ class EqualSteps:
         self._last = None
 
     def next(
-        self, progress: Progress, receive: Callable[[], Delivery], most_steps: Callable[[], int | None]
-    ) -> Delivery:
+        self, progress: Progress, receive: Callable[[], PositionedBatch], most_steps: Callable[[], int | None]
+    ) -> PositionedBatch:
         """It `ends_pass` only if it does on all ranks. Those that cannot ask each other all take `most_steps`."""
         position, done = progress.position, progress.done
         most = None if can_communicate(self._group, self._world_size) else most_steps() or _refuse()
-        if self._last and self.is_dry_at(position):
-            delivery = self._last._replace(batch=None, stats=Stats())
+        if self._last and self.is_exhausted_at(position):
+            output = self._last._replace(batch=None, stats=Stats())
         else:
-            delivery = receive()
-            self._last = delivery._replace(batch=None) if delivery.ends_pass else None
-        if delivery.batch is None:
-            assert delivery.spare
-            batch, samples = delivery.spare
-            delivery = delivery._replace(batch=copy.deepcopy(batch), samples=samples, real_rows=0)
+            output = receive()
+            self._last = output._replace(batch=None) if output.ends_pass else None
+        if output.batch is None:
+            assert output.filler_batch
+            batch, samples = output.filler_batch
+            output = output._replace(batch=copy.deepcopy(batch), samples=samples, real_rows=0)
         if most is None:
-            return delivery._replace(ends_pass=all_ranks(delivery.ends_pass, self._group))
-        if done + 1 >= most and not delivery.ends_pass:
+            return output._replace(ends_pass=all_ranks(output.ends_pass, self._group))
+        if done + 1 >= most and not output.ends_pass:
             raise ConfigError(
                 "This rank has more samples than were counted, so the ranks' steps would differ. Correct the sizes "
                 "that are recorded beside the shards, and leave the data unchanged while a job reads it; or "
                 "initialise torch.distributed so that ranks can agree on the end."
             )
-        return delivery._replace(ends_pass=done + 1 >= most)
+        return output._replace(ends_pass=done + 1 >= most)
 
 
 def _refuse() -> int:

@@ -17,7 +17,7 @@ from flamingo_data.runtime.memory import SharedMemory
 from flamingo_data.runtime.pool import Pool
 from flamingo_data.runtime.tensors import finish
 from flamingo_data.stores.local import close_files
-from flamingo_data.stream.pipeline import Assignment, Delivery, produce
+from flamingo_data.stream.pipeline import PositionedBatch, StreamSpec, produce
 
 _BATCHES_SENT_AHEAD = 2
 _SECONDS_OF_COURTESY = 0.002
@@ -26,15 +26,15 @@ _WORKERS_PER_RECEIVER = 6
 
 
 class InlineProducer:
-    def __init__(self, assignment: Assignment, pinned: bool) -> None:
-        self._pool, self._buffers = Pool(assignment.spec), BufferPool(pinned)
-        self._deliveries = produce(assignment, self._pool)
+    def __init__(self, stream: StreamSpec, pinned: bool) -> None:
+        self._pool, self._buffers = Pool(stream.spec), BufferPool(pinned)
+        self._outputs = produce(stream, self._pool)
 
-    def next(self) -> Delivery:
-        return _finished(next(self._deliveries), self._buffers)
+    def next(self) -> PositionedBatch:
+        return _finished(next(self._outputs), self._buffers)
 
     def close(self) -> None:
-        self._deliveries.close()
+        self._outputs.close()
         self._pool.close()
         close_files()
 
@@ -42,21 +42,21 @@ class InlineProducer:
 class ProcessProducer:
     """Each of its threads finishes one batch ahead of the trainer."""
 
-    def __init__(self, assignment: Assignment, pinned: bool, start_method: str | None) -> None:
+    def __init__(self, stream: StreamSpec, pinned: bool, start_method: str | None) -> None:
         self._memory = SharedMemory()
         try:
-            self._children = Children(assignment, self._memory, start_method)
+            self._children = Children(stream, self._memory, start_method)
         except BaseException:
             self._memory.close()
             raise
         self._channel, self._receiving = Channel(self._children.connection, self._memory), threading.Lock()
-        self._ready: queue.SimpleQueue[Future[Delivery]] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[Future[PositionedBatch]] = queue.SimpleQueue()
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._is_ahead = False
         device = torch.cuda.current_device() if pinned else None
         self._threads = [
             threading.Thread(target=self._receive, args=(device,), name="flamingo_data.receiver", daemon=True)
-            for _ in range(-(-assignment.spec.workers // _WORKERS_PER_RECEIVER))
+            for _ in range(-(-stream.spec.workers // _WORKERS_PER_RECEIVER))
         ]
         for _ in range(_BATCHES_SENT_AHEAD + len(self._threads)):
             self._ask()
@@ -64,13 +64,13 @@ class ProcessProducer:
             self._wanted.put(True)
             thread.start()
 
-    def next(self) -> Delivery:
+    def next(self) -> PositionedBatch:
         self._is_ahead = not self._ready.empty()
         future = self._ready.get()
         self._is_ahead &= future.done()
-        delivery = future.result()
+        output = future.result()
         self._wanted.put(True)
-        return delivery
+        return output
 
     def close(self) -> None:
         for _ in self._threads:
@@ -91,18 +91,18 @@ class ProcessProducer:
             self._ask()
 
     def _finish_next(self, buffers: BufferPool, device: int | None) -> None:
-        future: Future[Delivery] = Future()
+        future: Future[PositionedBatch] = Future()
         try:
             with self._receiving:
                 self._ready.put(future)
-                delivery = self._message()
+                output = self._message()
             if device is not None:
                 torch.cuda.set_device(device)  # Pinning would otherwise open a context on device 0.
-            future.set_result(_finished(delivery, buffers))
+            future.set_result(_finished(output, buffers))
         except BaseException as error:
             future.set_exception(error)
 
-    def _message(self) -> Delivery:
+    def _message(self) -> PositionedBatch:
         try:
             while not self._channel.connection.poll(0.5):
                 if not self._children.are_alive():  # A process that one of them forked may hold the connection open.
@@ -119,6 +119,6 @@ class ProcessProducer:
             self._channel.send(None)
 
 
-def _finished(delivery: Delivery, buffers: BufferPool) -> Delivery:
-    spare = delivery.spare and (finish(delivery.spare[0], buffers), delivery.spare[1])
-    return delivery._replace(batch=finish(delivery.batch, buffers), spare=spare)
+def _finished(output: PositionedBatch, buffers: BufferPool) -> PositionedBatch:
+    filler_batch = output.filler_batch and (finish(output.filler_batch[0], buffers), output.filler_batch[1])
+    return output._replace(batch=finish(output.batch, buffers), filler_batch=filler_batch)

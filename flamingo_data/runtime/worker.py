@@ -27,7 +27,7 @@ from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import Segment, SharedMemory
 from flamingo_data.runtime.pool import Pool
 from flamingo_data.stores.waiting import answered_stores
-from flamingo_data.stream.pipeline import Assignment, produce
+from flamingo_data.stream.pipeline import StreamSpec, produce
 from flamingo_data.stream.spec import LoaderSpec
 
 #: Each worker thread has one job running and one waiting, so that it never waits for the coordinator.
@@ -36,28 +36,28 @@ _SECONDS_BETWEEN_LOOKS_AT_THE_TRAINER = 0.5
 # Windows of records live long, and at the default of 700 the collector walks them again and again.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
-Role = Callable[[Assignment, Sequence[Channel]], None]
+Role = Callable[[StreamSpec, Sequence[Channel]], None]
 
 
 def run_child(
     role: Role,
-    assignment: Assignment | tuple[Segment, int],
+    stream: StreamSpec | tuple[Segment, int],
     connections: Sequence[Connection],
     memory: SharedMemory,
     handled_signals: list[int],
     logs: LogPipe,
     stores: set[Hashable],
 ) -> None:
-    """Unless the process was forked, its assignment waits pickled in shared memory."""
+    """Unless the process was forked, its stream waits pickled in shared memory."""
     _settle_in(handled_signals)
     logs.take_over()
     buffers.allocate = memory.allocate
     answered_stores.update(stores)
     channels = [Channel(connection, memory) for connection in connections]
     try:
-        if not isinstance(assignment, Assignment):
-            assignment = pickle.loads(memory.view(assignment[0])[assignment[1] :].data)
-        role(assignment, channels)
+        if not isinstance(stream, StreamSpec):
+            stream = pickle.loads(memory.view(stream[0])[stream[1] :].data)
+        role(stream, channels)
     except BaseException as error:
         with suppress(OSError, EOFError):  # Then the trainer is gone.
             channels[0].send(_reportable(error))
@@ -67,19 +67,19 @@ def run_child(
         _leave()
 
 
-def coordinate(assignment: Assignment, channels: Sequence[Channel]) -> None:
+def coordinate(stream: StreamSpec, channels: Sequence[Channel]) -> None:
     """Send a batch on the first channel for each message that comes back on it."""
     trainer, *workers = channels
-    for delivery in produce(assignment, Pool(assignment.spec, workers)):
+    for output in produce(stream, Pool(stream.spec, workers)):
         trainer.receive()
-        trainer.send(delivery)
+        trainer.send(output)
 
 
-def work(assignment: Assignment, channels: Sequence[Channel]) -> None:
+def work(stream: StreamSpec, channels: Sequence[Channel]) -> None:
     running = threading.Semaphore(len(channels) // CHANNELS_PER_WORKER)
     for channel in channels[1:]:
-        threading.Thread(target=_serve, args=(assignment.spec, channel, running), daemon=True).start()
-    _serve(assignment.spec, channels[0], running)
+        threading.Thread(target=_serve, args=(stream.spec, channel, running), daemon=True).start()
+    _serve(stream.spec, channels[0], running)
 
 
 def _serve(spec: LoaderSpec, channel: Channel, running: threading.Semaphore) -> None:

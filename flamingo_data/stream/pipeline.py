@@ -29,7 +29,7 @@ from flamingo_data.stream.windows import ReadAhead
 Samples = list[tuple[int, int, str, int]]
 
 
-class Assignment(NamedTuple):
+class StreamSpec(NamedTuple):
     """The stream that one rank is to make."""
 
     spec: LoaderSpec
@@ -40,7 +40,7 @@ class Assignment(NamedTuple):
     done: int
 
 
-class Delivery(NamedTuple):
+class PositionedBatch(NamedTuple):
     #: None if this rank's share of an evaluation pass holds nothing.
     batch: Any
     #: Where the stream stands after this batch.
@@ -51,15 +51,15 @@ class Delivery(NamedTuple):
     real_rows: int
     ends_pass: bool = False
     #: At the end of a pass, a batch of filler for the steps that other ranks have left.
-    spare: tuple[Any, Samples] | None = None
+    filler_batch: tuple[Any, Samples] | None = None
 
 
-def produce(assignment: Assignment, workers: Workers) -> Generator[Delivery, None, None]:
+def produce(stream: StreamSpec, workers: Workers) -> Generator[PositionedBatch, None, None]:
     """Yield batches for ever, epoch after epoch."""
-    spec, phase, layout, position, done = assignment
+    spec, phase, layout, position, done = stream
     while True:
         with ExitStack() as readers:
-            pipeline = _Pipeline(Assignment(spec, phase, layout, position, done), workers, readers)
+            pipeline = _Pipeline(StreamSpec(spec, phase, layout, position, done), workers, readers)
             if spec.epoch_length is None:
                 yield from pipeline.one_pass()
             else:
@@ -68,8 +68,8 @@ def produce(assignment: Assignment, workers: Workers) -> Generator[Delivery, Non
 
 
 class _Pipeline:
-    def __init__(self, assignment: Assignment, workers: Workers, stack: ExitStack) -> None:
-        spec, phase, layout, saved, _ = assignment
+    def __init__(self, stream: StreamSpec, workers: Workers, stack: ExitStack) -> None:
+        spec, phase, layout, saved, _ = stream
         self._spec, self._layout, self._saved, self._workers, self._stack = spec, layout, saved, workers, stack
         self._orders, self.step = phase.orders(spec.seed, saved), saved.step
         self._phase = phase
@@ -106,41 +106,41 @@ class _Pipeline:
             stage = make_stage(stage, lane)
         return stage
 
-    def endless(self) -> Generator[Delivery, None, None]:
+    def endless(self) -> Generator[PositionedBatch, None, None]:
         # Lanes take turns until one finds a usable sample, so that one bad shard is not mistaken for bad data.
         for watchdog, preparers in zip(self._watchdogs, zip(*self._preparers)):
             while watchdog.starting and all(preparer.pass_unusable() for preparer in preparers):
                 pass
             watchdog.starting = False
         while True:
-            yield self._delivery()
+            yield self._next_output()
 
-    def one_pass(self) -> Generator[Delivery, None, None]:
+    def one_pass(self) -> Generator[PositionedBatch, None, None]:
         """Looks one batch ahead, so that the last one can say that it is, and carry the last skips."""
-        delivery = self._delivery()
-        while delivery.batch is not None and (following := self._delivery()).batch is not None:
-            yield delivery
-            delivery = following
-        if delivery.batch is not None:
-            delivery.stats.add(following.stats)
+        output = self._next_output()
+        while output.batch is not None and (following := self._next_output()).batch is not None:
+            yield output
+            output = following
+        if output.batch is not None:
+            output.stats.add(following.stats)
         for watchdog in self._watchdogs:
             watchdog.pass_ended(self._layout.world_size == 1)
-        needs_spare = self._spec.fills and self._layout.world_size > 1
-        yield delivery._replace(ends_pass=True, spare=self._batch([], self._any_row()) if needs_spare else None)
+        needs_filler = self._spec.fills and self._layout.world_size > 1
+        yield output._replace(ends_pass=True, filler_batch=self._batch([], self._any_row()) if needs_filler else None)
 
     def _any_row(self) -> Item:
         """A rank that has had none, in a tiny data set or after a resume, borrows one from another's start."""
         for rank in range(self._layout.world_size):
             if self._last_row:
                 break
-            start = Assignment(self._spec, self._phase, replace(self._layout, rank=rank), Position.fresh(0), 0)
+            start = StreamSpec(self._spec, self._phase, replace(self._layout, rank=rank), Position.fresh(0), 0)
             with ExitStack() as readers:
                 self._last_row = next(iter(_Pipeline(start, self._workers, readers)._gatherer.take() or ()), None)
         if not self._last_row:
             raise NoUsableDataError("No rank has a usable sample. 'flamingo-data validate --deep' says why.")
         return self._last_row
 
-    def _delivery(self) -> Delivery:
+    def _next_output(self) -> PositionedBatch:
         for lane in self._lanes:
             lane.step = self.step
         rows, stats = self._gatherer.take() or [], Stats()
@@ -152,10 +152,10 @@ class _Pipeline:
         self.step += bool(rows)
         position = self._saved._replace(lanes=self._gatherer.position(), step=self.step)
         if not rows:
-            return Delivery(None, position, stats, [], 0)
+            return PositionedBatch(None, position, stats, [], 0)
         self._last_row = rows[-1] if self._spec.fills else None
         batch, samples = stats.timed("collate", partial(self._batch, rows, self._last_row))
-        return Delivery(batch, position, stats, samples, len(rows))
+        return PositionedBatch(batch, position, stats, samples, len(rows))
 
     def _batch(self, rows: list[Item], filler: Item | None) -> tuple[Any, Samples]:
         full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows
@@ -165,7 +165,7 @@ class _Pipeline:
 
     def _collate(self, rows: list[Item]) -> Any:
         try:
-            batch = () if self._spec.is_dry else self._spec.batching.collate([row.value for row in rows])
+            batch = () if self._spec.is_dry_run else self._spec.batching.collate([row.value for row in rows])
             if batch is None:
                 raise TypeError("it returned None")
         except FlamingoDataError:

@@ -173,5 +173,5 @@ def _run(spec: LoaderSpec, index: int, task: Task, inputs: list[TaskInput]) -> l
     curation, skips = spec.sources[index].curation, spec.on_task_error == "skip"
     # A user's task may judge a sample by its pixels, so it always gets them.
     is_built_in = type(task).__module__.startswith("flamingo_data.")
-    with checking_only() if spec.is_dry and is_built_in else nullcontext():
+    with checking_only() if spec.is_dry_run and is_built_in else nullcontext():
         return run_task(task, inputs, curation=curation, limits=spec.limits, training=spec.training, skip_errors=skips)

@@ -35,7 +35,7 @@ class Batching:
     stages: Sequence[StageFactory] = ()
     gatherer: type[Gatherer] = RowsInTurn
     #: About how many examples the stages take from a lane at a time.
-    appetite: float = 0
+    prefetch_size: float = 0
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class LoaderSpec:
     #: Whether a pass's batches are filled up, for equal steps on all ranks.
     fills: bool = False
     #: Whether batches are only passed over, so that no more is done than decides which samples they hold.
-    is_dry: bool = False
+    is_dry_run: bool = False
 
     def label(self, origin: Provenance) -> str:
         return self.sources[origin.source].shards.label(origin.shard)
@@ -74,6 +74,6 @@ class LoaderSpec:
         share = self.shares[source]
         job_size = self.sources[source].task.samples_per_job
         busy = self.workers * job_size / len(layout.own_lanes)
-        samples = math.ceil(2 * share * max(layout.rows_per_lane, self.batching.appetite, busy))
+        samples = math.ceil(2 * share * max(layout.rows_per_lane, self.batching.prefetch_size, busy))
         job_size = max(1, min(job_size, samples // 2))
         return job_size, -(-samples // job_size)

@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import get_worker_info
 
 from flamingo_data.runtime.producers import InlineProducer, ProcessProducer
-from flamingo_data.stream.pipeline import Assignment, Delivery
+from flamingo_data.stream.pipeline import PositionedBatch, StreamSpec
 
 
-class Supply:
+class Prefetcher:
     """To go anywhere but forward, it ends its producer and starts another. So there is no stale batch to discard."""
 
     def __init__(self, pinned: bool, start_method: str | None) -> None:
@@ -23,23 +23,23 @@ class Supply:
         self._place: object = None
         self._stop: Any = None
 
-    def next(self, assignment: Assignment) -> Delivery:
-        """The first batch of `assignment`."""
-        if self._producer is None or self._place != (os.getpid(), assignment):  # A fork loses a producer's threads.
+    def next(self, stream: StreamSpec) -> PositionedBatch:
+        """The first batch of `stream`."""
+        if self._producer is None or self._place != (os.getpid(), stream):  # A fork loses a producer's threads.
             self.close()
             pinned = self._pinned and _may_pin()
             # A daemonic process, such as a DataLoader's worker, may have no children.
-            if assignment.spec.workers and not multiprocessing.current_process().daemon:
-                self._producer = ProcessProducer(assignment, pinned, self._start_method)
+            if stream.spec.workers and not multiprocessing.current_process().daemon:
+                self._producer = ProcessProducer(stream, pinned, self._start_method)
             else:
-                self._producer = InlineProducer(assignment, pinned)
+                self._producer = InlineProducer(stream, pinned)
             # Unlike weakref's, this finalizer does nothing in a forked child, and runs before children are joined.
             self._stop = Finalize(self, self._producer.close, exitpriority=10)
         return self._producer.next()
 
-    def stands_at(self, assignment: Assignment | None) -> None:
+    def set_next_stream(self, stream: StreamSpec | None) -> None:
         """Say what the producer's next batch is the first of, if that is known."""
-        self._place = os.getpid(), assignment
+        self._place = os.getpid(), stream
 
     def close(self) -> None:
         if self._producer:
