@@ -40,7 +40,7 @@ class Loader:
 
     def _start(self, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> None:
         assembly = assemble(config)
-        self._given = assembly.config, assembly.keeper.fingerprint
+        self._given = assembly.config, assembly.run_state.fingerprint
         self._membership = Membership(config.rank, config.world_size, config.group)
         self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
         self._prefetcher = Prefetcher(config.pin_memory and torch.cuda.is_available(), config.start_method)
@@ -55,12 +55,12 @@ class Loader:
         self.processor = self._context.processor
 
     def _use(self, assembly: Assembly) -> None:
-        self._config, self._spec, self._context, self._keeper = assembly
+        self._config, self._spec, self._context, self._run_state = assembly
         config = self._config
         self._epochs = Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training)
         world_size = self._layout.world_size
         self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
-        self._agreement = Agreement(self._keeper, compares_length=not config.batches_per_epoch)
+        self._agreement = Agreement(self._run_state, compares_length=not config.batches_per_epoch)
         self._stated_length = 0
 
     @classmethod
@@ -138,7 +138,7 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says where this rank stands after the last batch that it received."""
         self._recover()
-        return self._keeper.encode(self._epochs.progress)
+        return self._run_state.encode(self._epochs.progress)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from this rank's state, or from the list of all ranks' states, which may be of another world size."""
@@ -165,7 +165,7 @@ class Loader:
     def progress(self) -> dict[str, float]:
         """The passes that the run has made over each source, as far as this rank's lanes tell."""
         position, names = self._epochs.progress.position, [source.name for source in self._spec.sources]
-        return dict(zip(names, self._keeper.passes_made(self._spec.seed, position)))
+        return dict(zip(names, self._run_state.passes_made(self._spec.seed, position)))
 
     def stats(self) -> dict[str, Any]:
         """The account of the batches that this object has delivered, and of what was skipped on the way to them."""
@@ -191,16 +191,16 @@ class Loader:
 
     @property
     def _layout(self) -> Layout:
-        return self._keeper.layout
+        return self._run_state.layout
 
     def _load(self, states: Any, any_layout: bool = False) -> None:
         """With `any_layout`, another world size or batch size needs no `on_change`."""
         config = with_saved_options(*self._given, states)
         if config is self._config:
-            progress = self._keeper.load(states, any_layout)
+            progress = self._run_state.load(states, any_layout)
         else:
             assembly = assemble(config)
-            progress = assembly.keeper.load(states, any_layout)
+            progress = assembly.run_state.load(states, any_layout)
             self._use(assembly)
         self._epochs.restore(progress)
         if self._state_dir:
@@ -226,8 +226,8 @@ class Loader:
         if output.batch is None and not self._spec.training:
             skipped = dict(output.stats.skipped)
             logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
-        while self._keeper.planner.looks.readings:
-            output.stats.add_traffic(self._keeper.planner.looks.readings.pop())
+        while self._run_state.planner.prober.readings:
+            output.stats.add_traffic(self._run_state.planner.prober.readings.pop())
         output.stats.filler_rows += sum(self.filler) if self._spec.fills else 0
         now = time.perf_counter()
         self._statistics.record(output.stats, int(output.batch is not None), now - began)
@@ -235,10 +235,10 @@ class Loader:
         return output.batch, self._epochs.progress.finished
 
     def _advance(self, spec: LoaderSpec) -> PositionedBatch:
-        self._membership.check(self._layout, self._keeper.fingerprint)
+        self._membership.check(self._layout, self._run_state.fingerprint)
         self._recover()
         if self._state_dir:
-            self._state_dir.claim(self._keeper.fingerprint, self._spec.epoch_length, self._layout)
+            self._state_dir.claim(self._run_state.fingerprint, self._spec.epoch_length, self._layout)
         if self._epochs.jumped and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -262,7 +262,7 @@ class Loader:
                     progress.done,
                 )
             if progress.finished and self._state_dir:
-                self._state_dir.save(self._keeper.encode(progress), self._layout)
+                self._state_dir.save(self._run_state.encode(progress), self._layout)
             self._epochs.move_to(progress)
             is_waiting = equal and not progress.finished and equal.is_exhausted_at(progress.position)
             self._prefetcher.set_next_stream(None if is_waiting else self._stream(spec))
@@ -274,7 +274,7 @@ class Loader:
     def _stream(self, spec: LoaderSpec) -> StreamSpec:
         upcoming = self._epochs.upcoming()
         done = 0 if spec.continues else upcoming.done
-        return StreamSpec(spec, self._keeper.phase, self._layout, upcoming.position, done)
+        return StreamSpec(spec, self._run_state.phase, self._layout, upcoming.position, done)
 
     def _steps_in_a_pass(self, position: Position | None = None) -> int | None:
-        return None if self._spec.batching.stages else self._keeper.steps_in_a_pass(position)
+        return None if self._spec.batching.stages else self._run_state.steps_in_a_pass(position)

@@ -14,12 +14,12 @@ from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, Ta
 from flamingo_data.errors import ConfigError
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
+from flamingo_data.runtime.exchange import DistributedExchange
 from flamingo_data.runtime.ranks import find_rank
-from flamingo_data.runtime.team import RankTeam
 from flamingo_data.state.fingerprint import flat_fingerprint
-from flamingo_data.state.keeper import StateKeeper
-from flamingo_data.state.looks import Looks
 from flamingo_data.state.planner import NamedSource, Planner
+from flamingo_data.state.probing import ShardProber
+from flamingo_data.state.run_state import RunState
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.bucket import Bucketer
 from flamingo_data.stream.gather import BatchesInTurn
@@ -43,7 +43,7 @@ class Assembly(NamedTuple):
     config: LoaderConfig
     spec: LoaderSpec
     context: TaskContext
-    keeper: StateKeeper
+    run_state: RunState
 
 
 class _UnknownLengthError(ConfigError):
@@ -84,7 +84,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         shares=[1] * len(sources) if config.evaluate else shares,
         fills=config.is_one_pass or config.equal_steps,
     )
-    team = RankTeam(config.group, world_size, config.limits, config.is_one_pass)
+    exchange = DistributedExchange(config.group, world_size, config.limits, config.is_one_pass)
     planner = Planner(
         [NamedSource(source.name, source.shards, share / sum(shares)) for source, share in zip(sources, shares)],
         config.window_samples,
@@ -92,9 +92,9 @@ def assemble(config: LoaderConfig) -> Assembly:
         config.resampled,
         evaluates=config.evaluate,
         counts=config.is_one_pass,
-        looks=Looks(config.limits, team, raises=config.on_shard_error == "raise"),
+        prober=ShardProber(config.limits, exchange, raises=config.on_shard_error == "raise"),
     )
-    keeper = StateKeeper(
+    run_state = RunState(
         _fingerprint(config, spec),
         planner,
         Layout.chosen(world_size if config.evaluate else config.lanes, rank, world_size, batch_size),
@@ -104,7 +104,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         continues_changed_runs=config.on_change == "continue",
         splits_documents=context.split_documents,
     )
-    return Assembly(config, spec, context, keeper)
+    return Assembly(config, spec, context, run_state)
 
 
 def make_sources(

@@ -72,7 +72,7 @@ class OnePass(Order):
         slices = sum(len(self._slices(lane)) for lane in cursors)
         return self.passes_before + (1 - self.passes_before) * (done / slices if slices else 1)
 
-    def dealt_anew(
+    def resharded(
         self, cursors: Sequence[Cursor], grid: Grid, new_numbers: Sequence[int], lanes: int, own: range
     ) -> Order:
         assert isinstance(grid, CountedGrid)

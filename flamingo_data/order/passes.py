@@ -84,7 +84,7 @@ class Order:
             return self.passes_before + (self.first_pass - self.passes_before) * dealt / inherited
         return self.first_pass + (dealt - inherited) / len(self.grid)
 
-    def dealt_anew(
+    def resharded(
         self, cursors: Sequence[Cursor], grid: Grid, new_numbers: Sequence[int], lanes: int, own: range
     ) -> Order:
         """The order that gives `lanes` lanes what all of this one's have left, and then passes over `grid`.

@@ -9,45 +9,45 @@ from typing import Any
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import ConfigError
 from flamingo_data.state.epochs import Progress
-from flamingo_data.state.keeper import StateKeeper
 from flamingo_data.state.phases import Phase
+from flamingo_data.state.run_state import RunState
 
 _GROWTH_OF_THE_GAP_BETWEEN_LOOKS = 8
 
 
 class Agreement:
-    def __init__(self, keeper: StateKeeper, compares_length: bool) -> None:
+    def __init__(self, run_state: RunState, compares_length: bool) -> None:
         """An epoch's length is compared if it follows from the data."""
-        self._keeper, self._compares_length = keeper, compares_length
+        self._run_state, self._compares_length = run_state, compares_length
         self._phase: Phase | None = None
         self._phases = self._batches = self._first_epoch = 0
         self._next_look = 1
 
     def before_batch(self, progress: Progress) -> None:
-        if self._phase is not (phase := self._keeper.phase):
-            if not self._keeper.planner.evaluates:
+        if self._phase is not (phase := self._run_state.phase):
+            if not self._run_state.planner.evaluates:
                 self._compare(phase, progress)
             self._phases += 1
             self._phase, self._batches, self._next_look, self._first_epoch = phase, 0, 1, progress.epoch
         # Ranks that cannot ask each other look again at faulty shards: ever more seldom, and after the first epoch.
         if self._batches + 1 == self._next_look:
-            self._keeper.planner.looks.confirm_faults()
+            self._run_state.planner.prober.confirm_errors()
             self._next_look *= _GROWTH_OF_THE_GAP_BETWEEN_LOOKS
         self._batches += 1
 
     def after_batch(self, progress: Progress) -> None:
         if progress.finished and progress.epoch == self._first_epoch:
-            self._keeper.planner.looks.confirm_faults()
+            self._run_state.planner.prober.confirm_errors()
 
     def _compare(self, phase: Phase, progress: Progress) -> None:
-        keeper, grids = self._keeper, list[Any]([plan.order.grid for plan in phase.sources])
-        if (team := keeper.planner.looks.team).size == 1:
+        run_state, grids = self._run_state, list[Any]([plan.order.grid for plan in phase.sources])
+        if (exchange := run_state.planner.prober.exchange).size == 1:
             return
-        rank, length = keeper.layout.rank, keeper.epoch_length if self._compares_length else None
+        rank, length = run_state.layout.rank, run_state.epoch_length if self._compares_length else None
         cuts = [digest(json.dumps(astuple(grid))) for grid in grids]
         topic = f"{self._phases}/{phase.number}/{progress.position.step}"
-        for other, other_length, other_cuts in team.others(topic, [rank, length, cuts], not self._phases):
-            names = [source.name for source, a, b in zip(keeper.planner.sources, cuts, other_cuts) if a != b]
+        for other, other_length, other_cuts in exchange.others(topic, [rank, length, cuts], not self._phases):
+            names = [source.name for source, a, b in zip(run_state.planner.sources, cuts, other_cuts) if a != b]
             if names or other_length != length:
                 raise ConfigError(
                     f"The ranks disagree on the size of {', '.join(names) or 'the data'}: rank {rank} and rank {other} "

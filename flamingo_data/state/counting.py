@@ -12,8 +12,8 @@ from flamingo_data.common.digests import digest
 from flamingo_data.errors import ShardError
 from flamingo_data.sources.blocks import Fault, count_block, fault_in
 from flamingo_data.sources.source import Source
-from flamingo_data.state.kept_counts import KeptCounts
-from flamingo_data.state.looks import THREADS, Look, Looks
+from flamingo_data.state.count_cache import CountCache
+from flamingo_data.state.probing import THREADS, ProbeRequest, ShardProber
 from flamingo_data.stores.streams import ReadContext
 
 
@@ -31,27 +31,27 @@ class _Counted(NamedTuple):
     fault: Fault | None
 
 
-def recorded_counts(source: Source, looks: Looks) -> dict[int, int]:
+def recorded_counts(source: Source, prober: ShardProber) -> dict[int, int]:
     """By shard, for those that have one."""
     if source.counts_from_footers:
         return {}
-    [found] = looks.together(_Recorded, _recorded, [Look(source, 0)])
+    [found] = prober.together(_Recorded, _recorded, [ProbeRequest(source, 0)])
     return {shard: count for shard, count in enumerate(found.counts) if count is not None}
 
 
-def count_blocks(source: Source, parts: Mapping[int, int], looks: Looks) -> dict[int, list[int]]:
+def count_blocks(source: Source, parts: Mapping[int, int], prober: ShardProber) -> dict[int, list[int]]:
     """For these shards, each cut into so many blocks, or with 0 read whole. Samples before a fault count."""
     if not parts:
         return {}
     # A few large shards must still give work to every thread of every rank.
-    runs_per_shard = -(-THREADS * looks.team.size // len(parts))
+    runs_per_shard = -(-THREADS * prober.exchange.size // len(parts))
     wanted = [
-        Look(source, shard, (run, blocks))
+        ProbeRequest(source, shard, (run, blocks))
         for shard, blocks in parts.items()
         for run in _runs(blocks or 1, runs_per_shard)
     ]
-    kept = KeptCounts(source.label(0))
-    found = looks.together(_Counted, partial(_counted, kept.read()), wanted)
+    kept = CountCache(source.label(0))
+    found = prober.together(_Counted, partial(_counted, kept.read()), wanted)
     counts, sound = {}, {}
     for shard, pairs in groupby(zip(wanted, found), lambda pair: pair[0].shard):
         runs = [run for _, run in pairs]

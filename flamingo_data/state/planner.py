@@ -19,8 +19,8 @@ from flamingo_data.sources.blocks import Probe, probe, shards_to_probe, typical_
 from flamingo_data.sources.source import Source
 from flamingo_data.state.catalog import catalog_of
 from flamingo_data.state.counting import count_blocks, recorded_counts
-from flamingo_data.state.looks import THREADS, Look, Looks
 from flamingo_data.state.phases import SourcePlan
+from flamingo_data.state.probing import THREADS, ProbeRequest, ShardProber
 
 # A lane reads through a shard up to its own part of it. With more lanes than this, counting once costs less.
 _MOST_LANES_TO_A_RECORDED_SHARD = 4
@@ -43,7 +43,7 @@ class Planner:
     evaluates: bool
     #: Whether an epoch is one counted pass.
     counts: bool
-    looks: Looks
+    prober: ShardProber
     #: Off for a run that was saved, before its first batch, by a release that counted every shard.
     uses_recorded_sizes: bool = True
     _shard_counts: dict[int, Sequence[Sequence[int]]] = field(default_factory=dict)
@@ -128,7 +128,7 @@ class Planner:
         else:
             slots = grid.slice_at("", 0, 0).slots
         parts = {n: grid.parts_of(n) if isinstance(grid, BlockGrid) else 0 for n in every if n not in recorded}
-        counts = {shard: [count] for shard, count in recorded.items()} | count_blocks(shards, parts, self.looks)
+        counts = {shard: [count] for shard, count in recorded.items()} | count_blocks(shards, parts, self.prober)
         like = grid.slice_at("", 0, 0)
         return CountedGrid([counts[n] for n in every], slots, like.window_samples, like.window_bytes, like.parts > 0)
 
@@ -139,12 +139,14 @@ class Planner:
         if not self.uses_recorded_sizes or (is_cut and not saves_a_download):
             return {}
         faulty = {shard for shard, found in probes.items() if found.fault}
-        counts = {n: count for n, count in recorded_counts(shards, self.looks).items() if n not in faulty}
+        counts = {n: count for n, count in recorded_counts(shards, self.prober).items() if n not in faulty}
         return {} if is_cut and 2 * len(counts) < len(shards) - len(faulty) else counts
 
     def _probed(self, wanted: Mapping[int, Mapping[int, bool]], is_shared: bool = False) -> dict[int, dict[int, Probe]]:
-        looks = [Look(self.sources[index].shards, n, (own[n],)) for index, own in wanted.items() for n in own]
-        probes = iter(self.looks.together(Probe, probe, looks) if is_shared else self.looks.alone(probe, looks))
+        requests = [
+            ProbeRequest(self.sources[index].shards, n, (own[n],)) for index, own in wanted.items() for n in own
+        ]
+        probes = iter(self.prober.together(Probe, probe, requests) if is_shared else self.prober.alone(probe, requests))
         return {index: {shard: next(probes) for shard in own} for index, own in wanted.items()}
 
 

@@ -27,7 +27,7 @@ def measure(setting: Setting) -> Rows:
 
     began = time.perf_counter()
     current = loader(f"{folder}/{{000000..{_SHARDS - 1}}}.tar", _RANKS)
-    probed = len(current._keeper.phase.sources[0].marks)
+    probed = len(current._run_state.phase.sources[0].marks)
     row = {"shards": _SHARDS, "ranks": _RANKS, "planning s": time.perf_counter() - began, "shards asked": probed}
     for change in range(_CHANGES):
         next(iter(current))

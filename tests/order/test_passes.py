@@ -55,7 +55,7 @@ def test_endless_passes_lose_and_repeat_nothing_through_changes(key, shards, lan
             note(part, sample)
         before, names, lanes = names, data.draw(changed(names, unused)), data.draw(lane_counts)
         grid = data.draw(grids(len(names), lanes))
-        order = order.dealt_anew(cursors, grid, new_numbers(before, names), lanes, range(lanes))
+        order = order.resharded(cursors, grid, new_numbers(before, names), lanes, range(lanes))
     last = order.first_pass + 1
     for lane in range(lanes):
         for part in takewhile(lambda part: part.pass_number <= last, slices(order, lane)):
@@ -74,7 +74,7 @@ def test_a_rank_that_deals_only_its_own_lanes_agrees_with_the_others(key, lanes,
     order = Order(key, lanes, data.draw(grids(3, lanes)))
     change = read_some(order, rng, samples_in_a_shard)[0], data.draw(grids(3, new_lanes)), [2, REMOVED, 0], new_lanes
     lane = rng.randrange(new_lanes)
-    whole, own = (order.dealt_anew(*change, known) for known in (range(new_lanes), range(lane, lane + 1)))
+    whole, own = (order.resharded(*change, known) for known in (range(new_lanes), range(lane, lane + 1)))
     assert all(own.slice_at(lane, index) == whole.slice_at(lane, index) for index in range(30))
 
 
@@ -122,7 +122,7 @@ def test_a_whole_pass_loses_and_repeats_nothing_through_changes(key, shards, lan
         found.update((names[part.shard], part.part, sample) for part, sample in read)
         before, names, lanes = names, data.draw(changed(names, unused)), data.draw(lane_counts)
         grid = counted([counts[name] for name in names])
-        order = order.dealt_anew(cursors, grid, new_numbers(before, names), lanes, range(lanes))
+        order = order.resharded(cursors, grid, new_numbers(before, names), lanes, range(lanes))
     for part in (part for lane in range(lanes) for part in slices(order, lane)):
         found.update((names[part.shard], part.part, sample) for sample in counted_samples(order)(part)[part.taken :])
     wanted = {(name, block, n) for name in names for block, size in enumerate(counts[name]) for n in range(size)}

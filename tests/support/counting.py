@@ -1,4 +1,4 @@
-"""A web server that notes who fetched what, and what each rank runs in test_team.py.
+"""A web server that notes who fetched what, and what each rank runs in test_exchange.py.
 
 python -m tests.support.counting torch|horovod URL FOLDER
 """

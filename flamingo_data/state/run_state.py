@@ -19,7 +19,7 @@ from flamingo_data.state.manifests import cutting_manifests_anew
 from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Position
-from flamingo_data.state.succession import Succession
+from flamingo_data.state.resharding import Resharder
 
 logger = logging.getLogger("flamingo_data")
 
@@ -27,7 +27,7 @@ _MOST_CHANGES_NAMED = 8
 
 
 @dataclass
-class StateKeeper:
+class RunState:
     fingerprint: State
     planner: Planner
     #: As the config has it. A state brings its own number of lanes, if that fits.
@@ -92,8 +92,8 @@ class StateKeeper:
     def _fitted(self, saved: SavedRun, any_layout: bool) -> tuple[Phase | None, Layout, list[Position]]:
         settings, fields = split_fingerprint(self.fingerprint)
         changes = [*differences(saved.settings, settings)]
-        misfit = self._misfit(saved.lanes)
-        layout = self.given_layout if misfit else replace(self.given_layout, lanes=saved.lanes)
+        mismatch = self._lane_mismatch(saved.lanes)
+        layout = self.given_layout if mismatch else replace(self.given_layout, lanes=saved.lanes)
         begun = saved.phase(())
         last = begun or replace(saved.phase_of_whole_shards(), shuffle=self.shuffle or "blocks")
         plans = _with_settings(last, saved)
@@ -106,25 +106,25 @@ class StateKeeper:
             changes.append(f"packing.split_documents: the state has {saved.splits}, this loader has {splits}")
         if not (changes or saved.is_whole):
             changes.append("a setting that the state has, and this loader lacks")
-        self._allow(changes, misfit, any_layout)
+        self._allow(changes, mismatch, any_layout)
         if not begun:  # Nothing was read, so nothing can repeat.
-            _check_lanes(saved, range(0) if misfit else layout.own_lanes, layout)
+            _check_lanes(saved, range(0) if mismatch else layout.own_lanes, layout)
             return self._first_phase(saved, layout, shuffle), layout, saved.positions([min(saved.by_lane)], None)
-        if saved.first["global_batch"] != layout.global_batch or misfit:
+        if saved.first["global_batch"] != layout.global_batch or mismatch:
             resized = f"{saved.lanes} lanes and a global batch of {saved.first['global_batch']}"
             resized = f"{resized} become {layout.lanes} and {layout.global_batch}, on world size {layout.world_size}"
         else:
             resized = ""
-        if changes or misfit:
-            recuts_all = bool(misfit) or shuffle != last.shuffle or _windows(saved.settings) != _windows(settings)
-            phase, position = self._succeed(saved, layout, shuffle, matches, recuts_all)
+        if changes or mismatch:
+            recuts_all = bool(mismatch) or shuffle != last.shuffle or _windows(saved.settings) != _windows(settings)
+            phase, position = self._reshard(saved, layout, shuffle, matches, recuts_all)
             positions = [position, position]
         else:
             _check_lanes(saved, layout.own_lanes, layout)
             phase = self._completed(saved.phase(layout.own_lanes), layout)
             positions = saved.positions(layout.own_lanes, phase)
         if changes or resized:
-            level = logging.WARNING if layout.rank == 0 and (changes or misfit) else logging.INFO
+            level = logging.WARNING if layout.rank == 0 and (changes or mismatch) else logging.INFO
             logger.log(
                 level, "The run goes on at step %d with changes: %s.", positions[0].step, _named(changes, resized)
             )
@@ -137,7 +137,7 @@ class StateKeeper:
         planner = replace(self.planner, uses_recorded_sizes=False)
         return Phase(0, shuffle, planner.plans(range(len(planner.sources)), layout, shuffle))
 
-    def _succeed(
+    def _reshard(
         self, saved: SavedRun, layout: Layout, shuffle: str, matches: list[Match | None], recuts_all: bool
     ) -> tuple[Phase, Position]:
         recut = [
@@ -150,8 +150,8 @@ class StateKeeper:
         assert last
         [position], plans = saved.positions(lanes, last, fields=1), _with_settings(last, saved)
         orders = last.orders(saved.settings["seed"], position, plans)
-        succession = Succession(plans, orders, position, layout, self._changed_options(saved, plans, matches))
-        phase, position = succession.next_phase(last.number + 1, shuffle, matches, self.planner, recut)
+        resharder = Resharder(plans, orders, position, layout, self._changed_options(saved, plans, matches))
+        phase, position = resharder.next_phase(last.number + 1, shuffle, matches, self.planner, recut)
         return self._completed(phase, layout), position
 
     def _changed_options(
@@ -177,7 +177,7 @@ class StateKeeper:
             plans[index] = plans[index]._replace(catalog=fresh.catalog, marks=fresh.marks)
         return replace(phase, sources=plans)
 
-    def _misfit(self, lanes: int) -> str:
+    def _lane_mismatch(self, lanes: int) -> str:
         """Why the loader cannot go on with the state's lanes, if it cannot."""
         layout = self.given_layout
         if lanes == layout.lanes:
@@ -195,14 +195,14 @@ class StateKeeper:
             )
         return ""
 
-    def _allow(self, changes: list[str], misfit: str, any_layout: bool) -> None:
+    def _allow(self, changes: list[str], mismatch: str, any_layout: bool) -> None:
         may_change = not self.planner.evaluates
         other_way = ", or set on_change: continue (--data_on_change for get_data) to go on with what is left"
         other_way = other_way if may_change else ""
         if changes and not (may_change and self.continues_changed_runs):
             raise StateError(f"Cannot resume: the run has changed. {_named(changes)}. Undo that{other_way}.")
-        if misfit and not (may_change and (self.continues_changed_runs or any_layout)):
-            raise StateError(f"Cannot resume{misfit}{other_way}.")
+        if mismatch and not (may_change and (self.continues_changed_runs or any_layout)):
+            raise StateError(f"Cannot resume{mismatch}{other_way}.")
 
 
 def _with_settings(phase: Phase, saved: SavedRun) -> list[SourcePlan]:

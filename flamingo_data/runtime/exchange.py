@@ -19,7 +19,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.runtime import ranks
 from flamingo_data.runtime.membership import name_by_caller, store_key
 from flamingo_data.state.format2 import from_text, to_text
-from flamingo_data.state.looks import THREADS
+from flamingo_data.state.probing import THREADS
 
 logger = logging.getLogger("flamingo_data")
 
@@ -32,7 +32,7 @@ _SECONDS_BEFORE_A_WAIT_IS_LOGGED = 30
 _SECONDS_FOR_LATE_RANKS = 3
 
 
-class RankTeam:
+class DistributedExchange:
     def __init__(self, group: Any, size: int, limits: Limits, is_one_pass: bool) -> None:
         self.size, self._group, self._limits, self._is_one_pass = size, group, limits, is_one_pass
         self._name = name_by_caller() if size > 1 else ""

@@ -20,23 +20,23 @@ logger = logging.getLogger("flamingo_data")
 THREADS = 16
 
 
-class Finding(Protocol):
+class ProbeResult(Protocol):
     """A named tuple of plain data, so that it can reach other ranks as JSON."""
 
     @property
     def fault(self) -> Fault | None: ...
 
 
-T = TypeVar("T", bound=Finding)
+T = TypeVar("T", bound=ProbeResult)
 
 
-class Look(NamedTuple):
+class ProbeRequest(NamedTuple):
     source: Source
     shard: int
     arguments: tuple[Any, ...] = ()
 
 
-class Team(Protocol):
+class RankExchange(Protocol):
     """The ranks of one loader. None of them can count on the others to turn up."""
 
     size: int
@@ -48,60 +48,60 @@ class Team(Protocol):
         """What some other ranks gave as `own` before a batch. `is_first` says that it is the loader's first."""
 
 
-class Looks:
-    def __init__(self, limits: Limits, team: Team, raises: bool) -> None:
+class ShardProber:
+    def __init__(self, limits: Limits, exchange: RankExchange, raises: bool) -> None:
         """If it `raises`, a faulty shard ends the planning."""
-        self.limits, self.team, self._raises = limits, team, raises
+        self.limits, self.exchange, self._raises = limits, exchange, raises
         #: What the looks at stores have cost, until the statistics take it.
         self.readings: list[ReadContext] = []
         self._failed_rounds = 0
         #: The faults that went into this rank's plan, and perhaps not into the others'.
-        self._doubts: list[tuple[Callable[..., Finding], list[Look], list[Fault]]] = []
+        self._unconfirmed: list[tuple[Callable[..., ProbeResult], list[ProbeRequest], list[Fault]]] = []
 
-    def alone(self, function: Callable[..., T], looks: Sequence[Look]) -> list[T]:
+    def alone(self, function: Callable[..., T], requests: Sequence[ProbeRequest]) -> list[T]:
         """`function(source, shard, *arguments, reading)` for each."""
         cancelled = ReadContext().cancelled
 
-        def take(look: Look) -> T:
+        def take(request: ProbeRequest) -> T:
             reading = ReadContext(self.limits, cancelled=cancelled)
-            if not look.source.is_local(look.shard):
+            if not request.source.is_local(request.shard):
                 self.readings.append(reading)
-            return function(look.source, look.shard, *look.arguments, reading)
+            return function(request.source, request.shard, *request.arguments, reading)
 
         pool = ThreadPoolExecutor(THREADS, "flamingo_data.probe")
         try:
-            return list(pool.map(take, looks))
+            return list(pool.map(take, requests))
         finally:
             cancelled.set()
             pool.shutdown(cancel_futures=True)
             close_files()
 
-    def together(self, kind: type[T], function: Callable[..., T], looks: Sequence[Look]) -> list[T]:
+    def together(self, kind: type[T], function: Callable[..., T], requests: Sequence[ProbeRequest]) -> list[T]:
         """The same, for what an order depends on."""
-        if not looks:
+        if not requests:
             return []
-        sources = [source.fingerprint() for source in dict.fromkeys(look.source for look in looks)]
-        asked = [(look.source.label(look.shard), look.arguments) for look in looks]
+        sources = [source.fingerprint() for source in dict.fromkeys(request.source for request in requests)]
+        asked = [(request.source.label(request.shard), request.arguments) for request in requests]
         question = digest([kind.__name__, sources, asked, self._failed_rounds], 16)
-        answers, is_agreed = self.team.share(
-            question, len(looks), lambda part: self.alone(function, looks[part.start : part.stop])
+        answers, is_agreed = self.exchange.share(
+            question, len(requests), lambda part: self.alone(function, requests[part.start : part.stop])
         )
-        findings = [kind(*answer) for answer in answers]
-        if faulty := [(look, found.fault) for look, found in zip(looks, findings) if found.fault]:
+        results = [kind(*answer) for answer in answers]
+        if faulty := [(request, found.fault) for request, found in zip(requests, results) if found.fault]:
             first = ShardError(*faulty[0][1])
             if self._raises:
-                self._failed_rounds += 1  # So that a second try looks again.
+                self._failed_rounds += 1  # So that a second try requests again.
                 raise first
-            shards = {(look.source, look.shard) for look, _ in faulty}
+            shards = {(request.source, request.shard) for request, _ in faulty}
             logger.info(f"The order is planned around {len(shards):,} faulty shards. {first}")
             if not is_agreed:
-                self._doubts.append((function, [look for look, _ in faulty], [fault for _, fault in faulty]))
-        return findings
+                self._unconfirmed.append((function, [request for request, _ in faulty], [fault for _, fault in faulty]))
+        return results
 
-    def confirm_faults(self) -> None:
+    def confirm_errors(self) -> None:
         """A fault that lasts is one that all ranks have met. One that has passed may have been this rank's alone."""
-        for function, looks, faults in self._doubts:
-            for found, fault in zip(self.alone(function, looks), faults):
+        for function, requests, faults in self._unconfirmed:
+            for found, fault in zip(self.alone(function, requests), faults):
                 if not found.fault:
                     raise StoreError(
                         f"{ShardError(*fault)}. That was when this rank planned its order, and it can be read now. "

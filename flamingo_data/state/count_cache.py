@@ -25,7 +25,7 @@ _MOST_FILES = 1000
 _MOST_EARLIER_SHARDS = 20_000
 
 
-class KeptCounts:
+class CountCache:
     """One file for each folder of shards. It maps the digest of a shard's version and cut to its blocks' counts."""
 
     def __init__(self, first_shard: str) -> None:

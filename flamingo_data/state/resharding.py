@@ -18,7 +18,7 @@ _UNKNOWN: Extent = {"unknown": 1}
 _RESAVE = "Resume once with the run's own settings, save a state, and make the change from that one."
 
 
-class Succession:
+class Resharder:
     """`position` holds this rank's lanes, and all lanes if anything is to be dealt anew."""
 
     def __init__(
@@ -64,19 +64,19 @@ class Succession:
             return fresh._replace(label=f"{fresh.name}/new")
         if match.new_numbers == []:
             raise StateError(f"Cannot change the shards: this state does not list them. {_RESAVE}")
-        order = self._dealt_anew(match.saved, fresh.order.grid, match.new_numbers)
+        order = self._resharded(match.saved, fresh.order.grid, match.new_numbers)
         return fresh._replace(label=self._saved[match.saved].label, order=order)
 
     def _set_aside(self, place: int) -> SourcePlan:
         plan, order = self._saved[place], self._orders[place]
         if order.lanes != self._layout.lanes:
-            return plan._replace(order=self._dealt_anew(place, order.grid, None), cursors={})
+            return plan._replace(order=self._resharded(place, order.grid, None), cursors={})
         return plan._replace(order=order, cursors={lane: self._cursor(lane, place) for lane in self._layout.own_lanes})
 
-    def _dealt_anew(self, place: int, grid: Grid, numbers: Sequence[int] | None) -> Order:
+    def _resharded(self, place: int, grid: Grid, numbers: Sequence[int] | None) -> Order:
         old, layout = self._orders[place], self._layout
         cursors = [self._cursor(lane, place) for lane in range(old.lanes)]
-        return old.dealt_anew(cursors, grid, numbers or range(old.grid.shards), layout.lanes, layout.own_lanes)
+        return old.resharded(cursors, grid, numbers or range(old.grid.shards), layout.lanes, layout.own_lanes)
 
     def _cursor(self, lane: int, place: int) -> Cursor:
         cursors = self._reached[lane].get("read", ())
