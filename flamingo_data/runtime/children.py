@@ -17,7 +17,7 @@ from flamingo_data.errors import WorkerError
 from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import SharedMemory
 from flamingo_data.runtime.worker import CHANNELS_PER_WORKER, Role, coordinate, run_child, work
-from flamingo_data.stores.waiting import answered_stores
+from flamingo_data.stores.retries import answered_stores
 from flamingo_data.stream.pipeline import StreamSpec
 
 SECONDS_TO_EXIT = 5

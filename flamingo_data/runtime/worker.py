@@ -26,7 +26,7 @@ from flamingo_data.runtime.heap import Heap
 from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import Segment, SharedMemory
 from flamingo_data.runtime.pool import Pool
-from flamingo_data.stores.waiting import answered_stores
+from flamingo_data.stores.retries import answered_stores
 from flamingo_data.stream.pipeline import StreamSpec, produce
 from flamingo_data.stream.spec import LoaderSpec
 

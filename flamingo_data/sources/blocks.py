@@ -22,7 +22,7 @@ _SHARDS_OPENED = 3
 _MOST_HEAD_SAMPLES, _MOST_HEAD_BYTES = 8, MB // 8
 
 #: The arguments of a `ShardError`, as plain data.
-Fault = tuple[str, str, str]
+ShardErrorArgs = tuple[str, str, str]
 
 
 class Probe(NamedTuple):
@@ -35,7 +35,7 @@ class Probe(NamedTuple):
     #: For each of its first samples, the length that it takes up, and the bytes that one usually has.
     samples: tuple[tuple[int, float], ...] = ()
     grain: int = 1
-    fault: Fault | None = None
+    error: ShardErrorArgs | None = None
     #: The size of its file, if it has no `length`.
     stored_bytes: int | None = None
 
@@ -51,7 +51,9 @@ def read_block(
         yield from source.read(shard, 0, reading)
 
 
-def count_block(source: Source, shard: int, part: int, parts: int, reading: ReadContext) -> tuple[int, Fault | None]:
+def count_block(
+    source: Source, shard: int, part: int, parts: int, reading: ReadContext
+) -> tuple[int, ShardErrorArgs | None]:
     """Those before a fault count too."""
     records = 0
     try:
@@ -60,11 +62,11 @@ def count_block(source: Source, shard: int, part: int, parts: int, reading: Read
         for _ in read_block(source, shard, part, parts, reading):
             records += 1
     except ShardError as error:
-        return records, fault_in(error, source, shard)
+        return records, error_args(error, source, shard)
     return records, None
 
 
-def fault_in(error: ShardError, source: Source, shard: int) -> Fault:
+def error_args(error: ShardError, source: Source, shard: int) -> ShardErrorArgs:
     return error.reason, error.detail, source.label(shard)
 
 
@@ -81,7 +83,7 @@ def shards_to_probe(source: Source) -> dict[int, bool]:
 def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Probe:
     length: int | None = 0
     head: list[Record] = []
-    fault = stored_bytes = None
+    failure = stored_bytes = None
     if source.label(shard).startswith(PIPE):
         return Probe(None)
     try:
@@ -95,8 +97,8 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
                     if len(head) > _MOST_HEAD_SAMPLES or sum(each.size for each in head) > _MOST_HEAD_BYTES:
                         break
     except ShardError as error:
-        fault = fault_in(error, source, shard)
-    found = Probe(length, fault=fault, stored_bytes=stored_bytes)
+        failure = error_args(error, source, shard)
+    found = Probe(length, error=failure, stored_bytes=stored_bytes)
     try:  # The samples before a fault are as telling as any.
         if length and head:
             ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
@@ -109,7 +111,7 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
         return (
             found
             if found.samples and error.reason == "damaged"
-            else found._replace(fault=fault_in(error, source, shard))
+            else found._replace(error=error_args(error, source, shard))
         )
 
 

@@ -14,10 +14,10 @@ from flamingo_data.sources.patterns import JSON_SUFFIXES
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.sizes import samples_by_shard, total_samples
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
+from flamingo_data.stores.health_checks import HealthChecks
 from flamingo_data.stores.locations import PIPE, TAR_SUFFIXES, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
-from flamingo_data.stores.witnesses import Witnesses
 from flamingo_data.stores.zstd import ZSTD_MAGICS, ZstdStream
 
 _KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, ".parquet")
@@ -106,7 +106,7 @@ class FileSource(Source):
     def __init__(self, locations: Sequence[str], storage_options: Mapping[str, Any] | None = None) -> None:
         self.locations, self.storage_options = locations, storage_options
         self._facts: dict[int, ObjectFacts] = {}
-        self._witnesses = Witnesses(locations)
+        self._health_checks = HealthChecks(locations)
 
     def __len__(self) -> int:
         return len(self.locations)
@@ -156,7 +156,7 @@ class FileSource(Source):
     @contextmanager
     def _open_bytes(self, shard: int, reading: ReadContext, facts: ObjectFacts | None) -> Iterator[ByteSource]:
         try:
-            opened = open_bytes(self.locations[shard], reading, self.storage_options, facts, self._witnesses)
+            opened = open_bytes(self.locations[shard], reading, self.storage_options, facts, self._health_checks)
             with closing(opened) as source:
                 yield source
         except ShardError as error:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from flamingo_data import __version__
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import ShardError
-from flamingo_data.sources.blocks import Fault, count_block, fault_in
+from flamingo_data.sources.blocks import ShardErrorArgs, count_block, error_args
 from flamingo_data.sources.source import Source
 from flamingo_data.state.count_cache import CountCache
 from flamingo_data.state.probing import THREADS, ProbeRequest, ShardProber
@@ -19,7 +19,7 @@ from flamingo_data.stores.streams import ReadContext
 
 class _Recorded(NamedTuple):
     counts: Sequence[int | None]
-    fault: Fault | None = None
+    error: ShardErrorArgs | None = None
 
 
 class _Counted(NamedTuple):
@@ -28,7 +28,7 @@ class _Counted(NamedTuple):
     counts: Sequence[int]
     #: What the counts may be kept under; empty if the shard has no version.
     key: str
-    fault: Fault | None
+    error: ShardErrorArgs | None
 
 
 def recorded_counts(source: Source, prober: ShardProber) -> dict[int, int]:
@@ -40,7 +40,7 @@ def recorded_counts(source: Source, prober: ShardProber) -> dict[int, int]:
 
 
 def count_blocks(source: Source, parts: Mapping[int, int], prober: ShardProber) -> dict[int, list[int]]:
-    """For these shards, each cut into so many blocks, or with 0 read whole. Samples before a fault count."""
+    """For these shards, each cut into so many blocks, or with 0 read whole. Samples before a error count."""
     if not parts:
         return {}
     # A few large shards must still give work to every thread of every rank.
@@ -52,13 +52,13 @@ def count_blocks(source: Source, parts: Mapping[int, int], prober: ShardProber) 
     ]
     kept = CountCache(source.label(0))
     found = prober.together(_Counted, partial(_counted, kept.read()), wanted)
-    counts, sound = {}, {}
+    counts, valid = {}, {}
     for shard, pairs in groupby(zip(wanted, found), lambda pair: pair[0].shard):
         runs = [run for _, run in pairs]
         counts[shard] = [count for run in runs for count in run.counts]
-        if runs[0].key and all(run.key == runs[0].key and not run.fault for run in runs):
-            sound[runs[0].key] = counts[shard]
-    kept.add(sound)
+        if runs[0].key and all(run.key == runs[0].key and not run.error for run in runs):
+            valid[runs[0].key] = counts[shard]
+    kept.add(valid)
     return counts
 
 
@@ -77,10 +77,10 @@ def _counted(
     try:
         version = source.version(shard, reading)
     except ShardError as error:
-        return _Counted([0] * len(run), "", fault_in(error, source, shard))
+        return _Counted([0] * len(run), "", error_args(error, source, shard))
     bounds = reading.limits.member_bytes, reading.limits.header_bytes, reading.limits.text_bytes
     key = digest([__version__, type(source).__name__, version, parts, bounds], 16) if version else ""
     if len(known := kept.get(key, ())) == (parts or 1):
         return _Counted(known[run.start : run.stop], key, None)
-    counts, faults = zip(*(count_block(source, shard, part, parts, reading) for part in run))
-    return _Counted(counts, key, next(filter(None, faults), None))
+    counts, errors = zip(*(count_block(source, shard, part, parts, reading) for part in run))
+    return _Counted(counts, key, next(filter(None, errors), None))

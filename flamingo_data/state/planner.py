@@ -108,7 +108,7 @@ class Planner:
         lengths = {shard: found.length for shard, found in probes.items() if found.length is not None}
         if len(lengths) < len(probes) or not any(lengths.values()):
             return None
-        if not (sample := typical_sample(probes)):  # The shards that were opened happen to be faulty.
+        if not (sample := typical_sample(probes)):  # The shards that were opened happen to be failed.
             readable = [shard for shard, length in lengths.items() if length][:THREADS]
             probes = self._probed({index: dict.fromkeys(readable, True)}, is_shared=True)[index]
             if not (sample := typical_sample(probes)):
@@ -138,9 +138,9 @@ class Planner:
         saves_a_download = shards.is_remote(0) and lanes <= _MOST_LANES_TO_A_RECORDED_SHARD * len(shards)
         if not self.uses_recorded_sizes or (is_cut and not saves_a_download):
             return {}
-        faulty = {shard for shard, found in probes.items() if found.fault}
-        counts = {n: count for n, count in recorded_counts(shards, self.prober).items() if n not in faulty}
-        return {} if is_cut and 2 * len(counts) < len(shards) - len(faulty) else counts
+        failed = {shard for shard, found in probes.items() if found.error}
+        counts = {n: count for n, count in recorded_counts(shards, self.prober).items() if n not in failed}
+        return {} if is_cut and 2 * len(counts) < len(shards) - len(failed) else counts
 
     def _probed(self, wanted: Mapping[int, Mapping[int, bool]], is_shared: bool = False) -> dict[int, dict[int, Probe]]:
         requests = [

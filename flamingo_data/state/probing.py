@@ -1,4 +1,4 @@
-"""The looks at shards that planning takes: on threads, shared among the ranks, and with no fault passed over."""
+"""The looks at shards that planning takes: on threads, shared among the ranks, and with no error passed over."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError, StoreError
-from flamingo_data.sources.blocks import Fault
+from flamingo_data.sources.blocks import ShardErrorArgs
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.local import close_files
 from flamingo_data.stores.streams import ReadContext
@@ -24,7 +24,7 @@ class ProbeResult(Protocol):
     """A named tuple of plain data, so that it can reach other ranks as JSON."""
 
     @property
-    def fault(self) -> Fault | None: ...
+    def error(self) -> ShardErrorArgs | None: ...
 
 
 T = TypeVar("T", bound=ProbeResult)
@@ -55,8 +55,8 @@ class ShardProber:
         #: What the looks at stores have cost, until the statistics take it.
         self.readings: list[ReadContext] = []
         self._failed_rounds = 0
-        #: The faults that went into this rank's plan, and perhaps not into the others'.
-        self._unconfirmed: list[tuple[Callable[..., ProbeResult], list[ProbeRequest], list[Fault]]] = []
+        #: The errors that went into this rank's plan, and perhaps not into the others'.
+        self._unconfirmed: list[tuple[Callable[..., ProbeResult], list[ProbeRequest], list[ShardErrorArgs]]] = []
 
     def alone(self, function: Callable[..., T], requests: Sequence[ProbeRequest]) -> list[T]:
         """`function(source, shard, *arguments, reading)` for each."""
@@ -87,24 +87,24 @@ class ShardProber:
             question, len(requests), lambda part: self.alone(function, requests[part.start : part.stop])
         )
         results = [kind(*answer) for answer in answers]
-        if faulty := [(request, found.fault) for request, found in zip(requests, results) if found.fault]:
-            first = ShardError(*faulty[0][1])
+        if failed := [(request, found.error) for request, found in zip(requests, results) if found.error]:
+            first = ShardError(*failed[0][1])
             if self._raises:
                 self._failed_rounds += 1  # So that a second try requests again.
                 raise first
-            shards = {(request.source, request.shard) for request, _ in faulty}
+            shards = {(request.source, request.shard) for request, _ in failed}
             logger.info(f"The order is planned around {len(shards):,} faulty shards. {first}")
             if not is_agreed:
-                self._unconfirmed.append((function, [request for request, _ in faulty], [fault for _, fault in faulty]))
+                self._unconfirmed.append((function, [request for request, _ in failed], [error for _, error in failed]))
         return results
 
     def confirm_errors(self) -> None:
-        """A fault that lasts is one that all ranks have met. One that has passed may have been this rank's alone."""
-        for function, requests, faults in self._unconfirmed:
-            for found, fault in zip(self.alone(function, requests), faults):
-                if not found.fault:
+        """A error that lasts is one that all ranks have met. One that has passed may have been this rank's alone."""
+        for function, requests, errors in self._unconfirmed:
+            for found, error in zip(self.alone(function, requests), errors):
+                if not found.error:
                     raise StoreError(
-                        f"{ShardError(*fault)}. That was when this rank planned its order, and it can be read now. "
+                        f"{ShardError(*error)}. That was when this rank planned its order, and it can be read now. "
                         "Other ranks may have planned with it, so samples would repeat and go missing. Start the job "
                         "again. With torch.distributed initialised, the ranks share one plan."
                     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from flamingo_data.common.limits import MB
-from flamingo_data.stores.faults import TransientError
+from flamingo_data.stores.errors import TransientError
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
 
 if TYPE_CHECKING:
@@ -60,12 +60,12 @@ class BlockStream(RetryingStream):
 
     def _checked_size(self) -> int:
         self.reading.requests += 1
-        size, *marks = self._store.look()
+        size, *marks = self._store.stat()
         if not self.facts.version:
             self.facts.size = size
         self._check_version(size, *marks)
         return int(size)
 
     def close(self) -> None:
-        """After a fault, look at the object again, and ask for little in case the link is merely slow."""
+        """After a error, look at the object again, and ask for little in case the link is merely slow."""
         self._size, self._block_bytes = None, _FIRST_BLOCK_BYTES

@@ -26,7 +26,7 @@ logger = logging.getLogger("flamingo_data")
 
 CHUNK_BYTES = MB // 8
 _MOST_CHUNKS_AT_ONCE = 128
-_SECONDS_OF_REST_AFTER_A_FAULT = 60
+_PAUSE_AFTER_ERROR_SECONDS = 60
 _WRONG_FOLDER = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT, errno.ELOOP)
 
 
@@ -69,10 +69,10 @@ def cache_of(options: Mapping[str, Any] | None) -> Cache | None:
 
 
 class _Disk:
-    """Rings whose faults cost only speed."""
+    """Rings whose errors cost only speed."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._resting_until, self._has_met_unversioned = cache, 0.0, False
+        self._cache, self._paused_until, self._has_met_unversioned = cache, 0.0, False
         self._rings: RingSet | None = None
         try:
             self._rings = RingSet(cache.dir, cache.max_bytes)
@@ -81,17 +81,17 @@ class _Disk:
                 raise ConfigError(
                     f"cache.dir {cache.dir} cannot be used: {error}. Name a folder of your own."
                 ) from None
-            self._rest(error)
+            self._pause(error)
 
     def get(self, key: bytes) -> bytes | None:
         try:
             return self._rings.get(key) if self._rings else None
         except OSError as error:
-            self._rest(error)
+            self._pause(error)
             return None
 
     def put(self, key: bytes, chunk: bytes) -> None:
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._paused_until:
             return
         if not self._rings:
             _disks.discard(self._cache)  # The next shard tries to open it again.
@@ -99,16 +99,16 @@ class _Disk:
         try:
             self._rings.put(key, chunk)
         except OSError as error:
-            self._rest(error)
+            self._pause(error)
 
     def note_unversioned(self, location: str) -> None:
         if not self._has_met_unversioned:
             self._has_met_unversioned = True
             logger.warning("%s is not cached: its store gives no ETag or time that shows a change.", label_of(location))
 
-    def _rest(self, error: OSError) -> None:
-        if time.monotonic() >= self._resting_until:
-            self._resting_until = time.monotonic() + _SECONDS_OF_REST_AFTER_A_FAULT
+    def _pause(self, error: OSError) -> None:
+        if time.monotonic() >= self._paused_until:
+            self._paused_until = time.monotonic() + _PAUSE_AFTER_ERROR_SECONDS
             logger.warning(
                 "The cache in %s takes no more for now: %s. Reading goes on.", self._cache.dir, error.strerror
             )

@@ -14,14 +14,14 @@ import time
 from typing import Callable
 
 from flamingo_data.common.limits import MB
-from flamingo_data.stores.faults import TransientError
+from flamingo_data.stores.errors import TransientError
 from flamingo_data.stores.locations import PIPE, name_of, redact
+from flamingo_data.stores.retries import MinimumRate
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stores.waiting import Pace
 
 # Its input closes when this process ends, however it ends; then it ends the command.
 _GUARD = 'read -r _; kill -s KILL -- "-$0"'
-_SECONDS_BETWEEN_LOOKS_AT_THE_READER = 0.1
+_POLL_SECONDS = 0.1
 _PROGRAM = re.compile(r"(?:^|[|;&]\s)\s*([\w./-]+)(?=\s|$)")
 _WORD = re.compile(r"[^\s'\"=;|&()<>]+")
 _SHORTEST_SECRET = 6
@@ -38,7 +38,7 @@ class Command:
     def __init__(self, command: str, reading: ReadContext) -> None:
         bash = shutil.which("bash")
         shell = [bash, "-o", "pipefail"] if bash else ["/bin/sh"]
-        self._reading, self._pace = reading, Pace(reading.limits)
+        self._reading, self._rate = reading, MinimumRate(reading.limits)
         with contextlib.ExitStack() as stack:
             self._errors = stack.enter_context(tempfile.TemporaryFile())
             self._process = self._start(stack, [*shell, "-c", command], subprocess.DEVNULL, subprocess.PIPE)
@@ -64,7 +64,7 @@ class Command:
         started = time.monotonic()
         self._wait(self._selector.select, "wrote nothing")
         if piece := os.read(self._output, min(most, MB // 16)):
-            self._pace.note(len(piece), time.monotonic() - started)
+            self._rate.note(len(piece), time.monotonic() - started)
         return piece
 
     def exit_status(self) -> int:
@@ -80,17 +80,17 @@ class Command:
         """Wait in short steps, so that closing the loader also ends a command that hangs."""
         seconds = self._reading.limits.stall_seconds
         deadline = time.monotonic() + seconds
-        while not happens_within(_SECONDS_BETWEEN_LOOKS_AT_THE_READER):
+        while not happens_within(_POLL_SECONDS):
             if time.monotonic() > deadline or self._reading.cancelled.is_set():
                 raise TransientError(f"the command {failure} for {seconds:g} s")
 
-    def last_complaint(self) -> str:
+    def last_error_line(self) -> str:
         size = os.fstat(self._errors.fileno()).st_size
         tail = os.pread(self._errors.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
         return tail.strip().rpartition("\n")[2]
 
 
-def without_secrets(complaint: str, location: str) -> str:
+def without_secrets(message: str, location: str) -> str:
     """Shells and programs quote their arguments, and any of those but a program or the shard may be a token."""
     command, name = location[len(PIPE) :], name_of(location)
     named = set(_VARIABLE.findall(command))
@@ -99,8 +99,8 @@ def without_secrets(complaint: str, location: str) -> str:
     secrets = {word for word in words | values if len(word) >= _SHORTEST_SECRET}
     secrets |= {word for word in _NAMED_SECRET.findall(command) if not word.endswith(name)}
     secrets |= {os.environ[key] for key in named if os.environ.get(key) and _SECRET_VARIABLE.search(key)}
-    complaint = redact(complaint)
+    message = redact(message)
     for secret in sorted(secrets, key=len, reverse=True):
         is_short = len(secret) < _SHORTEST_SECRET  # Then it may also be part of an innocent word.
-        complaint = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)" if is_short else re.escape(secret), "...", complaint)
-    return complaint[-300:]
+        message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)" if is_short else re.escape(secret), "...", message)
+    return message[-300:]

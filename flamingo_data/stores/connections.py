@@ -20,9 +20,9 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import FlamingoDataError, StoreError
-from flamingo_data.stores.faults import TransientError, causes, check_open_files
+from flamingo_data.stores.errors import TransientError, causes, check_open_files
 from flamingo_data.stores.per_process import PerProcess
-from flamingo_data.stores.waiting import Pace
+from flamingo_data.stores.retries import MinimumRate
 
 Response = urllib3.BaseHTTPResponse
 
@@ -31,10 +31,10 @@ _MOST_HOSTS, _MOST_CONNECTIONS_TO_A_HOST = 6, 32
 _LONGEST_ERROR_BYTES = 16 * 1024
 _URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
 
-_pace: ContextVar[Pace] = ContextVar("pace")
+_rate: ContextVar[MinimumRate] = ContextVar("rate")
 _managers = PerProcess[urllib3.PoolManager]()
 #: Servers that redirect to others. They may sign an address for just the range that was asked for, as the hub does.
-signposts: set[tuple[str, str]] = set()
+redirecting_origins: set[tuple[str, str]] = set()
 
 
 def get(
@@ -47,8 +47,8 @@ def get(
     """
     url, redirects = quote(url, safe=_URL_PUNCTUATION), 0
     while True:
-        sent = headers if is_direct or origin_of(url) not in signposts else {}
-        _pace.set(Pace(limits))
+        sent = headers if is_direct or origin_of(url) not in redirecting_origins else {}
+        _rate.set(MinimumRate(limits))
         response = _manager(*origin_of(url)).urlopen(
             "GET",
             url,
@@ -69,7 +69,7 @@ def get(
             return response, url
         finish(response)
         if origin_of(following) != origin_of(url):
-            signposts.add(origin_of(url))
+            redirecting_origins.add(origin_of(url))
             credentials = {}
         url, redirects = following, redirects + 1
 
@@ -92,7 +92,7 @@ def release(response: Response) -> None:
 
 
 @contextmanager
-def sorting_faults(label: str) -> Iterator[None]:
+def translating_errors(label: str) -> Iterator[None]:
     try:
         yield
     except FlamingoDataError:
@@ -133,11 +133,11 @@ def _new_manager(proxy: str, is_secure: bool) -> urllib3.PoolManager:
     return manager
 
 
-class _PacedSocket(io.RawIOBase):
+class _RateCheckedSocket(io.RawIOBase):
     """A socket's own timeout starts anew with each byte, so headers or a body could trickle for ever."""
 
-    def __init__(self, socket: Any, pace: Pace) -> None:
-        self._socket, self._pace = socket, pace
+    def __init__(self, socket: Any, rate: MinimumRate) -> None:
+        self._socket, self._rate = socket, rate
 
     def readable(self) -> bool:
         return True
@@ -145,7 +145,7 @@ class _PacedSocket(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         started = time.monotonic()
         received: int = self._socket.readinto(buffer)
-        self._pace.note(received, time.monotonic() - started)
+        self._rate.note(received, time.monotonic() - started)
         return received
 
     def close(self) -> None:
@@ -153,18 +153,18 @@ class _PacedSocket(io.RawIOBase):
         super().close()
 
 
-class _PacedResponse(http.client.HTTPResponse):
+class _RateCheckedResponse(http.client.HTTPResponse):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.fp = io.BufferedReader(_PacedSocket(self.fp.detach(), _pace.get()))
+        self.fp = io.BufferedReader(_RateCheckedSocket(self.fp.detach(), _rate.get()))
 
 
 class _Connection(HTTPConnection):
-    response_class = _PacedResponse
+    response_class = _RateCheckedResponse
 
 
 class _SecureConnection(HTTPSConnection):
-    response_class = _PacedResponse
+    response_class = _RateCheckedResponse
 
 
 class _Pool(urllib3.HTTPConnectionPool):

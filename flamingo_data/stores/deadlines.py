@@ -7,7 +7,7 @@ import threading
 from concurrent import futures
 from typing import Any, Callable, TypeVar
 
-from flamingo_data.stores.faults import TransientError
+from flamingo_data.stores.errors import TransientError
 from flamingo_data.stores.per_process import PerProcess
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _IDLE_SECONDS = 5
 
 
-class _Helpers:
+class _CallThreads:
     """Threads that are used again. Unlike an executor's, one that hangs does not keep the program from ending."""
 
     def __init__(self) -> None:
@@ -48,11 +48,11 @@ class _Helpers:
             result.set_result(value)
 
 
-_helpers = PerProcess[_Helpers]()
+_threads = PerProcess[_CallThreads]()
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
-    result = _helpers.get(None, _Helpers).submit(call)
+def call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
+    result = _threads.get(None, _CallThreads).submit(call)
     if not futures.wait([result], seconds).done:
         raise TransientError(f"no answer for {seconds:g} s")
     return result.result()

@@ -12,12 +12,12 @@ from flamingo_data.common import checks
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, FlamingoDataError
 from flamingo_data.stores.blocks import BlockStream
-from flamingo_data.stores.deadlines import within
-from flamingo_data.stores.faults import NotFound, Refused, TransientError, causes, check_open_files, fault_of
+from flamingo_data.stores.deadlines import call_with_timeout
+from flamingo_data.stores.errors import NotFound, Refused, TransientError, causes, check_open_files, error_for_status
 from flamingo_data.stores.locations import label_of, redact, root_of, scheme_of
 from flamingo_data.stores.per_process import PerProcess
+from flamingo_data.stores.retries import answered_stores
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
-from flamingo_data.stores.waiting import answered_stores
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def import_driver(location: str) -> Any:
         raise ConfigError(f"Cannot open {label_of(location)}: {error}. Check the scheme.") from None
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
     """Part of a listing, as the driver's paths. `token` asks for the next part."""
 
     files: list[str]
@@ -56,7 +56,7 @@ class Page(NamedTuple):
 
 
 class Store:
-    """One location. Each request is tried once, and raises the errors in `faults`."""
+    """One location. Each request is tried once, and raises the errors in `errors`."""
 
     def __init__(self, location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> None:
         self.location, self.label, self.limits = location, label_of(location), limits
@@ -89,13 +89,13 @@ class Store:
     def open(self, reading: ReadContext, facts: ObjectFacts | None) -> RetryingStream:
         return BlockStream(self, reading, facts)
 
-    def look(self) -> tuple[Any, ...]:
+    def stat(self) -> tuple[Any, ...]:
         """The object's size, and then what else changes with its bytes."""
         info = self.ask(self.files.info)
         return int(info["size"]), *map(info.get, _VERSION_FIELDS)
 
     def is_file(self) -> bool:
-        try:  # The driver's own `isfile` takes any fault for a no.
+        try:  # The driver's own `isfile` takes any error for a no.
             return bool(self.ask(self.files.info)["type"] == "file")
         except NotFound:
             return False
@@ -105,36 +105,36 @@ class Store:
         files = self.files
         return self.ask(lambda path: files.cat_file(path, start=start, end=end)), None
 
-    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
+    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> ListingPage:
         """At least those entries whose names start with `stem`. If `deep`, it may include all that lies below."""
         return self._listing(folder)
 
-    def _listing(self, folder: str, **options: Any) -> Page:
+    def _listing(self, folder: str, **options: Any) -> ListingPage:
         files = self.files
         # A large folder rightly takes minutes.
         entries = self.ask(lambda _: files.ls(folder, detail=True, **options), self.limits.outage_seconds)
         names = [(entry["name"].rstrip("/"), entry["type"] == "directory") for entry in entries]
-        return Page(
+        return ListingPage(
             [name for name, is_folder in names if not is_folder],
             [name for name, is_folder in names if is_folder and name != folder],
         )
 
     def ask(self, request: Callable[[str], T], seconds: float | None = None) -> T:
         path = self.path
-        with self.sorting_faults():
-            return within(seconds or self.limits.stall_seconds, lambda: request(path))
+        with self.translating_errors():
+            return call_with_timeout(seconds or self.limits.stall_seconds, lambda: request(path))
 
     @contextmanager
-    def sorting_faults(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (TransientError, FlamingoDataError):
             raise
         except Exception as error:
             check_open_files(error, self.label)
-            raise self._fault(error) from None
+            raise self._translated(error) from None
 
-    def _fault(self, error: Exception) -> Exception:
+    def _translated(self, error: Exception) -> Exception:
         if isinstance(error, FileNotFoundError):
             return NotFound("there is no such object")
         for cause in causes(error):
@@ -142,7 +142,9 @@ class Store:
             answer = cause if answer is None else answer
             status = getattr(answer, "status_code", None) or getattr(answer, "status", None)
             if isinstance(status, int) and status >= 400:
-                return fault_of(status, self.describe(error), getattr(answer, "headers", None) or {}, CHECK_CREDENTIALS)
+                return error_for_status(
+                    status, self.describe(error), getattr(answer, "headers", None) or {}, CHECK_CREDENTIALS
+                )
         if isinstance(error, (PermissionError, TypeError)) or str(error).startswith("Forbidden"):
             return Refused(f"{self.describe(error)}. {CHECK_CREDENTIALS}")
         return TransientError(self.describe(error))

@@ -16,8 +16,8 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.stores import connections
 from flamingo_data.stores.connections import Response
-from flamingo_data.stores.drivers import CHECK_CREDENTIALS, Page, SharedStore, Store
-from flamingo_data.stores.faults import NotFound, TransientError, check_open_files, fault_of
+from flamingo_data.stores.drivers import CHECK_CREDENTIALS, ListingPage, SharedStore, Store
+from flamingo_data.stores.errors import NotFound, TransientError, check_open_files, error_for_status
 from flamingo_data.stores.http import HttpStream
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
 
@@ -59,13 +59,13 @@ class GoogleStore(SharedStore):
         except NotFound:
             return False
 
-    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
+    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> ListingPage:
         if self._has_own_session():
             return super().page(folder, stem, deep, token)
         bucket, _, prefix = f"{folder}/{stem}".partition("/")
         delimiter = "" if deep else "/"
         answer = self._get(f"b/{bucket}/o", prefix=prefix, delimiter=delimiter, pageToken=token, fields=_LISTED_FIELDS)
-        return Page(
+        return ListingPage(
             [f"{bucket}/{entry['name']}" for entry in answer.get("items", [])],
             [f"{bucket}/{name[:-1]}" for name in answer.get("prefixes", [])],
             answer.get("nextPageToken"),
@@ -74,10 +74,10 @@ class GoogleStore(SharedStore):
     def _get(self, resource: str, **query: str | None) -> Any:
         given = {name: value for name, value in query.items() if value}
         url, credentials = self.authorized(f"{self.files.base}{resource}?{urlencode(given)}")
-        with connections.sorting_faults(self.label):
+        with connections.translating_errors(self.label):
             response, _ = connections.get(url, {}, credentials, self.limits)
             if response.status >= 300:
-                raise self.fault_of_answer(response, connections.finish(response))
+                raise self.error_for_response(response, connections.finish(response))
             body = response.read()
         try:
             return json.loads(body)
@@ -95,14 +95,14 @@ class GoogleStore(SharedStore):
         payer = files.project if files.requester_pays is True else files.requester_pays
         return f"{url}&userProject={quote(payer)}" if payer else url, headers
 
-    def fault_of_answer(self, response: Response, body: bytes) -> Exception:
+    def error_for_response(self, response: Response, body: bytes) -> Exception:
         text = f"HTTP {response.status}"
         with suppress(ValueError, LookupError, TypeError):
             text += f": {self.describe(json.loads(body)['error']['message'])}"
         if response.status == 401 and b"Invalid Credentials" in body:  # Google's word for an expired token.
             return TransientError(text)
         fix = f"{CHECK_CREDENTIALS}. {_ZONAL_HINT}" if response.status == 400 else CHECK_CREDENTIALS
-        return fault_of(response.status, text, response.headers, fix)
+        return error_for_status(response.status, text, response.headers, fix)
 
     def _has_own_session(self) -> bool:
         """Only gcsfs's own requests honour these, so it is then treated like any other driver."""
@@ -120,5 +120,5 @@ class _GoogleStream(HttpStream):
     def _address(self) -> tuple[str, dict[str, str]]:
         return self._store.authorized(self._store.files.url(self._store.path))
 
-    def _fault(self, response: Response, body: bytes) -> Exception:
-        return self._store.fault_of_answer(response, body)
+    def _translated(self, response: Response, body: bytes) -> Exception:
+        return self._store.error_for_response(response, body)

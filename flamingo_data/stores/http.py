@@ -11,7 +11,7 @@ from flamingo_data.common.limits import MB
 from flamingo_data.errors import StoreError
 from flamingo_data.stores import connections
 from flamingo_data.stores.connections import Response, origin_of
-from flamingo_data.stores.faults import Busy, TransientError, fault_of
+from flamingo_data.stores.errors import Busy, TransientError, error_for_status
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream, changed_error
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
@@ -50,7 +50,7 @@ class HttpStream(RetryingStream):
     def _try_piece(self, most: int) -> bytes:
         if self._size is not None and self.position >= self._size:
             return b""
-        with connections.sorting_faults(self.label):
+        with connections.translating_errors(self.label):
             response = self._response or self._connect()
             while response and self._response_position < self.position:  # The server ignored Range.
                 if not self._receive(response, min(MB, self.position - self._response_position)):
@@ -93,11 +93,11 @@ class HttpStream(RetryingStream):
             raise StoreError(
                 f"Cannot read {self.label}: its redirects (HTTP {response.status}) lead to no file. Check the address."
             )
-        fault = self._fault(response, body)
-        if redirect and not isinstance(fault, Busy):  # Its signature may have expired.
+        error = self._translated(response, body)
+        if redirect and not isinstance(error, Busy):  # Its signature may have expired.
             self.facts.redirect = None
             return self._connect()
-        raise fault
+        raise error
 
     def _accept(self, response: Response) -> None:
         self._response, headers = response, response.headers
@@ -121,9 +121,9 @@ class HttpStream(RetryingStream):
         login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode())
         return url, {"Authorization": f"Basic {login.decode()}"}
 
-    def _fault(self, response: Response, body: bytes) -> Exception:
+    def _translated(self, response: Response, body: bytes) -> Exception:
         fix = "Check the credentials, and that a signed URL has not expired"
-        return fault_of(response.status, f"HTTP {response.status}", response.headers, fix)
+        return error_for_status(response.status, f"HTTP {response.status}", response.headers, fix)
 
     def close(self) -> None:
         if self._response:

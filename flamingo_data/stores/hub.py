@@ -7,9 +7,9 @@ shard, which spares the hub's rate limits, and notices a change.
 from __future__ import annotations
 
 from flamingo_data.errors import StoreError
-from flamingo_data.stores.connections import origin_of, signposts
-from flamingo_data.stores.drivers import Page, SharedStore
-from flamingo_data.stores.faults import NotFound
+from flamingo_data.stores.connections import origin_of, redirecting_origins
+from flamingo_data.stores.drivers import ListingPage, SharedStore
+from flamingo_data.stores.errors import NotFound
 from flamingo_data.stores.http import HttpStream
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
 
@@ -18,7 +18,7 @@ class HubStore(SharedStore):
     def open(self, reading: ReadContext, facts: ObjectFacts | None) -> RetryingStream:
         return _HubStream(self, reading, facts)
 
-    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
+    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> ListingPage:
         page = self._listing(folder, recursive=deep, refresh=True)
         return page._replace(folders=[]) if deep else page
 
@@ -58,5 +58,5 @@ class _HubStream(HttpStream):
 
     def _address(self) -> tuple[str, dict[str, str]]:
         url, login = self._store.address()
-        signposts.add(origin_of(url))
+        redirecting_origins.add(origin_of(url))
         return url, login

@@ -11,12 +11,12 @@ from typing import Any
 
 from flamingo_data.common.limits import MB
 from flamingo_data.errors import ShardError, StoreError
-from flamingo_data.stores.faults import TransientError, check_open_files
+from flamingo_data.stores.errors import TransientError, check_open_files
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream, changed_error
 
 _PREFETCH_BYTES = 8 * MB
 _MOST_OPEN_FILES = 64
-_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
+_TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
 
 
 class LocalFile(ByteSource):
@@ -25,7 +25,7 @@ class LocalFile(ByteSource):
     def __init__(self, path: str, reading: ReadContext, version: tuple[int, int, int] | None = None) -> None:
         self.path, self._reading, self._prefetched_to = path, reading, 0
         #: Size, time of the last change, and inode.
-        self.version = version or _look_at(path, reading)
+        self.version = version or _version_of(path, reading)
         self.prefetch_end = self.version[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,13 +105,13 @@ def _is_unchanged(descriptor: int, version: tuple[object, ...]) -> bool:
 close_files = _shared_file.cache_clear
 
 
-def _look_at(path: str, reading: ReadContext) -> tuple[int, int, int]:
+def _version_of(path: str, reading: ReadContext) -> tuple[int, int, int]:
     try:
         try:
             file = _Descriptor(path)
             status = os.fstat(file.number)
         except OSError as error:
-            if error.errno not in _PASSING_ERRORS:
+            if error.errno not in _TRANSIENT_ERRORS:
                 raise
             reading.retries += 1
             status = _ReopeningFile(path, reading, ()).wait_for_status()
@@ -159,5 +159,5 @@ class _ReopeningFile(RetryingStream):
             raise changed_error(self.location) from None
         except OSError as error:
             check_open_files(error, self.label)
-            verdict = None if error.errno in _PASSING_ERRORS else _cannot_open(self.location, error)
-            raise TransientError(str(error.strerror), verdict=verdict) from None
+            final_error = None if error.errno in _TRANSIENT_ERRORS else _cannot_open(self.location, error)
+            raise TransientError(str(error.strerror), final_error=final_error) from None

@@ -13,13 +13,13 @@ from typing import Any, Callable, TypeVar
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import StoreError
 from flamingo_data.stores.drivers import Store
-from flamingo_data.stores.faults import NotFound, Refused, TransientError
+from flamingo_data.stores.errors import NotFound, Refused, TransientError
 from flamingo_data.stores.google import open_google
 from flamingo_data.stores.hub import HubStore
 from flamingo_data.stores.locations import has_wildcard, scheme_of
+from flamingo_data.stores.retries import RetryPolicy, answered_stores
 from flamingo_data.stores.s3 import S3Store
 from flamingo_data.stores.streams import AccessDenied, changed_error
-from flamingo_data.stores.waiting import Patience, answered_stores
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ def list_shards(location: str, limits: Limits, storage_options: Mapping[str, Any
     from fsspec.utils import glob_translate
 
     store = open_store(location, limits, storage_options)
-    path = _persist(store, lambda: store.path).rstrip("/")
-    if not has_wildcard(path) and _persist(store, store.is_file):
+    path = _with_retries(store, lambda: store.path).rstrip("/")
+    if not has_wildcard(path) and _with_retries(store, store.is_file):
         return [location]
     pattern = path if has_wildcard(path) else f"{path}/*"
     folder = _stem(pattern).rpartition("/")[0]
@@ -66,7 +66,7 @@ def _walk(store: Store, folder: str, parts: list[str], is_known: bool) -> Iterat
         return
     while True:
         try:
-            page = _persist(store, partial(store.page, folder, _stem(part), deep, token), is_known or bool(token))
+            page = _with_retries(store, partial(store.page, folder, _stem(part), deep, token), is_known or bool(token))
         except NotFound:
             return
         answered_stores.add(store.key)
@@ -78,8 +78,8 @@ def _walk(store: Store, folder: str, parts: list[str], is_known: bool) -> Iterat
             return
 
 
-def _persist(store: Store, request: Callable[[], T], is_known: bool = False) -> T:
-    patience = Patience(store.key, f"the listing of {store.label}", store.limits)
+def _with_retries(store: Store, request: Callable[[], T], is_known: bool = False) -> T:
+    policy = RetryPolicy(store.key, f"the listing of {store.label}", store.limits)
     while True:
         started = time.monotonic()
         try:
@@ -89,11 +89,11 @@ def _persist(store: Store, request: Callable[[], T], is_known: bool = False) -> 
         except NotFound:
             if not is_known:
                 raise
-            fault = TransientError("a folder is not found", verdict=changed_error(store.location))
+            transient = TransientError("a folder is not found", final_error=changed_error(store.location))
         except TransientError as error:
-            fault = error
-        if not patience.wait(fault, time.monotonic() - started, threading.Event()):
-            raise fault.verdict or StoreError(f"Cannot list {store.label}: {fault}. {patience.advice()}")
+            transient = error
+        if not policy.wait(transient, time.monotonic() - started, threading.Event()):
+            raise transient.final_error or StoreError(f"Cannot list {store.label}: {transient}. {policy.advice()}")
 
 
 def _stem(pattern: str) -> str:

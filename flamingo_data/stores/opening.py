@@ -8,13 +8,13 @@ from typing import Any
 
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.stores.cache import cache_of, cached
+from flamingo_data.stores.health_checks import HealthChecks
 from flamingo_data.stores.http import HttpStream
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.stores.object_stores import open_store
 from flamingo_data.stores.pipes import PipeStream
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream
-from flamingo_data.stores.witnesses import Witnesses
 
 
 def open_bytes(
@@ -22,14 +22,14 @@ def open_bytes(
     reading: ReadContext,
     storage_options: Mapping[str, Any] | None = None,
     facts: ObjectFacts | None = None,
-    witnesses: Witnesses | None = None,
+    health_checks: HealthChecks | None = None,
 ) -> ByteSource:
     """With `facts`, which the caller keeps for the object, a read is one request for just its bytes."""
     scheme = scheme_of(location)
     if scheme == "file":
         return LocalFile(location, reading).pin(facts or ObjectFacts())
     if scheme == "pipe":
-        return PipeStream(location, reading, witnesses or Witnesses([location]))
+        return PipeStream(location, reading, health_checks or HealthChecks([location]))
     stream: RetryingStream
     if scheme in ("http", "https"):
         stream = HttpStream(location, reading, facts)

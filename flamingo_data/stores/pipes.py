@@ -9,11 +9,11 @@ from contextlib import closing, suppress
 
 from flamingo_data.errors import FlamingoDataError, NoUsableDataError, ShardError, StoreError
 from flamingo_data.stores.commands import Command, without_secrets
-from flamingo_data.stores.faults import TransientError, check_open_files
+from flamingo_data.stores.errors import TransientError, check_open_files
+from flamingo_data.stores.health_checks import HealthChecks
 from flamingo_data.stores.locations import PIPE, label_of
+from flamingo_data.stores.retries import RetryPolicy
 from flamingo_data.stores.streams import ReadContext, RetryingStream, changed_error
-from flamingo_data.stores.waiting import Patience
-from flamingo_data.stores.witnesses import Witnesses
 
 _BROKEN_PIPE_STATUS = 128 + signal.SIGPIPE  # As in `cat shard | head -c N`.
 _CANNOT_RUN_STATUSES = (126, 127)
@@ -22,11 +22,11 @@ _CANNOT_RUN_STATUSES = (126, 127)
 class PipeStream(RetryingStream):
     """A retry runs the command again and passes over the bytes already used."""
 
-    def __init__(self, location: str, reading: ReadContext, witnesses: Witnesses) -> None:
+    def __init__(self, location: str, reading: ReadContext, health_checks: HealthChecks) -> None:
         super().__init__(location, reading, most_retries=reading.limits.pipe_retries)
         self._command: Command | None = None
-        self._checksum, self._witnesses = 0, witnesses
-        self._outage = Patience((PIPE, witnesses.locations[0]), self.label, reading.limits)
+        self._checksum, self._health_checks = 0, health_checks
+        self._outage = RetryPolicy((PIPE, health_checks.locations[0]), self.label, reading.limits)
         #: Whether the last run gave no byte, and whether a witness gave one just before that run.
         self._was_silent, self._was_store_up = True, False
         self._is_in_outage = False
@@ -41,36 +41,40 @@ class PipeStream(RetryingStream):
         self._outage.note_progress(len(piece), 0)
         return piece
 
-    def _waits(self, fault: TransientError, seconds: float) -> bool:
-        return super()._waits(fault, seconds) or (self._was_silent and self._may_be_outage(fault, seconds))
+    def _wait_to_retry(self, error: TransientError, seconds: float) -> bool:
+        return super()._wait_to_retry(error, seconds) or (self._was_silent and self._may_be_outage(error, seconds))
 
-    def _may_be_outage(self, fault: TransientError, seconds: float) -> bool:
-        """Waits if so. The shard itself is at fault only if a witness gave bytes both before and after its run."""
-        started, witnesses, cancelled = time.monotonic(), self._witnesses.of(self.location), self.reading.cancelled
-        if not witnesses or cancelled.is_set():
+    def _may_be_outage(self, error: TransientError, seconds: float) -> bool:
+        """Waits if so. The shard itself is at error only if a witness gave bytes both before and after its run."""
+        started, others, cancelled = (
+            time.monotonic(),
+            self._health_checks.commands_for(self.location),
+            self.reading.cancelled,
+        )
+        if not others or cancelled.is_set():
             return False
         was_up = self._was_store_up
-        self._was_store_up = any(other != self.location and self._gives_a_byte(other) for other in witnesses)
+        self._was_store_up = any(other != self.location and self._produces_output(other) for other in others)
         if self._was_store_up:
             return not was_up
         self._is_in_outage = True
-        if self._witnesses.worked:
+        if self._health_checks.worked:
             self._outage.note_answer()
-        if self._outage.wait(fault, seconds + time.monotonic() - started, cancelled):
+        if self._outage.wait(error, seconds + time.monotonic() - started, cancelled):
             return True
-        failure = f"Cannot read {self.label}: {str(fault).rstrip('.')}."
-        if self._witnesses.worked:
-            worked = "It has worked before." if witnesses == [self.location] else "A shard that has worked fails too."
+        failure = f"Cannot read {self.label}: {str(error).rstrip('.')}."
+        if self._health_checks.worked:
+            worked = "It has worked before." if others == [self.location] else "A shard that has worked fails too."
             raise StoreError(f"{failure} {worked} {self._outage.advice()}")
         raise NoUsableDataError(
-            f"No command that was tried gives a byte (missing shards: {len(witnesses) + 1}). {failure} "
+            f"No command that was tried gives a byte (missing shards: {len(others) + 1}). {failure} "
             f"{self._outage.advice()}"
         )
 
-    def _gives_a_byte(self, location: str) -> bool:
+    def _produces_output(self, location: str) -> bool:
         with suppress(TransientError), closing(self._run(location)) as command:
             if command.read(1):
-                self._witnesses.worked.add(location)
+                self._health_checks.worked.add(location)
                 return True
         return False
 
@@ -104,21 +108,21 @@ class PipeStream(RetryingStream):
         piece = command.read(most)
         self.reading.bytes_fetched += len(piece)
         if piece and self._was_silent:
-            self._witnesses.worked.add(self.location)
-            if self._is_in_outage:  # The retries that it used up were not this shard's fault.
-                self._patience.attempts = 0
+            self._health_checks.worked.add(self.location)
+            if self._is_in_outage:  # The retries that it used up were not this shard's error.
+                self._retry_policy.attempts = 0
             self._was_silent = self._was_store_up = self._is_in_outage = False
         if piece or (status := command.exit_status()) in (0, _BROKEN_PIPE_STATUS):
             return piece
         ending = f"exited with status {status}" if status > 0 else f"was killed by signal {-status}"
-        complaint = f"the command {ending}: {without_secrets(command.last_complaint(), self.location)}".rstrip(": ")
+        message = f"the command {ending}: {without_secrets(command.last_error_line(), self.location)}".rstrip(": ")
         if status in _CANNOT_RUN_STATUSES:
-            raise StoreError(f"Cannot read {label_of(self.location)}: {complaint}. Install it or fix the PATH.")
-        raise TransientError(complaint)
+            raise StoreError(f"Cannot read {label_of(self.location)}: {message}. Install it or fix the PATH.")
+        raise TransientError(message)
 
-    def _give_up(self, fault: str, attempts: int) -> FlamingoDataError:
+    def _give_up(self, cause: str, attempts: int) -> FlamingoDataError:
         reason = "damaged" if self.position else "missing"
-        return ShardError(reason, f"{fault} ({attempts} attempts, at byte {self.position:,})")
+        return ShardError(reason, f"{cause} ({attempts} attempts, at byte {self.position:,})")
 
     def close(self) -> None:
         if self._command:

@@ -9,15 +9,15 @@ from contextlib import closing
 from typing import Any
 
 from flamingo_data.common.limits import MB
-from flamingo_data.stores.drivers import CHECK_CREDENTIALS, Page, SharedStore
-from flamingo_data.stores.faults import NotFound, Refused, TransientError, causes, fault_of
-from flamingo_data.stores.waiting import Pace, answered_stores
+from flamingo_data.stores.drivers import CHECK_CREDENTIALS, ListingPage, SharedStore
+from flamingo_data.stores.errors import NotFound, Refused, TransientError, causes, error_for_status
+from flamingo_data.stores.retries import MinimumRate, answered_stores
 
 _MOST_CONNECTIONS = 32
 _OPERATIONS = ("HeadObject", "GetObject", "ListObjectsV2")
 # The answer to a HEAD has no body, so its code is only the status.
 _EXPIRED_CODES = ("400", "ExpiredToken", "InvalidToken", "TokenRefreshRequired")
-_PASSING_CODES = ("InvalidRange", "RequestTimeout", "RequestTimeTooSkewed")
+_TRANSIENT_CODES = ("InvalidRange", "RequestTimeout", "RequestTimeTooSkewed")
 
 
 class S3Store(SharedStore):
@@ -29,13 +29,13 @@ class S3Store(SharedStore):
         files.retries = 1
         return files
 
-    def look(self) -> tuple[Any, ...]:
+    def stat(self) -> tuple[Any, ...]:
         answer = self._call("head_object", **self._object())
         return answer["ContentLength"], _tag(answer)
 
     def is_file(self) -> bool:
         try:
-            return "/" in self.path and not self.location.endswith("/") and bool(self.look())
+            return "/" in self.path and not self.location.endswith("/") and bool(self.stat())
         except NotFound:
             return False
 
@@ -43,11 +43,11 @@ class S3Store(SharedStore):
         answer = self._call("get_object", Range=f"bytes={start}-{end - 1}", **self._object())
         return answer["Body"], _tag(answer)
 
-    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> Page:
+    def page(self, folder: str, stem: str, deep: bool, token: str | None) -> ListingPage:
         bucket, _, prefix = f"{folder}/{stem}".partition("/")
         options = {**({} if deep else {"Delimiter": "/"}), **({"ContinuationToken": token} if token else {})}
         answer = self._call("list_objects_v2", Bucket=bucket, Prefix=prefix, **options)
-        return Page(
+        return ListingPage(
             [f"{bucket}/{entry['Key']}" for entry in answer.get("Contents", [])],
             [f"{bucket}/{entry['Prefix'][:-1]}" for entry in answer.get("CommonPrefixes", [])],
             answer["NextContinuationToken"] if answer.get("IsTruncated") else None,
@@ -69,18 +69,18 @@ class S3Store(SharedStore):
             return answer
 
         result = asyncio.run_coroutine_threadsafe(request(), files.loop)
-        pace, seconds, counted = Pace(self.limits), self.limits.stall_seconds, 0
-        with self.sorting_faults():
+        rate, seconds, counted = MinimumRate(self.limits), self.limits.stall_seconds, 0
+        with self.translating_errors():
             try:
                 while not futures.wait([result], seconds).done:
                     received = sum(map(len, pieces))
-                    pace.note(received - counted, seconds)
+                    rate.note(received - counted, seconds)
                     counted = received
                 return {**result.result(), "Body": b"".join(pieces)}
             finally:
                 result.cancel()
 
-    def _fault(self, error: Exception) -> Exception:
+    def _translated(self, error: Exception) -> Exception:
         text = self.describe(error)
         # Refreshing credentials makes requests too, and what they get says nothing of the object.
         cause: Any = next((each for each in causes(error) if getattr(each, "operation_name", "") in _OPERATIONS), None)
@@ -97,9 +97,9 @@ class S3Store(SharedStore):
         )
         if code in _EXPIRED_CODES or (status == 403 and self.key in answered_stores):
             self.renew_client()
-        if code in _EXPIRED_CODES + _PASSING_CODES:
+        if code in _EXPIRED_CODES + _TRANSIENT_CODES:
             return TransientError(text)
-        return fault_of(status, text, answer.get("HTTPHeaders", {}), CHECK_CREDENTIALS)
+        return error_for_status(status, text, answer.get("HTTPHeaders", {}), CHECK_CREDENTIALS)
 
 
 def _tag(answer: dict[str, Any]) -> str | None:

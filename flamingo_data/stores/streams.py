@@ -12,9 +12,9 @@ from typing import Any
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import FlamingoDataError, ShardError, StoreError
-from flamingo_data.stores.faults import NotFound, Refused, TransientError
+from flamingo_data.stores.errors import NotFound, Refused, TransientError
 from flamingo_data.stores.locations import label_of, redact, root_of
-from flamingo_data.stores.waiting import Patience
+from flamingo_data.stores.retries import RetryPolicy
 
 _LEAVE_UNCHANGED = "Leave shards unchanged while a job reads them."
 
@@ -126,13 +126,13 @@ class RetryingStream(Stream):
         super().__init__()
         self.location, self.reading, self.label = location, reading, label_of(location)
         self.facts, self._reads_ahead = facts or ObjectFacts(), facts is None
-        self._patience = Patience(store or root_of(location), self.label, reading.limits, most_retries)
+        self._retry_policy = RetryPolicy(store or root_of(location), self.label, reading.limits, most_retries)
         if self.facts.version:
-            self._patience.note_answer()
+            self._retry_policy.note_answer()
 
     @abstractmethod
     def _try_piece(self, most: int) -> bytes:
-        """One attempt at `_next_piece`, connecting first if need be. May raise the errors in `faults`."""
+        """One attempt at `_next_piece`, connecting first if need be. May raise the errors in `errors`."""
 
     def _next_piece(self, most: int) -> bytes:
         while True:
@@ -141,40 +141,42 @@ class RetryingStream(Stream):
                 piece = self._try_piece(most)
             except (TransientError, NotFound, Refused) as error:
                 self.close()
-                fault = self._passing(error)
-                if not self._waits(fault, time.monotonic() - started):
-                    raise fault.verdict or self._give_up(redact(str(fault)), self._patience.attempts) from None
+                transient = self._as_transient(error)
+                if not self._wait_to_retry(transient, time.monotonic() - started):
+                    raise transient.final_error or self._give_up(
+                        redact(str(transient)), self._retry_policy.attempts
+                    ) from None
                 self.reading.retries += 1
             else:
-                self._patience.note_progress(len(piece), time.monotonic() - started)
+                self._retry_policy.note_progress(len(piece), time.monotonic() - started)
                 return piece
 
-    def _waits(self, fault: TransientError, seconds: float) -> bool:
-        return self._patience.wait(fault, seconds, self.reading.cancelled)
+    def _wait_to_retry(self, transient: TransientError, seconds: float) -> bool:
+        return self._retry_policy.wait(transient, seconds, self.reading.cancelled)
 
-    def _passing(self, error: Exception) -> TransientError:
+    def _as_transient(self, error: Exception) -> TransientError:
         """An object that has been seen is not at once believed to be gone or forbidden."""
         if isinstance(error, TransientError):
             return error
-        verdict: StoreError
+        final_error: StoreError
         if isinstance(error, NotFound):
-            self._patience.note_answer()
+            self._retry_policy.note_answer()
             if not self.facts.version:
                 raise ShardError("missing", str(error)) from None
-            verdict = StoreError(f"{self.label} vanished while it was being read ({error}). {_LEAVE_UNCHANGED}")
-            return TransientError(str(error), verdict=verdict)
-        verdict = AccessDenied(f"Cannot read {self.label}: {error}.")
+            final_error = StoreError(f"{self.label} vanished while it was being read ({error}). {_LEAVE_UNCHANGED}")
+            return TransientError(str(error), final_error=final_error)
+        final_error = AccessDenied(f"Cannot read {self.label}: {error}.")
         if not self.facts.version:
-            raise verdict from None
-        return TransientError(str(error), verdict=None if self._renews_credentials else verdict)
+            raise final_error from None
+        return TransientError(str(error), final_error=None if self._renews_credentials else final_error)
 
-    def _give_up(self, fault: str, attempts: int) -> FlamingoDataError:
+    def _give_up(self, cause: str, attempts: int) -> FlamingoDataError:
         where = f"{self.label} at byte {self.position:,}"
-        return StoreError(f"Cannot read {where} after {attempts} attempts: {fault}. {self._patience.advice()}")
+        return StoreError(f"Cannot read {where} after {attempts} attempts: {cause}. {self._retry_policy.advice()}")
 
     def _check_version(self, *version: object) -> None:
         """None stands for a part that the store left out this time."""
-        self._patience.note_answer()
+        self._retry_policy.note_answer()
         known = self.facts.version or version
         if any(old != new and None not in (old, new) for old, new in zip(known, version)):
             raise changed_error(self.location)

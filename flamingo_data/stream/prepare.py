@@ -110,12 +110,12 @@ class Preparer:
         return value
 
     def _end_slice(self, end: SliceEnd) -> None:
-        if end.fault:
+        if end.error:
             if self._spec.on_shard_error == "raise":
-                raise end.fault
-            self.stats.shard_error(end.fault)
+                raise end.error
+            self.stats.shard_error(end.error)
         if not (end.was_resumed or end.part.visit in self._fruitful):
-            self._watchdog.barren(end.part, end.fault, end.part.pass_number < self._order.first_pass)
+            self._watchdog.barren(end.part, end.error, end.part.pass_number < self._order.first_pass)
         self._fruitful.discard(end.part.visit)
 
     def _refill(self) -> bool:

@@ -30,7 +30,7 @@ def cursor_at(mark: Mark) -> Cursor:
 
 class SliceEnd(NamedTuple):
     part: ShardSlice
-    fault: ShardError | None
+    error: ShardError | None
     #: Whether an earlier run took samples from it.
     was_resumed: bool
     traffic: Stats | None
@@ -70,7 +70,7 @@ class Reader:
         if not records:
             self._open.popleft()
             self._fill()
-            return SliceEnd(part, window.fault, bool(part.offset or part.taken), traffic)
+            return SliceEnd(part, window.error, bool(part.offset or part.taken), traffic)
         record = records.popleft()
         self._ahead.free(record.size)
         if records or window.following is None:

@@ -28,12 +28,12 @@ _MISCOUNTED = (
 
 class Window(NamedTuple):
     records: deque[Record]
-    #: Its samples, with those that an earlier run took. It is 0 after a fault, and for the first of several windows,
+    #: Its samples, with those that an earlier run took. It is 0 after a error, and for the first of several windows,
     #: since progress takes the size of a first window for that of its slice.
     size: int
     #: The offset of the next window; None if this one ends its slice.
     following: int | None
-    fault: ShardError | None
+    error: ShardError | None
     traffic: Stats
 
 
@@ -42,12 +42,12 @@ def read_windows(
 ) -> Generator[Window | int, None, None]:
     """Yield the windows from the one that `part` stands in and, on the way to each, changes in the bytes held."""
     shards, records = spec.sources[source].shards, list[Record]()
-    offset, taken, size, fault = part.offset, part.taken, 0, None
+    offset, taken, size, error = part.offset, part.taken, 0, None
 
     def finish(following: int | None) -> Generator[Window | int, None, None]:
         # A window of another size is shuffled otherwise, so it is not known which of its samples were taken.
         expected = (taken and part.window_size) or max(taken, len(records))
-        if len(records) != expected and not fault:
+        if len(records) != expected and not error:
             raise StateError(
                 f"Cannot resume: shard {shards.label(part.shard)} has {'fewer' if len(records) < expected else 'more'} "
                 "samples than when the state was saved. Restore the shard, and put new samples in shards of their own."
@@ -58,8 +58,8 @@ def read_windows(
         traffic.add_traffic(reading)
         reading.bytes_fetched = reading.requests = reading.retries = 0
         yield -sum(records[index].size for index in shuffled[:taken])
-        known = len(records) if (offset or following is None) and not fault else 0
-        window = Window(deque([records[index] for index in shuffled[taken:]]), known, following, fault, traffic)
+        known = len(records) if (offset or following is None) and not error else 0
+        window = Window(deque([records[index] for index in shuffled[taken:]]), known, following, error, traffic)
         records.clear()
         yield window
 
@@ -72,8 +72,8 @@ def read_windows(
                 records.append(record)
                 size += record.size
                 yield record.size
-    except ShardError as error:
-        fault = ShardError(*error.args)  # Without the frames, which hold buffers.
+    except ShardError as caught:
+        error = ShardError(*caught.args)  # Without the frames, which hold buffers.
     yield from finish(None)
 
 
@@ -118,12 +118,12 @@ def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record]
     found = read_block(spec.sources[source].shards, part.shard, part.part, part.parts, ReadContext(spec.limits))
     try:
         records += (record.sealed() for record in found)
-    except ShardError as fault:
-        return records, ShardError(*fault.args)
+    except ShardError as caught:
+        return records, ShardError(*caught.args)
     return records, None
 
 
-def _received(records: list[Record], fault: ShardError | None) -> Generator[Record, None, None]:
+def _received(records: list[Record], error: ShardError | None) -> Generator[Record, None, None]:
     yield from records
-    if fault:
-        raise fault
+    if error:
+        raise error

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import huggingface_hub.constants
 import pytest
 
-from flamingo_data.stores import connections, waiting
+from flamingo_data.stores import connections, retries
 from tests.stores.kinds import HF_TOKEN, SHARDS, Store
 from tests.support import servers
 from tests.support.checksums import noise_shards, read_epoch, shorten_back_off
@@ -27,9 +27,9 @@ def loopback_only(monkeypatch):
         monkeypatch.setenv(name, os.devnull)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     shorten_back_off(monkeypatch)
-    waiting.answered_stores.clear()  # Ports come round again.
-    connections.signposts.clear()
-    waiting._last_warnings.clear()
+    retries.answered_stores.clear()  # Ports come round again.
+    connections.redirecting_origins.clear()
+    retries._last_warnings.clear()
     connections._proxy_for.cache_clear()
 
     strangers = []

@@ -5,7 +5,7 @@ import random
 import zlib
 
 from flamingo_data import Loader, Task
-from flamingo_data.stores import waiting
+from flamingo_data.stores import retries
 from tests.support.shards import write_shards
 
 
@@ -42,8 +42,8 @@ def read_keys(shards, **options):
 
 
 def shorten_back_off(monkeypatch):
-    monkeypatch.setattr(waiting, "_FIRST_BACK_OFF_SECONDS", 0.01)
-    monkeypatch.setattr(waiting, "_LONGEST_BACK_OFF_SECONDS", 0.1)
+    monkeypatch.setattr(retries, "_FIRST_BACK_OFF_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "_LONGEST_BACK_OFF_SECONDS", 0.1)
 
 
 def state_after(steps, shards, **options):

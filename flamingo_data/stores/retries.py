@@ -10,7 +10,7 @@ import time
 from collections.abc import Hashable
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.stores.faults import Busy, TransientError
+from flamingo_data.stores.errors import Busy, TransientError
 from flamingo_data.stores.locations import redact
 
 logger = logging.getLogger("flamingo_data")
@@ -26,7 +26,7 @@ answered_stores: set[Hashable] = set()
 _last_warnings: dict[Hashable, float] = {}
 
 
-class Pace:
+class MinimumRate:
     """Holds a transfer to the least rate. Only the time spent waiting for bytes counts."""
 
     def __init__(self, limits: Limits) -> None:
@@ -44,14 +44,14 @@ class Pace:
             raise TransientError(f"only {received:,} bytes came in {seconds:.3g} s (limits.least_bytes_per_second)")
 
 
-class Patience:
-    """Follows one reader through its faults. Progress at the least rate ends an outage."""
+class RetryPolicy:
+    """Follows one reader through its errors. Progress at the least rate ends an outage."""
 
     def __init__(self, store: Hashable, label: str, limits: Limits, most_retries: int | None = None) -> None:
         self._store, self._label, self._limits, self._most_retries = store, label, limits, most_retries
         #: That failed in this outage, and the seconds that it has lasted.
         self.attempts, self._lost_seconds = 0, 0.0
-        self._bytes, self._seconds, self._doubts = 0, 0.0, 0
+        self._bytes, self._seconds, self._unlikely_retries = 0, 0.0, 0
 
     def note_answer(self) -> None:
         answered_stores.add(self._store)
@@ -60,26 +60,26 @@ class Patience:
         self._bytes += received
         self._seconds += seconds
 
-    def wait(self, fault: TransientError, seconds: float, cancelled: threading.Event) -> bool:
+    def wait(self, error: TransientError, seconds: float, cancelled: threading.Event) -> bool:
         """Pause after an attempt that took `seconds` to fail. False if it is time to give up."""
-        if isinstance(fault, Busy):
+        if isinstance(error, Busy):
             self.note_answer()
         spent = self._seconds + seconds
         if self._bytes and self._bytes >= self._limits.least_bytes_per_second * max(spent, 1):
-            self.attempts, self._lost_seconds, self._doubts, spent = 0, 0.0, 0, seconds
+            self.attempts, self._lost_seconds, self._unlikely_retries, spent = 0, 0.0, 0, seconds
         self._bytes, self._seconds = 0, 0.0
         self.attempts += 1
-        self._doubts += fault.verdict is not None
+        self._unlikely_retries += error.final_error is not None
         self._lost_seconds += spent
         least, most = self._retries()
         seconds_left = self._limits.outage_seconds - self._lost_seconds
         is_over = self.attempts > most or (self.attempts > least and seconds_left <= 0)
-        if is_over or self._doubts > self._limits.retries or cancelled.is_set():
+        if is_over or self._unlikely_retries > self._limits.retries or cancelled.is_set():
             return False
-        pause = max(_back_off(self.attempts - 1), _jittered(fault.retry_after, 1, 1.1))
+        pause = max(_back_off(self.attempts - 1), _jittered(error.retry_after, 1, 1.1))
         pause = min(pause, seconds_left if self.attempts > least else self._limits.outage_seconds)
         by_time = most == math.inf and seconds_left > 0
-        self._warn(fault, pause, f"{seconds_left:,.0f} s" if by_time else f"attempt {(least or most) + 1}")
+        self._warn(error, pause, f"{seconds_left:,.0f} s" if by_time else f"attempt {(least or most) + 1}")
         self._lost_seconds += pause
         return not cancelled.wait(pause)
 
@@ -101,12 +101,12 @@ class Patience:
             return (retries, retries) if retries > _DEFAULT_RETRIES else (0, min(retries, _RETRIES_BEFORE_FIRST_ANSWER))
         return retries if retries > _DEFAULT_RETRIES else 0, retries if retries < _DEFAULT_RETRIES else math.inf
 
-    def _warn(self, fault: TransientError, pause: float, end: str) -> None:
+    def _warn(self, error: TransientError, pause: float, end: str) -> None:
         now, kind = time.monotonic(), (self._store, pause > _SECONDS_BETWEEN_WARNINGS)
         if now - _last_warnings.get(kind, -math.inf) >= _SECONDS_BETWEEN_WARNINGS:
             _last_warnings[kind] = now
             text = "Waiting for %s: %s. Attempt %d follows in %.1f s; giving up after %s."
-            logger.warning(text, self._label, redact(str(fault)), self.attempts + 1, pause, end)
+            logger.warning(text, self._label, redact(str(error)), self.attempts + 1, pause, end)
 
 
 def _back_off(attempt: int) -> float:

@@ -10,13 +10,13 @@ from flamingo_data.stores.locations import PIPE
 _MOST_UNTRIED = 5
 
 
-class Witnesses:
+class HealthChecks:
     """The shards of one source, and which of their commands have given bytes."""
 
     def __init__(self, locations: Sequence[str]) -> None:
         self.locations, self.worked = locations, set[str]()
 
-    def of(self, location: str) -> list[str]:
+    def commands_for(self, location: str) -> list[str]:
         """The commands to try when `location` gives no byte. It is its own witness if it has worked."""
         if self.worked:  # A source may name several stores, and the most similar command goes to the same one.
             return [max(self.worked.copy(), key=lambda other: len(os.path.commonprefix([location, other])))]  # noqa: RUF071

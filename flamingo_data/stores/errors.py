@@ -19,10 +19,10 @@ _RATE_LIMIT_RESET = re.compile(r"\br=0\s*;\s*t=(\d{1,9})")
 class TransientError(Exception):
     """A reset, a 503, a stall: worth another try from the byte reached."""
 
-    def __init__(self, text: str, *, retry_after: float = 0.0, verdict: StoreError | None = None) -> None:
-        """A fault with a `verdict` is seldom an outage. It gets only `limits.retries`, and then that is raised."""
+    def __init__(self, text: str, *, retry_after: float = 0.0, final_error: StoreError | None = None) -> None:
+        """A error with a `final_error` is seldom an outage. It gets only `limits.retries`, and then that is raised."""
         super().__init__(text)
-        self.retry_after, self.verdict = retry_after, verdict
+        self.retry_after, self.final_error = retry_after, final_error
 
 
 class Busy(TransientError):
@@ -37,7 +37,7 @@ class Refused(Exception):
     """The store does not allow the request. Its text ends with the fix."""
 
 
-def fault_of(status: int, text: str, headers: Mapping[str, str], fix: str) -> Exception:
+def error_for_status(status: int, text: str, headers: Mapping[str, str], fix: str) -> Exception:
     """For an HTTP status of 400 or more. `headers` are looked up in lower case."""
     if status >= 500 or status in (408, 425, 429):
         return Busy(text, retry_after=_seconds_asked_for(headers))

@@ -12,7 +12,7 @@ import pytest
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, StoreError
-from flamingo_data.stores import waiting
+from flamingo_data.stores import retries
 from flamingo_data.stores.local import close_files
 from flamingo_data.stores.object_stores import list_shards
 from flamingo_data.stores.opening import open_bytes
@@ -36,8 +36,8 @@ class Clock(threading.Event):
 
 @pytest.fixture
 def clock(monkeypatch):
-    monkeypatch.setattr(waiting, "_FIRST_BACK_OFF_SECONDS", 0.25)
-    monkeypatch.setattr(waiting, "_LONGEST_BACK_OFF_SECONDS", 20)
+    monkeypatch.setattr(retries, "_FIRST_BACK_OFF_SECONDS", 0.25)
+    monkeypatch.setattr(retries, "_LONGEST_BACK_OFF_SECONDS", 20)
     return Clock()
 
 
@@ -182,16 +182,16 @@ def test_an_outage_is_waited_out_for_a_quarter_of_an_hour(store, clock, wanted):
 @with_stores("http")
 @pytest.mark.parametrize(("has_answered", "outage_seconds"), [(True, 900), (True, 10), (False, 900)])
 def test_more_retries_never_wait_less(store, clock, monkeypatch, has_answered, outage_seconds):
-    monkeypatch.setattr(waiting, "_jittered", lambda seconds, least, most: seconds)
+    monkeypatch.setattr(retries, "_jittered", lambda seconds, least, most: seconds)
     if has_answered:
         read_waiting(store, clock)
     store.server.stop()
     waits = {}
-    for retries in 0, 3, 7, 8, 9, 60:
+    for most in 0, 3, 7, 8, 9, 60:
         clock.seconds = 0
         with pytest.raises(StoreError):
-            read_waiting(store, clock, retries=retries, outage_seconds=outage_seconds)
-        waits[retries] = round(clock.seconds)
+            read_waiting(store, clock, retries=most, outage_seconds=outage_seconds)
+        waits[most] = round(clock.seconds)
     assert list(waits.values()) == sorted(waits.values())
     assert (waits[0], waits[3]) == (0, 2)
     assert waits[60] > waits[9] > 20
