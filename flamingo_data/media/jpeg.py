@@ -30,7 +30,7 @@ def checking_only() -> Iterator[None]:
         _checking.reset(token)
 
 
-class PlannedJpeg:
+class LazyJpeg:
     """A call gives the (3, h, w) view, or raises `BadSample`. `size` is from `plain_jpeg_size`."""
 
     def __init__(self, data: Bytes, size: tuple[int, int], limits: Limits, view: View, least_side: int = 0) -> None:
@@ -56,9 +56,9 @@ class PlannedJpeg:
         return np.zeros(self.view.shape, np.uint8)
 
 
-def decode_together(plans: Iterable[object]) -> None:
-    """Do the work of these plans now, without taking the GIL in between, and in memory that need not be copied."""
-    jpegs = [plan for plan in plans if isinstance(plan, PlannedJpeg) and plan.suits_kernel]
+def decode_together(images: Iterable[object]) -> None:
+    """Do the work of these images now, without taking the GIL in between, and in memory that need not be copied."""
+    jpegs = [image for image in images if isinstance(image, LazyJpeg) and image.suits_kernel]
     if pixels.kernel is None or not jpegs:
         return
     views = [_ONE_PIXEL if is_checking() else jpeg.view for jpeg in jpegs]

@@ -18,7 +18,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.crops import RandomPlace
 from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_reduced, decode_sized, plain_jpeg_size
-from flamingo_data.media.jpeg import PlannedJpeg, view_of
+from flamingo_data.media.jpeg import LazyJpeg, view_of
 from flamingo_data.media.jpeg import checking_only as checking_only
 from flamingo_data.media.jpeg import is_checking as is_checking
 from flamingo_data.media.pixels import Normalization, pixel_path
@@ -70,15 +70,15 @@ class ImageTransform:
 
     def load(self, data: Bytes, limits: Limits, flip: bool = False) -> Processed:
         """Decode and transform an image, or raise `BadSample`."""
-        return self.plan(data, limits, flip)()
+        return self.load_lazily(data, limits, flip)()
 
-    def plan(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
+    def load_lazily(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
         """`load` in two steps: reading the header, and then the work on pixels, which `decode_together` speeds up."""
         size, recipe = plain_jpeg_size(data, limits), self.recipe
         if not recipe:
             return lambda: self.apply(decode_sized(data, size, limits, 0).pixels, flip)
         if size:
-            return PlannedJpeg(data, size, limits, recipe.view(*size, flip), self.least_side)
+            return LazyJpeg(data, size, limits, recipe.view(*size, flip), self.least_side)
         return lambda: _fused(recipe, decode_reduced(data, limits, recipe.needed_side), flip)
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:

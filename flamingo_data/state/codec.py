@@ -50,7 +50,7 @@ def encode(
     }
     texts = {
         "plan": [
-            now.plan,
+            now.order_epoch,
             now.step,
             start.step,
             int(now.inherits),
@@ -71,7 +71,7 @@ def encode(
         for field, position in zip(_POSITIONS, (now, start))
     }
     details = {} if now.is_fresh else {"details": to_text(texts)}
-    return {"format": 1, **shared, "plan": now.plan, **numbers, **details}
+    return {"format": 1, **shared, "plan": now.order_epoch, **numbers, **details}
 
 
 class SavedRun:

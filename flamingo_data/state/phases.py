@@ -37,5 +37,5 @@ class Phase:
     set_aside: Sequence[SourcePlan] = ()
 
     def orders(self, seed: int, position: Position, plans: Sequence[SourcePlan] | None = None) -> list[Order]:
-        keyed = ((plan.order, f"{seed}/{position.plan}/{plan.label}") for plan in plans or self.sources)
+        keyed = ((plan.order, f"{seed}/{position.order_epoch}/{plan.label}") for plan in plans or self.sources)
         return [order.keyed(key) if position.inherits else order.afresh(key) for order, key in keyed]

@@ -24,7 +24,7 @@ class Position(NamedTuple):
     """Where one rank's lanes stand."""
 
     #: With the seed, it selects the order: it is the epoch at which the stream began.
-    plan: int
+    order_epoch: int
     lanes: Mapping[int, LanePosition]
     #: Batches since the run began.
     step: int = 0
@@ -32,8 +32,8 @@ class Position(NamedTuple):
     inherits: bool = False
 
     @classmethod
-    def fresh(cls, plan: int, step: int = 0) -> Position:
-        return cls(plan, {}, step)
+    def fresh(cls, order_epoch: int, step: int = 0) -> Position:
+        return cls(order_epoch, {}, step)
 
     def of(self, lane: int) -> LanePosition:
         return self.lanes.get(lane, {})

@@ -64,7 +64,7 @@ def produce(stream: StreamSpec, workers: Workers) -> Generator[PositionedBatch, 
                 yield from pipeline.one_pass()
             else:
                 yield from islice(pipeline.endless(), None if spec.continues else spec.epoch_length - done)
-        position, done = Position.fresh(position.plan + spec.training, pipeline.step), 0
+        position, done = Position.fresh(position.order_epoch + spec.training, pipeline.step), 0
 
 
 class _Pipeline:

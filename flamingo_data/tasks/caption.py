@@ -56,7 +56,7 @@ class CaptionTask(TokenTask):
         labels = ids.copy()
         labels[ids.index(self.format.image_id)] = IGNORED
         data, flip = sample.member(IMAGE_SUFFIXES, "no_image"), sample.chance(self.flip_probability, "flip")
-        return Example(sample.key, ids, labels, []), self.transform.plan(data, sample.limits, flip)
+        return Example(sample.key, ids, labels, []), self.transform.load_lazily(data, sample.limits, flip)
 
     def options(self) -> dict[str, Any]:
         return {"type": "caption", "max_tokens": self.max_tokens, "flip_probability": self.flip_probability}

@@ -70,7 +70,9 @@ class ClipTask(ImageTask):
         if is_cut:
             sample.note("truncated")
         transform = self._training_transform if sample.training else self.transform
-        return (sample.key, ids), transform.plan(image, sample.limits, sample.chance(self.flip_probability, "flip"))
+        return (sample.key, ids), transform.load_lazily(
+            image, sample.limits, sample.chance(self.flip_probability, "flip")
+        )
 
     def collate(self, examples: list[Any]) -> dict[str, Any]:
         texts, images = zip(*examples)

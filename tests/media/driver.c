@@ -7,18 +7,18 @@
 
 int main(void) {
     struct { int is_jpeg, simd, bytes, height, width; View view; } job;
-    Plans plans = {0};
+    WeightCache cache = {0};
     while (fread(&job, sizeof job, 1, stdin)) {
         const size_t count = CHANNELS * job.view.crop.height * job.view.crop.width;
         uint8_t *data = malloc(job.bytes), *out = malloc(count);
         float *floats = malloc(count * sizeof(float));
         if (!fread(data, job.bytes, 1, stdin)) return 1;
         uses_simd = job.simd && HAS_SIMD();
-        const int done = job.is_jpeg ? resize_jpeg(data, job.bytes, job.height, job.width, &job.view, &plans, out)
-                                     : resize(read_array, &(Array){data, CHANNELS * job.width, CHANNELS, 1}, &job.view, &plans, out);
+        const int done = job.is_jpeg ? resize_jpeg(data, job.bytes, job.height, job.width, &job.view, &cache, out)
+                                     : resize(read_array, &(Array){data, CHANNELS * job.width, CHANNELS, 1}, &job.view, &cache, out);
         putchar(done);
         if (done) normalize(out, floats, count, 0.1f, -3.0f), fwrite(floats, sizeof(float), count, stdout);
         free(data), free(out), free(floats);
     }
-    return free_plans(&plans), 0;
+    return free_weight_cache(&cache), 0;
 }

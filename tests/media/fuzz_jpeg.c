@@ -32,17 +32,17 @@ static void compare_with_portable(const uint8_t *file, size_t size, int height, 
     const Box all = {0, 0, height, width};
     const size_t area = height * width, count = CHANNELS * view->crop.height * view->crop.width;
     uint8_t *planes = malloc(CHANNELS * area), *pixels = malloc(CHANNELS * area), *out = malloc(count);
-    Plans plans = {0};
+    WeightCache cache = {0};
     /* A block outside the view may still make the reader give up. */
-    if (resize_jpeg(file, size, height, width, &(View){all, height, width, all, BILINEAR, 0}, &plans, planes)) {
+    if (resize_jpeg(file, size, height, width, &(View){all, height, width, all, BILINEAR, 0}, &cache, planes)) {
         for (size_t i = 0; i < area; i++)
             for (int c = 0; c < CHANNELS; c++) pixels[CHANNELS * i + c] = planes[c * area + i];
         uses_simd = 0, portable++;
-        REQUIRE(!resize_jpeg(file, size, height, width, view, &plans, out));
-        REQUIRE(resize(read_array, &(Array){pixels, CHANNELS * width, CHANNELS, 1}, view, &plans, out));
+        REQUIRE(!resize_jpeg(file, size, height, width, view, &cache, out));
+        REQUIRE(resize(read_array, &(Array){pixels, CHANNELS * width, CHANNELS, 1}, view, &cache, out));
         REQUIRE(!memcmp(out, expected, count));
     }
-    free_plans(&plans), free(planes), free(pixels), free(out);
+    free_weight_cache(&cache), free(planes), free(pixels), free(out);
 }
 
 static void report(void) { fprintf(stderr, "%s: inputs=%ld decoded=%ld portable=%ld\n", SIMD_NAME, inputs, decoded, portable); }
@@ -60,13 +60,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *input, size_t size) {
     REQUIRE(view_fits(&view, height, width));
     const size_t count = CHANNELS * view.crop.height * view.crop.width;
     uint8_t *out = malloc(count);
-    Plans plans = {0};
-    if (resize_jpeg(file, size, height, width, &view, &plans, out)) {
+    WeightCache cache = {0};
+    if (resize_jpeg(file, size, height, width, &view, &cache, out)) {
         decoded++, digest = 1;
         for (size_t i = 0; i < count; i++) digest = (digest ^ out[i]) * 0x100000001B3; /* FNV-1a's step */
         compare_with_portable(file, size, height, width, &view, out);
     }
-    free_plans(&plans), free(file), free(out);
+    free_weight_cache(&cache), free(file), free(out);
     return 0;
 }
 

@@ -9,7 +9,7 @@ import simplejpeg
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
 from flamingo_data.media import pixels
-from flamingo_data.media.jpeg import PlannedJpeg, decode_together
+from flamingo_data.media.jpeg import LazyJpeg, decode_together
 from flamingo_data.media.pixels import Crop, View
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.media.transform import ImageTransform
@@ -50,9 +50,9 @@ def test_a_job_comes_out_the_same_without_the_kernel(monkeypatch):
             return str(bad)
 
     def outcomes():
-        plans = [attempt(transform.plan, data, Limits()) for data in files]
-        decode_together(plans)
-        return [np.array(attempt(plan) if callable(plan) else plan).tolist() for plan in plans]
+        images = [attempt(transform.image, data, Limits()) for data in files]
+        decode_together(images)
+        return [np.array(attempt(image) if callable(image) else image).tolist() for image in images]
 
     with_kernel = outcomes()
     monkeypatch.setattr(pixels, "kernel", None)
@@ -66,10 +66,10 @@ def test_views_of_one_image_come_out_of_a_job_as_they_do_alone():
     changes = [{}, {"flip": True}, {"filter": "bilinear"}, {"size": (31, 41)}, {"box": Crop(0, 0, 47, 63)}]
     changes += [{"box": Crop(1, 1, 47, 63)}, {"crop": Crop(3, 4, 24, 24)}, {"crop": Crop(2, 3, 25, 25)}]
     views = [view._replace(**change) for pair in permutations(changes, 2) for change in pair]
-    plans = [PlannedJpeg(data, size, Limits(), each) for each in views]
-    decode_together(plans)
-    for plan in plans:
-        assert np.array_equal(plan.result, plan.view.of(simplejpeg.decode_jpeg(data))), plan.view
+    images = [LazyJpeg(data, size, Limits(), each) for each in views]
+    decode_together(images)
+    for image in images:
+        assert np.array_equal(image.result, image.view.of(simplejpeg.decode_jpeg(data))), image.view
 
 
 def test_a_view_outside_the_image_is_refused():

@@ -1,4 +1,4 @@
-/* From a baseline JPEG to a view of it, with libjpeg-turbo's pixels. Only the blocks that the view needs are drawn.
+/* From a baseline JPEG to a view of it, with libjpeg-turbo's pixels. Only the blocks that the view needs go through the inverse DCT.
  *
  * It never judges a file. At the first thing out of the ordinary it gives up, and libjpeg-turbo gets the file.
  */
@@ -13,8 +13,8 @@
 #define BLOCK_BYTES (64 * sizeof(int16_t))
 
 typedef struct {
-    Codes dc, ac;
-    Steps steps;
+    HuffmanTable dc, ac;
+    QuantTable quant;
     int16_t last_dc, *blocks; /* those of one row of MCUs, line after line */
     uint8_t *memory;          /* its plane's */
     int across, down, blocks_in_line;
@@ -49,9 +49,9 @@ SIMD static int set_up(Decoder *decoder) {
         channel->blocks = malloc(channel->down * channel->blocks_in_line * BLOCK_BYTES);
         channel->memory = malloc(8 * channel->down * decoder->rows * plane->stride);
         if (!channel->blocks || !channel->memory) return 0;
-        if (!build_codes(&channel->dc, component->dc, 0) || !build_codes(&channel->ac, component->ac, 1)) return 0;
+        if (!build_huffman_table(&channel->dc, component->dc, 0) || !build_huffman_table(&channel->ac, component->ac, 1)) return 0;
         plane->samples = channel->memory + VECTOR;
-        build_steps(&channel->steps, component->steps);
+        build_quant_table(&channel->quant, component->quant);
     }
     decoder->next = header->scan;
     return (decoder->interval = malloc(decoder->end - decoder->next + BITS_PADDING)) != NULL;
@@ -69,13 +69,13 @@ static int start_interval(Decoder *decoder, int mcus_left) {
 /* Apart from its caller, so that the bits stay in registers. */
 SIMD __attribute__((noinline)) static int read_blocks(Bits *from, Channel *channel, int column) {
     Bits bits = *from;
-    int sound = 1;
+    int valid = 1;
     for (int i = 0; i < channel->across * channel->down; i++) {
         int16_t *block = channel->blocks + 64 * ((i >> 1) * channel->blocks_in_line + column * channel->across + (i & 1));
-        sound &= read_block(&bits, &channel->dc, &channel->ac, &channel->last_dc, block);
+        valid &= read_block(&bits, &channel->dc, &channel->ac, &channel->last_dc, block);
     }
     *from = bits;
-    return sound;
+    return valid;
 }
 
 SIMD static int read_mcu_row(Decoder *decoder, int row) {
@@ -92,7 +92,7 @@ SIMD static int read_mcu_row(Decoder *decoder, int row) {
     return 1;
 }
 
-SIMD static int draw_mcu_row(Decoder *decoder, int row, Box needed) {
+SIMD static int inverse_dct_mcu_row(Decoder *decoder, int row, Box needed) {
     for (int c = 0; c < decoder->header.count; c++) {
         Channel *channel = decoder->channels + c;
         const Plane *plane = decoder->image.planes + c;
@@ -106,27 +106,27 @@ SIMD static int draw_mcu_row(Decoder *decoder, int row, Box needed) {
             if (y + 7 < top || y > bottom) continue;
             uint8_t *out = plane->samples + y * plane->stride;
             for (int x = left & ~15; x <= right; x += 16)
-                if (!draw_blocks(channel->blocks + 64 * (line * channel->blocks_in_line + x / 8), &channel->steps, out + x, plane->stride)) return 0;
+                if (!inverse_dct_blocks(channel->blocks + 64 * (line * channel->blocks_in_line + x / 8), &channel->quant, out + x, plane->stride)) return 0;
             for (int i = 0; across && i < 8; i++, out += plane->stride) out[-1] = out[0], out[plane->width] = out[plane->width - 1];
         }
     }
     return 1;
 }
 
-int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, Plans *plans, uint8_t *out) {
+int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, WeightCache *cache, uint8_t *out) {
     Decoder *decoder = uses_simd ? calloc(1, sizeof(Decoder)) : NULL;
     if (!decoder) return 0;
     const Box needed = pixels_needed(view);
     decoder->end = data + size;
-    int sound = read_header(&decoder->header, data, decoder->end) && decoder->header.height == height &&
+    int valid = read_header(&decoder->header, data, decoder->end) && decoder->header.height == height &&
                 decoder->header.width == width && set_up(decoder);
     /* Rows below the view are read too, since damage there is libjpeg-turbo's to judge. */
-    for (int row = 0; sound && row < decoder->rows; row++) sound = read_mcu_row(decoder, row) && draw_mcu_row(decoder, row, needed);
-    sound = sound && resize(read_planes, &decoder->image, view, plans, out);
+    for (int row = 0; valid && row < decoder->rows; row++) valid = read_mcu_row(decoder, row) && inverse_dct_mcu_row(decoder, row, needed);
+    valid = valid && resize(read_planes, &decoder->image, view, cache, out);
     for (int c = 0; c < CHANNELS; c++) free(decoder->channels[c].blocks), free(decoder->channels[c].memory);
     free(decoder->interval), free(decoder);
-    return sound;
+    return valid;
 }
 #else
-int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, Plans *plans, uint8_t *out) { return 0; }
+int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, WeightCache *cache, uint8_t *out) { return 0; }
 #endif

@@ -9,14 +9,14 @@ enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, RST0 = 0xD0, SOI = 0xD8, EOI, SOS, DQT, DR
 
 typedef struct {
     int id, across, down; /* its blocks in one MCU */
-    int step_table;
-    const uint8_t *steps, *dc, *ac; /* tables, as the file holds them */
+    int quant_index;
+    const uint8_t *quant, *dc, *ac; /* tables, as the file holds them */
 } Component;
 
 typedef struct {
     int height, width, count, restart_interval;
     Component components[CHANNELS];
-    const uint8_t *steps[TABLES], *codes[2][TABLES], *scan;
+    const uint8_t *quant[TABLES], *huffman[2][TABLES], *scan;
 } Header;
 
 static int two_bytes(const uint8_t *at) { return at[0] << 8 | at[1]; }
@@ -36,17 +36,17 @@ static int read_frame(Header *header, const uint8_t *at, int size) {
     return header->width >= 8 && MAX(header->height, header->width) <= LONGEST_SIDE;
 }
 
-static int read_steps(Header *header, const uint8_t *at, int size) {
-    for (; size >= 65 && at[0] < TABLES && !memchr(at + 1, 0, 64); at += 65, size -= 65) header->steps[at[0]] = at + 1;
+static int read_quant_tables(Header *header, const uint8_t *at, int size) {
+    for (; size >= 65 && at[0] < TABLES && !memchr(at + 1, 0, 64); at += 65, size -= 65) header->quant[at[0]] = at + 1;
     return size == 0;
 }
 
-static int read_codes(Header *header, const uint8_t *at, int size) {
+static int read_huffman_tables(Header *header, const uint8_t *at, int size) {
     while (size >= 17) {
         int symbols = 0;
         for (int length = 1; length <= 16; length++) symbols += at[length];
         if (at[0] >> 4 > 1 || (at[0] & 15) >= TABLES || symbols > 256) return 0;
-        header->codes[at[0] >> 4][at[0] & 15] = at + 1;
+        header->huffman[at[0] >> 4][at[0] & 15] = at + 1;
         if ((size -= 17 + symbols) > 0) at += 17 + symbols;
     }
     return size == 0;
@@ -58,9 +58,9 @@ static int read_scan_header(Header *header, const uint8_t *at, int size) {
         Component *component = header->components + i;
         const int dc = at[2 + 2 * i] >> 4, ac = at[2 + 2 * i] & 15;
         if (at[1 + 2 * i] != component->id || dc >= TABLES || ac >= TABLES) return 0;
-        component->dc = header->codes[0][dc], component->ac = header->codes[1][ac];
-        component->steps = header->steps[component->step_table];
-        if (!component->dc || !component->ac || !component->steps) return 0;
+        component->dc = header->huffman[0][dc], component->ac = header->huffman[1][ac];
+        component->quant = header->quant[component->quant_index];
+        if (!component->dc || !component->ac || !component->quant) return 0;
     }
     header->scan = at + size;
     return !memcmp(at + size - 3, "\0\x3F\0", 3);
@@ -69,8 +69,8 @@ static int read_scan_header(Header *header, const uint8_t *at, int size) {
 static int read_segment(Header *header, int marker, const uint8_t *at, int size) {
     switch (marker) {
     case SOF0: case SOF1: return read_frame(header, at, size);
-    case DQT: return read_steps(header, at, size);
-    case DHT: return read_codes(header, at, size);
+    case DQT: return read_quant_tables(header, at, size);
+    case DHT: return read_huffman_tables(header, at, size);
     case SOS: return read_scan_header(header, at, size);
     case DRI: return size == 2 && (header->restart_interval = two_bytes(at), 1);
     case APP0: return size < 6 || memcmp(at, "JFIF", 5) || at[5] == 1;    /* its major version */

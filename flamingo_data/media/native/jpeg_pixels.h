@@ -18,18 +18,18 @@ typedef struct {
 } Planes;
 
 /* What each coefficient is multiplied by, and how large it may be before that. */
-typedef struct { int16_t sizes[64], most[64]; } Steps;
+typedef struct { int16_t factors[64], most[64]; } QuantTable;
 
-static void build_steps(Steps *steps, const uint8_t *table) {
-    for (int i = 0; i < 64; i++) steps->sizes[PLACES[i]] = table[i], steps->most[PLACES[i]] = LONGEST_BLOCK / table[i];
+static void build_quant_table(QuantTable *quant, const uint8_t *table) {
+    for (int i = 0; i < 64; i++) quant->factors[ZIGZAG[i]] = table[i], quant->most[ZIGZAG[i]] = LONGEST_BLOCK / table[i];
 }
 
-SIMD INLINE int dequantize(int16_t *restrict block, const Steps *restrict steps) {
+SIMD INLINE int dequantize(int16_t *restrict block, const QuantTable *restrict quant) {
     int16_t too_large = 0;
     int32_t squares = 0;
-    for (int i = 0; i < 64; i++) too_large |= -(block[i] > steps->most[i]) | -(block[i] < (int16_t)-steps->most[i]);
+    for (int i = 0; i < 64; i++) too_large |= -(block[i] > quant->most[i]) | -(block[i] < (int16_t)-quant->most[i]);
     if (too_large) return 0;
-    for (int i = 0; i < 64; i++) block[i] *= steps->sizes[i], squares += block[i] * block[i];
+    for (int i = 0; i < 64; i++) block[i] *= quant->factors[i], squares += block[i] * block[i];
     return squares <= LONGEST_BLOCK * LONGEST_BLOCK;
 }
 
@@ -61,8 +61,8 @@ SIMD INLINE void inverse_dct_pass(Vec rows[8], int bits, int offset) {
 }
 
 /* Two neighbouring blocks to eight rows of sixteen samples. */
-SIMD INLINE int draw_blocks(int16_t *blocks, const Steps *steps, uint8_t *out, ptrdiff_t stride) {
-    if (!dequantize(blocks, steps) || !dequantize(blocks + 64, steps)) return 0;
+SIMD INLINE int inverse_dct_blocks(int16_t *blocks, const QuantTable *quant, uint8_t *out, ptrdiff_t stride) {
+    if (!dequantize(blocks, quant) || !dequantize(blocks + 64, quant)) return 0;
     Vec rows[8];
     for (int i = 0; i < 8; i++) rows[i] = load_halves(blocks + 8 * i, blocks + 64 + 8 * i);
     inverse_dct_pass(rows, 11, 0);

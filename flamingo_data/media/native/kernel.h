@@ -25,8 +25,8 @@ typedef struct {
     int16_t *weights; /* `taps` for each output */
 } Axis;
 
-/* The last weights, since the next image often has the same size. It starts as zeros, and `free_plans` ends it. */
-typedef struct { Axis rows, columns, flipped_columns; } Plans;
+/* The last weights, since the next image often has the same size. It starts as zeros, and `free_weight_cache` ends it. */
+typedef struct { Axis rows, columns, flipped_columns; } WeightCache;
 
 /* Write `count` pixels of a row to three planes that are `stride` apart. Each has a vector's room on either side. */
 typedef void ReadRow(const void *image, int y, int x, int count, uint8_t *planes, ptrdiff_t stride);
@@ -44,11 +44,11 @@ extern int uses_simd;
 ReadRow read_array;
 int view_fits(const View *view, int height, int width);
 Box pixels_needed(const View *view);
-int resize(ReadRow *read, const void *image, const View *view, Plans *plans, uint8_t *out);
-void free_plans(Plans *plans);
+int resize(ReadRow *read, const void *image, const View *view, WeightCache *cache, uint8_t *out);
+void free_weight_cache(WeightCache *cache);
 
 /* jpeg.c. It gives up on all but a flawless baseline JPEG of this size. */
-int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, Plans *plans, uint8_t *out);
+int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, WeightCache *cache, uint8_t *out);
 
 /* normalize.c. Without `in`, it writes zeros. */
 void normalize(const uint8_t *in, float *out, ptrdiff_t count, float scale, float offset);

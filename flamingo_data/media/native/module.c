@@ -24,10 +24,10 @@ static PyObject *py_resize(PyObject *module, PyObject *args) {
             PyErr_SetString(PyExc_ValueError, "pixels must be bytes of the shape (height, width, 3)");
         } else if (check_sizes(&view, in.shape[0], in.shape[1], &out)) {
             int done;
-            Plans plans = {0};
+            WeightCache cache = {0};
             Py_BEGIN_ALLOW_THREADS
-            done = resize(read_array, &(Array){in.buf, in.strides[0], in.strides[1], in.strides[2]}, &view, &plans, out.buf);
-            free_plans(&plans);
+            done = resize(read_array, &(Array){in.buf, in.strides[0], in.strides[1], in.strides[2]}, &view, &cache, out.buf);
+            free_weight_cache(&cache);
             Py_END_ALLOW_THREADS
             if (!done) PyErr_NoMemory();
         }
@@ -53,11 +53,11 @@ static PyObject *py_resize_jpegs(PyObject *module, PyObject *args) {
     }
     PyObject *results = PyErr_Occurred() ? NULL : PyList_New(count);
     if (results) {
-        Plans plans = {0};
+        WeightCache cache = {0};
         Py_BEGIN_ALLOW_THREADS
         for (Job *job = jobs; job < jobs + count; job++)
-            job->done = resize_jpeg(job->data.buf, job->data.len, job->height, job->width, &job->view, &plans, job->out.buf);
-        free_plans(&plans);
+            job->done = resize_jpeg(job->data.buf, job->data.len, job->height, job->width, &job->view, &cache, job->out.buf);
+        free_weight_cache(&cache);
         Py_END_ALLOW_THREADS
     }
     for (Py_ssize_t i = 0; i < count; i++) {

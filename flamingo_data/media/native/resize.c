@@ -59,10 +59,10 @@ int view_fits(const View *view, int height, int width) {
 
 static void free_axis(Axis *axis) { free(axis->first), free(axis->weights); }
 
-void free_plans(Plans *plans) { free_axis(&plans->rows), free_axis(&plans->columns), free_axis(&plans->flipped_columns); }
+void free_weight_cache(WeightCache *cache) { free_axis(&cache->rows), free_axis(&cache->columns), free_axis(&cache->flipped_columns); }
 
-/* Plan outputs [start, start + count) of a resize from `size` to `resized`, unless `axis` is that plan. */
-static int plan_axis(Axis *axis, ptrdiff_t size, ptrdiff_t resized, ptrdiff_t start, ptrdiff_t count, int filter, int flip) {
+/* Compute the weights for outputs [start, start + count) of a resize from `size` to `resized`, unless `axis` has them. */
+static int weigh_axis(Axis *axis, ptrdiff_t size, ptrdiff_t resized, ptrdiff_t start, ptrdiff_t count, int filter, int flip) {
     const struct Scaling scaling = {size, resized, start, count, filter, flip};
     if (!memcmp(&axis->scaling, &scaling, sizeof scaling)) return 1;
     free_axis(axis);
@@ -279,10 +279,10 @@ static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *
     return free(narrowed), free(finished), free(padded_band), free(pairs), 1;
 }
 
-int resize(ReadRow *read, const void *image, const View *view, Plans *plans, uint8_t *out) {
+int resize(ReadRow *read, const void *image, const View *view, WeightCache *cache, uint8_t *out) {
     const Box box = view->box, crop = view->crop;
-    Axis *rows = &plans->rows, *columns = view->flip ? &plans->flipped_columns : &plans->columns;
-    return plan_axis(rows, box.height, view->height, crop.top, crop.height, view->filter, 0) &&
-           plan_axis(columns, box.width, view->width, crop.left, crop.width, view->filter, view->flip) &&
+    Axis *rows = &cache->rows, *columns = view->flip ? &cache->flipped_columns : &cache->columns;
+    return weigh_axis(rows, box.height, view->height, crop.top, crop.height, view->filter, 0) &&
+           weigh_axis(columns, box.width, view->width, crop.left, crop.width, view->filter, view->flip) &&
            run_passes(read, image, pixels_needed(view), rows, columns, out);
 }
