@@ -12,14 +12,14 @@ import pytest
 
 from tests.support.chains.data import FEWEST_WORDS
 from tests.support.chains.jobs import Cluster, resumed, run_job, steps_of
-from tests.support.chains.ledgers import EndlessPasses, WholePasses
+from tests.support.chains.ledgers import LEDGERS, EndlessPasses, WholePasses
 from tests.support.chains.plans import Stint, draw_chain
 from tests.support.chains.tasks import task_keys
 from tests.support.servers import Server, files
 
-# Short chains, which between them begin with every kind of source and style, in both epoch modes.
-QUICK_SEEDS = (33, 34, 35, 14, 15, 38, 17, 18, 41, 20, 43)
-SLOW_SEEDS = [seed for seed in range(30) if seed not in QUICK_SEEDS]
+# Short chains, which between them begin with every kind of source, every style and every epoch mode.
+QUICK_SEEDS = (22, 56, 35, 25, 48, 82, 61, 73, 19, 20, 54)
+SLOW_SEEDS = [seed for seed in range(40) if seed not in QUICK_SEEDS]
 MOST_STEPS_TO_SETTLE = 400
 
 
@@ -32,9 +32,9 @@ def seeds():
 class Run:
     """A training run that is stopped and started again, with the account of all that it has delivered."""
 
-    def __init__(self, sources, is_whole_passes, folder, url, cluster):
+    def __init__(self, sources, epoch_mode, folder, url, cluster):
         self.sources, self.folder, self.url, self.cluster = sources, folder, url, cluster
-        self.ledger = WholePasses() if is_whole_passes else EndlessPasses()
+        self.ledger = LEDGERS[epoch_mode]()
         self.states, self.step, self.last_read = [], 0, {}
         for source in sources.values():
             source.write(folder)
@@ -103,6 +103,7 @@ class Run:
             last.style, last.style
         )
         keys = {**last.keys, "world_size": 1, "lanes": 1, "batch_size": 64, "mix_by": "samples"}
+        keys["batches_per_epoch"] = 10 * MOST_STEPS_TO_SETTLE
         weights = dict.fromkeys(self.last_read, 1)
         self.change_to(
             replace(
@@ -116,6 +117,7 @@ class Run:
             )
         )
         with resumed({**self.keys, "on_change": "continue", "workers": 0}, self.states) as loader:
+            self.ledger.reach(loader.epoch)
             self.ledger.settle(examples_of(islice(steps_of(loader), MOST_STEPS_TO_SETTLE)))
 
 
@@ -139,13 +141,13 @@ def url(tmp_path):
 @pytest.mark.parametrize("seed", seeds())
 def test_a_chain_loses_and_repeats_nothing(seed, tmp_path, url, cluster):
     sources, legs = draw_chain(seed)
-    is_whole_passes = legs[0].settings.keys["epoch_mode"] == "pass"
-    run = Run(sources, is_whole_passes, tmp_path, url, cluster)
+    epoch_mode = legs[0].settings.keys["epoch_mode"]
+    run = Run(sources, epoch_mode, tmp_path, url, cluster)
     print({name: (source.kind, [*map(len, source.shards)]) for name, source in sources.items()})
     for leg in legs:
         print(leg)
         run.follow(leg)
-    if is_whole_passes:
+    if epoch_mode == "pass":
         run.finish_whole_passes()
     else:
         run.finish_endless_passes()

@@ -39,6 +39,8 @@ class Source:
     #: A manifest's shards are the runs of rows that are added together.
     shards: list
     rows_per_group: int
+    #: Whether a sizes.json lies beside the shards. Whole passes then go by it, and cut remote shards otherwise.
+    has_sizes: bool
 
     def words(self, shards):
         return {word for shard in shards for document in self.shards[shard] for word in document}
@@ -51,6 +53,9 @@ class Source:
             return
         for number, documents in enumerate(self.shards):
             (folder / self._file(number)).write_bytes(self._encoded(number, [*map(_text, documents)]))
+        if self.has_sizes:
+            sizes = {self._file(number): len(documents) for number, documents in enumerate(self.shards)}
+            (folder / "sizes.json").write_text(json.dumps(sizes))
         if self.kind == "energon":
             (folder / ".nv-meta").mkdir()
             (folder / ".nv-meta/dataset.yaml").write_text(json.dumps(_ENERGON))
@@ -98,7 +103,7 @@ def draw_source(name, kind, first_word, rng):
         lengths += [0 if rng.random() < skipped else _length(rng) for _ in range(rng.randrange(fewest, most))]
         rng.shuffle(lengths)
         shards.append([range(first_word, first_word := first_word + length) for length in lengths])
-    return Source(name, kind, shards, rng.choice([2, 7, 256]))
+    return Source(name, kind, shards, rng.choice([2, 7, 256]), rng.random() < 0.5)
 
 
 def _length(rng):

@@ -100,3 +100,20 @@ class EndlessPasses(Ledger):
     def _is_level(self, words):
         count = self.counts[next(iter(words))]
         return all(self.counts[word] == count for word in words)
+
+
+class RestartedPasses(EndlessPasses):
+    """Each epoch is an endless stream of its own, which is cut short. Only the last one can be settled."""
+
+    def __init__(self):
+        super().__init__()
+        self.epoch = 0
+
+    def reach(self, epoch):
+        if epoch != self.epoch:
+            assert epoch == self.epoch + 1
+            self.epoch, self.counts = epoch, Counter()
+            self._cohorts = {name: [words] for name, words in self._words.items()}
+
+
+LEDGERS = {"pass": WholePasses, "continue": EndlessPasses, "restart": RestartedPasses}

@@ -11,6 +11,7 @@ from tests.support.chains.data import FEWEST_WORDS, KINDS, MOST_WORDS, draw_sour
 STYLES = ("plain", "split", "packed", "buckets", "pieces")
 STYLES_OF_A_RUN = [("plain", "packed", "buckets"), ("split", "text", "packed_text"), ("pieces",)]
 SPLITTING = ("split", "pieces")
+EPOCH_MODES = ("pass", "continue", "pass", "continue", "pass", "restart")
 
 
 @dataclass
@@ -56,14 +57,14 @@ class Chain(NamedTuple):
 
 
 def draw_chain(seed):
-    """Kinds, epoch modes and styles take turns, so 110 seeds in a row have every combination."""
+    """Kinds, epoch modes and styles take turns, so 330 seeds in a row have every combination."""
     rng, sources, words = random.Random(seed), {}, 0
     for name, kind in zip("abc", [[*KINDS][seed % len(KINDS)], *rng.choices([*KINDS], k=2)]):
         sources[name] = draw_source(name, kind, words, rng)
         words = sources[name].shards[-1][-1].stop
     shards = {name: list(range(rng.randint(1, 3))) for name in sources}
     now = Settings(STYLES[seed % len(STYLES)], dict.fromkeys("abc"[: rng.randint(1, 3)], 1), shards)
-    now.keys.update(seed=seed, epoch_mode=("pass", "continue")[seed % 2], world_size=1, batch_size=1)
+    now.keys.update(seed=seed, epoch_mode=EPOCH_MODES[seed % len(EPOCH_MODES)], world_size=1, batch_size=1)
     for change in _world_size, _batch_size, _lanes, _windows, _row_length, _block_rows, _weights, _epoch_length:
         change(now, sources, rng)
 
@@ -134,13 +135,13 @@ def _remove_source(settings, sources, rng):
 
 
 def _weights(settings, sources, rng):
-    if settings.keys["epoch_mode"] == "continue":
+    if settings.keys["epoch_mode"] != "pass":
         settings.weights.update({name: rng.choice([1, 1, 3, 0.3, {2: 1, 20: 4}]) for name in settings.in_use})
         settings.keys["mix_by"] = "tokens" if settings.style != "buckets" and rng.random() < 0.3 else "samples"
 
 
 def _epoch_length(settings, sources, rng):
-    if settings.keys["epoch_mode"] == "continue":
+    if settings.keys["epoch_mode"] != "pass":
         settings.keys["batches_per_epoch"] = rng.choice([1, 4, 11, 1000])
 
 
