@@ -35,19 +35,20 @@ def run(args: argparse.Namespace) -> int:
     from flamingo_data.common.processes import map_in_processes
     from flamingo_data.runtime.ranks import find_rank
     from flamingo_data.tools.features.cluster import map_on_cluster
-    from flamingo_data.tools.features.config import read_preparation
-    from flamingo_data.tools.features.preparation import Crew, prepare
+    from flamingo_data.tools.features.config import PrepareConfig, make_extraction
+    from flamingo_data.tools.features.preparation import Executor, prepare
 
     rank, world_size = (0, 1) if args.scheduler else find_rank()
-    extraction, folder = read_preparation(args.config)
-    if not (folder := args.output_dir or folder):
+    config = PrepareConfig.read(args.config)
+    extraction = make_extraction(config)
+    if not (folder := args.output_dir or config.output_dir):
         raise ConfigError(f"{args.config} names no output_dir. Add one, or pass --output-dir.")
-    crew = Crew(partial(map_in_processes, workers=args.workers), args.workers, rank, world_size)
+    executor = Executor(partial(map_in_processes, workers=args.workers), args.workers, rank, world_size)
     if args.scheduler:
         runner = partial(map_on_cluster, scheduler=args.scheduler, wait_seconds=args.wait_seconds)
-        crew = Crew(runner, _CLUSTER_WORKERS, rank, world_size)
+        executor = Executor(runner, _CLUSTER_WORKERS, rank, world_size)
     bar = partial(progress_bar, "Encoding", unit="jobs")
-    outcome = prepare(extraction, folder, crew, overwrite=args.overwrite, progress=bar)
+    outcome = prepare(extraction, folder, executor, overwrite=args.overwrite, progress=bar)
     losses = {"Captions that were cut": outcome["cut_captions"], "Input shards with a fault": outcome["bad_inputs"]}
     lines = describe_written(outcome, "encoded", losses)
     written, unfinished = outcome["written"], outcome["unfinished"]

@@ -189,13 +189,15 @@ def takes_keys_of(model: type[Model]) -> Callable[[F], F]:
 
     def decorate(method: F) -> F:
         own = inspect.signature(method)
+        named = [each for each in own.parameters.values() if each.kind is not each.VAR_KEYWORD]
         keywords = [
             inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, **({} if f.is_required() else {"default": f.default})
             )
             for name, f in model.model_fields.items()
+            if name not in own.parameters
         ]
-        vars(method)["__signature__"] = own.replace(parameters=[own.parameters["self"], *keywords])
+        vars(method)["__signature__"] = own.replace(parameters=[*named, *keywords])
         return method
 
     return decorate

@@ -9,14 +9,14 @@ from pydantic.json_schema import models_json_schema
 from flamingo_data.common import checks
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import KINDS
-from flamingo_data.tasks import BUILT_IN
+from flamingo_data.tasks import BUILT_IN, options_of
 from flamingo_data.tasks.conversation.task import ConversationTask
 
 
 def config_schema() -> dict[str, Any]:
     """The models' own schema, with the short forms and the choices that their validators make."""
     tasks = {name: checks.import_object(name, path) for name, path in BUILT_IN.items()}
-    options = {name: checks.options_model(task) for name, task in {**tasks, "conversation": ConversationTask}.items()}
+    options = {name: options_of(name, task) for name, task in {**tasks, "conversation": ConversationTask}.items()}
     models: list[type[checks.Model]] = [LoaderConfig, *KINDS.values(), *options.values()]
     references, schema = models_json_schema([(model, "validation") for model in models])
     definitions = schema["$defs"]

@@ -30,6 +30,15 @@ BUILT_IN = {
     "video": "flamingo_data.tasks.video:make_video_task",
     "features": "flamingo_data.tasks.features:make_features_task",
 }
+#: The models of the tasks whose factory takes its options as one object.
+_OPTIONS = {
+    "video": "flamingo_data.tasks.video:VideoTaskOptions",
+    "features": "flamingo_data.tasks.features:FeaturesTaskOptions",
+}
+
+
+def options_of(name: str, factory: Any) -> type[checks.Model]:
+    return checks.import_object(name, _OPTIONS[name]) if name in _OPTIONS else checks.options_model(factory)
 
 
 def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
@@ -47,6 +56,8 @@ def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
         if context.processor is not None and name not in WITH_PROCESSOR:
             raise ConfigError(f"The {name} task takes no processor. These do: {', '.join(WITH_PROCESSOR)}.")
         factory = checks.import_object(where, (BUILT_IN if context.processor is None else WITH_PROCESSOR)[name])
+        if name in _OPTIONS:
+            return factory(context, checks.validate(options_of(name, factory), options, where, f"{where} ({name})"))
         return checks.call_with_options(f"{where} ({name})", factory, options, context, path=where)
 
     factory = checks.import_object(f"{where}.type", name)
@@ -69,7 +80,7 @@ def defaults_of(name: Any, has_processor: bool) -> dict[str, Any]:
     if not path:
         return {}
     factory = checks.import_object("task", path.replace("make_conversation_task", "ConversationTask"))
-    return {key: field.default for key, field in checks.options_model(factory).model_fields.items()}
+    return {key: field.default for key, field in options_of(name, factory).model_fields.items()}
 
 
 def _callable_processor(context: TaskContext, parameter: inspect.Parameter) -> Any:

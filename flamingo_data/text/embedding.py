@@ -12,16 +12,43 @@ import torch
 from pydantic import Field
 
 from flamingo_data.common import checks
-from flamingo_data.common.checks import Flag, Integer, PathText, Text
+from flamingo_data.common.checks import Flag, Integer, Model, PathText, Text, option
 from flamingo_data.common.model_folders import ModelFolder, dtype_name, find_device, float_dtype
 from flamingo_data.errors import ConfigError
 from flamingo_data.text.cleaning import Level, clean_text
 from flamingo_data.text.encoder import TextEncoder
 
 MOST_TOKENS = 16_384
+_DEFAULT_MODEL = "google/umt5-xxl"
 
 # transformers changes torch's default dtype while it loads, so only one model may load at a time.
 _loading = threading.Lock()
+
+
+class EncodingOptions(Model):
+    """The options that `prepare` gives both of its encoders."""
+
+    dtype: Union[Text, torch.dtype] = option("bfloat16", "What the model's output is converted to.")
+    device: Text = option("auto", "Where the model runs; auto is the local rank's GPU, or else the CPU.")
+
+
+class TextEncoderOptions(Model):
+    """A T5, mT5 or umT5, and how captions are given to it."""
+
+    name: PathText = option(_DEFAULT_MODEL, "A hub name or a folder.")
+    subfolder: Optional[Text] = option("", "Its folder in a pipeline, such as text_encoder.")
+    revision: Optional[Text] = option(None, "A branch, tag or commit on the hub.")
+    tokenizer: Optional[PathText] = option(None, "A hub name or a folder; by default the model's.")
+    tokenizer_subfolder: Optional[Text] = option(None, "The tokenizer's folder in there.")
+    max_length: Annotated[Integer, Field(ge=2, le=MOST_TOKENS)] = option(512, "Tokens at which a caption is cut.")
+    cleaning: Level = option("whitespace", "How much captions are cleaned.")
+    keep_chinese: Flag = option(False, "With cleaning: web, keep CJK ideographs.")
+    mask_padding: Flag = option(True, "With false, the model sees the padding and all rows are kept.")
+    compute_dtype: Union[Text, torch.dtype] = option("float32", "What the model runs in.")
+
+
+class TextEmbedderOptions(EncodingOptions, TextEncoderOptions):
+    """The keywords of `TextEmbedder`."""
 
 
 class Embeddings(NamedTuple):
@@ -38,34 +65,20 @@ class TextEmbedder:
     Without `mask_padding` it sees the padding and all rows are kept, as CogVideoX expects.
     """
 
-    @checks.checked
-    def __init__(
-        self,
-        name: str | os.PathLike[str] = "google/umt5-xxl",
-        *,
-        subfolder: Optional[Text] = "",
-        revision: Optional[Text] = None,
-        tokenizer: Optional[PathText] = None,
-        tokenizer_subfolder: Optional[Text] = None,
-        max_length: Annotated[Integer, Field(ge=2, le=MOST_TOKENS)] = 512,
-        cleaning: Level = "whitespace",
-        keep_chinese: Flag = False,
-        mask_padding: Flag = True,
-        dtype: Union[Text, torch.dtype] = "bfloat16",
-        compute_dtype: Union[Text, torch.dtype] = "float32",
-        device: Text = "auto",
-    ) -> None:
-        self.checkpoint = ModelFolder.of("text_encoder", name, subfolder, revision)
-        if tokenizer is None:
+    @checks.takes_keys_of(TextEmbedderOptions)
+    def __init__(self, name: str | os.PathLike[str] = _DEFAULT_MODEL, **keys: Any) -> None:
+        options = checks.validate(TextEmbedderOptions, {"name": name, **keys}, where="TextEmbedder")
+        self.checkpoint = ModelFolder.of("text_encoder", name, options.subfolder, options.revision)
+        if options.tokenizer is None:
             # A diffusers pipeline keeps `tokenizer_2` beside `text_encoder_2`.
-            beside = self.checkpoint.subfolder.replace("text_encoder", "tokenizer")
-            self._tokenizer = ModelFolder.of("the tokenizer", name, tokenizer_subfolder or beside, revision)
+            beside = options.tokenizer_subfolder or self.checkpoint.subfolder.replace("text_encoder", "tokenizer")
+            self._tokenizer = ModelFolder.of("the tokenizer", name, beside, options.revision)
         else:
-            self._tokenizer = ModelFolder.of("text_encoder.tokenizer", tokenizer, tokenizer_subfolder)
-        self.max_length, self.cleaning, self._keep_chinese, self._device = max_length, cleaning, keep_chinese, device
-        self.mask_padding = mask_padding
-        self.dtype = float_dtype("dtype", dtype)
-        self._compute_dtype = float_dtype("text_encoder.compute_dtype", compute_dtype)
+            self._tokenizer = ModelFolder.of("text_encoder.tokenizer", options.tokenizer, options.tokenizer_subfolder)
+        self.max_length, self.cleaning, self.mask_padding = options.max_length, options.cleaning, options.mask_padding
+        self._keep_chinese, self._device = options.keep_chinese, options.device
+        self.dtype = float_dtype("dtype", options.dtype)
+        self._compute_dtype = float_dtype("text_encoder.compute_dtype", options.compute_dtype)
         self._loaded: tuple[TextEncoder, Any] | None = None
 
     def __call__(self, captions: str | Sequence[str]) -> Embeddings:

@@ -17,7 +17,7 @@ from flamingo_data.common.files import atomic_write
 from flamingo_data.media.pixels import Crop, resize
 from flamingo_data.task import Sample
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.video import make_video_task
+from flamingo_data.tasks.video import VideoTaskOptions, make_video_task
 
 CLIPS, SECONDS, FPS, HEIGHT, WIDTH = 2, 30, 30, 360, 640
 KEYFRAME_INTERVAL = 250  # x264's default. Cameras and streaming services use shorter ones, which favour seeking.
@@ -28,7 +28,7 @@ WINDOWS_PER_CLIP = 12
 def measure(setting: Setting) -> Rows:
     """Clips per second on one thread."""
     clips = [_clip(setting.scratch / "video", number) for number in range(CLIPS)]
-    task = make_video_task(TaskContext(), num_frames=FRAMES, size=SIDE)
+    task = make_video_task(TaskContext(), VideoTaskOptions(num_frames=FRAMES, size=SIDE))
     samples = [
         Sample(f"{number}-{window}", {"mp4": clip, "txt": b"A pan."})
         for number, clip in enumerate(clips)

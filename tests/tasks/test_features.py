@@ -12,7 +12,7 @@ from safetensors.torch import save
 from flamingo_data import Loader, Sample
 from flamingo_data.errors import ConfigError, MissingExtraError, NoUsableDataError
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.features import make_features_task
+from flamingo_data.tasks.features import FeaturesTaskOptions, make_features_task
 from flamingo_data.tasks.features.stored import Features, pack
 from tests.support.commands import write_shard
 
@@ -187,7 +187,8 @@ def test_nemos_layout_is_read_on_request(tmp_path, dot):
 
 def test_an_example_takes_no_padding_to_another_process():
     latent, text = values(2, 3, 1, 4).permute(3, 2, 1, 0), values(5, 64)
-    example = make_features_task(TaskContext(), allow_pickle=True).prepare(Sample("a", nemos(latent, padded(text))))
+    task = make_features_task(TaskContext(), FeaturesTaskOptions(allow_pickle=True))
+    example = task.prepare(Sample("a", nemos(latent, padded(text))))
     sent = pickle.dumps(example)
     assert len(sent) < padded(text).nbytes / 10
     _, *arrays = pickle.loads(sent)[:3]

@@ -17,7 +17,7 @@ from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import Sample
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.video.footage import Footage, Media
+from flamingo_data.tasks.video.footage import Footage, FootageFile
 from tests.support.clips import clip, numbered_frame, numbers_of
 from tests.support.clips import encode as encode_clip
 from tests.support.shards import encode, write_tar
@@ -132,7 +132,7 @@ def test_an_image_is_measured_upright_and_a_damaged_one_gets_no_bucket():
     Image.fromarray(numbered_frame(7, 60, 100)).save(file := io.BytesIO(), "JPEG", exif=exif)
     whole, cut = (Sample("0", {"txt": b"a", "jpg": file.getvalue()[:end]}) for end in (None, -100))
     assert (bucket_of(task, whole), bucket_of(task, cut)) == ((1, 50, 30, 2), "corrupt_image")
-    assert Footage(Media.of(cut), {}, cut.limits).measure()[1:3] == (100, 60)  # The header is enough for that.
+    assert Footage(FootageFile.of(cut), {}, cut.limits).measure()[1:3] == (100, 60)  # The header is enough for that.
 
 
 def test_another_process_can_finish_an_example_and_is_sent_no_clip(tmp_path):

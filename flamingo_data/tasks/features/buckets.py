@@ -14,7 +14,7 @@ from flamingo_data.tasks.features.batching import EncodedClip
 from flamingo_data.tasks.features.task import FeaturesTask
 
 
-class _Waiting(NamedTuple):
+class _BucketedLatent(NamedTuple):
     sample: Sample
     latent_shape: tuple[int, ...]
     batch_size: int
@@ -28,15 +28,16 @@ class BucketedFeaturesTask(BucketedTask):
 
     samples_per_job = 2
 
-    def prepare(self, sample: Sample) -> _Waiting:
+    def prepare(self, sample: Sample) -> _BucketedLatent:
         record = stored.read_record(sample) if stored.SUFFIX in sample else {}
         shape, rows = record.get("latent_shape"), record.get("text_length") if stored.has_text(record) else 0
         if not (isinstance(shape, list) and all(type(number) is int for number in (*shape, rows))):
-            latent, text, _, record, *_ = self.features.unpack(sample)
-            shape, rows = list(latent.shape), 0 if text is None else len(text)
+            features = self.features.unpack(sample)
+            record, text = features.metadata, features.text_embedding
+            shape, rows = list(features.latent.shape), 0 if text is None else len(text)
         if rows and rows > (self.features.max_length or rows):
             sample.note("text_truncated")  # What `finish` notes is not counted.
-        return _Waiting(sample, tuple(shape), self._batch_size(record))
+        return _BucketedLatent(sample, tuple(shape), self._batch_size(record))
 
     def _batch_size(self, record: Mapping[str, Any]) -> int:
         if isinstance(self.batch_sizes, int):
@@ -48,10 +49,10 @@ class BucketedFeaturesTask(BucketedTask):
             raise Skip("no_bucket", f"buckets has no batch size for {frames} frames at {resolution}")
         return size
 
-    def bucket(self, unfinished: _Waiting) -> tuple[tuple[int, ...], int]:
+    def bucket(self, unfinished: _BucketedLatent) -> tuple[tuple[int, ...], int]:
         return unfinished.latent_shape, unfinished.batch_size
 
-    def finish(self, unfinished: _Waiting) -> EncodedClip:
+    def finish(self, unfinished: _BucketedLatent) -> EncodedClip:
         clip = self.features.prepare(unfinished.sample)
         if clip.latent.shape != unfinished.latent_shape:
             raise BadSample("wrong_shape", f"its latent has shape {list(clip.latent.shape)}, unlike its latent_shape")

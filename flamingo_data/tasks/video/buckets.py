@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from operator import truediv
 from typing import Annotated, Any, NamedTuple, Optional, Union
 
 from pydantic import BeforeValidator, Field
@@ -99,7 +100,7 @@ class Buckets:
                 reason = "bucket_declined"
                 if _passes(length.gate, sample, f"bucket_length/{name}", length.frames):
                     if _passes(length.probability, sample, f"bucket/{name}", length.frames):
-                        shape = min(shapes, key=lambda shape: abs(shape[0] / shape[1] - height / width))
+                        shape = min(shapes, key=lambda shape: abs(truediv(*shape) - height / width))
                         return name, Bucket(length.frames, *shape, length.batch_size)
                     break
         raise Skip(reason, f"it has {frames} frames of {width}x{height} pixels")

@@ -34,14 +34,14 @@ class Measures(NamedTuple):
     fps: float
 
 
-class Media(NamedTuple):
-    """A clip or an image that has not been looked into yet."""
+class FootageFile(NamedTuple):
+    """The file of a clip or an image, not yet opened."""
 
     suffix: str
     content: Content
 
     @classmethod
-    def of(cls, sample: Sample, prefix: str = "", reason: str = "no_video") -> Media:
+    def of(cls, sample: Sample, prefix: str = "", reason: str = "no_video") -> FootageFile:
         """A clip wins over an image, which may be its thumbnail. With neither, the sample is skipped."""
         on_disk = sample.get(f"{prefix}path")
         if isinstance(on_disk, LocalPath):
@@ -59,7 +59,7 @@ class Media(NamedTuple):
 class Footage:
     """Frames numbered from the start of the cut. An image has one. It holds no pixels, so it is cheap to pickle."""
 
-    def __init__(self, media: Media, fields: Mapping[str, Any], limits: Limits) -> None:
+    def __init__(self, media: FootageFile, fields: Mapping[str, Any], limits: Limits) -> None:
         self._media, self._limits, self._crop = media, limits, _crop_of(fields)
         self._clip = None if media.is_image else Clip(media.content, limits)
         self._cut = range(1) if self._clip is None else _cut_of(fields, len(self._clip), self._clip.fps)
@@ -87,7 +87,8 @@ class Footage:
         slots: dict[int, list[int]] = {}
         for slot, index in enumerate(indices):
             slots.setdefault(self._cut[index], []).append(slot)
-        frames = self._clip.frames(slots) if self._clip else [(0, decode_image(self._image_bytes(), self._limits)[0])]
+        clip = self._clip
+        frames = clip.frames(slots) if clip else [(0, decode_image(self._image_bytes(), self._limits).pixels)]
         video = np.empty((3, len(indices), *size), np.uint8)
         for index, pixels in frames:
             check_size(*_cropped_size(len(pixels), pixels.shape[1], self._crop), self._limits)
@@ -106,15 +107,17 @@ def fields_of(sample: Sample) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-def stated_measures(media: Media, fields: Mapping[str, Any]) -> Measures | None:
+def stated_measures(media: FootageFile, fields: Mapping[str, Any]) -> Measures | None:
     """What a manifest's row says, if it says all. A shard's `json` often describes the clip before it was cut."""
     size = fields["resolution"] if isinstance(fields.get("resolution"), dict) else fields
+    frames: Any
+    fps: Any
     frames, fps = (1, IMAGE_FPS) if media.is_image else (fields.get("num_frames"), fields.get("fps"))
     stated: list[Any] = [frames, size.get("height"), size.get("width"), fps]
     if "file" not in fields or not all(is_number(value) and value >= 1 for value in stated):
         return None
-    frames, height, width = map(int, stated[:3])
-    return Measures(frames, *_cropped_size(height, width, _crop_of(fields)), stated[3])
+    frames, height, width, fps = stated
+    return Measures(int(frames), *_cropped_size(int(height), int(width), _crop_of(fields)), fps)
 
 
 def is_number(value: Any) -> bool:
@@ -122,9 +125,11 @@ def is_number(value: Any) -> bool:
 
 
 def _cover(pixels: Pixels, size: tuple[int, int], flip: bool) -> Pixels:
-    scale = max(size[0] / pixels.shape[0], size[1] / pixels.shape[1])
-    height, width = round(pixels.shape[0] * scale), round(pixels.shape[1] * scale)
-    return resize(pixels, (height, width), Crop((height - size[0]) // 2, (width - size[1]) // 2, *size), flip=flip)
+    (height, width, _), (out_height, out_width) = pixels.shape, size
+    scale = max(out_height / height, out_width / width)
+    height, width = round(height * scale), round(width * scale)
+    crop = Crop((height - out_height) // 2, (width - out_width) // 2, out_height, out_width)
+    return resize(pixels, (height, width), crop, flip=flip)
 
 
 def _positions(fields: Mapping[str, Any], name: str, lengths: Sequence[int], form: str) -> list[int]:
@@ -156,7 +161,8 @@ def _crop_of(fields: Mapping[str, Any]) -> tuple[slice, slice]:
 
 
 def _cropped_size(height: int, width: int, crop: tuple[slice, slice]) -> tuple[int, int]:
-    size = len(range(height)[crop[0]]), len(range(width)[crop[1]])
+    rows, columns = crop
+    size = len(range(height)[rows]), len(range(width)[columns])
     if not all(size):
         raise BadSample("bad_field", f"crop leaves none of the {width}x{height} pixels; it is [x0, x1, y0, y1]")
     return size

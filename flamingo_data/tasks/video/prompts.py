@@ -25,12 +25,14 @@ _MOST_DEFAULT_TOKENS = 512
 
 @dataclass(frozen=True)
 class Captions:
+    """Finds and cleans a sample's caption. The fields are the task's options of the same names."""
+
     #: A field of the row or the `json` member. Without one: the `txt` member, then the usual fields.
-    caption_field: str | None = None
-    require_caption: bool = True
-    cleaning: str = "none"
-    keep: str = ""
-    keep_chinese: bool = False
+    caption_field: str | None
+    require_caption: bool
+    cleaning: str
+    keep: str
+    keep_chinese: bool
 
     def choose(self, sample: Sample, fields: Mapping[str, Any]) -> str:
         """One clean caption: a random one, or the first in an evaluation pass. Raise `Skip` if there is none."""
@@ -66,7 +68,10 @@ def _is_filled(value: Any) -> bool:
 
 
 class Tokenizers:
-    """None, one, or a list. Each pads to a fixed length, as text encoders for diffusion expect."""
+    """The loader's tokenizers: none, one, or a list.
+
+    Each pads to a fixed length, as text encoders for diffusion expect.
+    """
 
     def __init__(self, tokenizers: Any, max_tokens: int | list[int | None] | None) -> None:
         self._is_list = isinstance(tokenizers, (list, tuple))

@@ -30,16 +30,16 @@ class Selection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
+class WindowSampler:
     """Evenly spaced frames of a random window, as in Open-Sora. With `fps_max`, the clip's rate sets the interval."""
 
     name: ClassVar[str] = "window"
     num_frames: int
-    frame_interval: int = 1
-    fps_max: float | None = None
+    frame_interval: int
+    fps_max: float | None
 
     def interval(self, fps: float) -> int:
-        return self.frame_interval if self.fps_max is None else cap_fps(fps, self.fps_max)[0]
+        return self.frame_interval if self.fps_max is None else cap_fps(fps, self.fps_max).interval
 
     def most_frames(self, measures: Measures, footage: Footage | None) -> int:
         """The longest bucket that a clip can fill."""
@@ -66,12 +66,12 @@ class Window:
             return Selection(indices, 0, true_fps, padding)
         if self.fps_max is None:
             return Selection(indices, footage.fps // self.frame_interval, true_fps, padding)
-        rate = cap_fps(footage.fps, self.fps_max)[1]
+        rate = cap_fps(footage.fps, self.fps_max).fps
         suffix = f" {round(rate, 2):g} FPS." if self.fps_max < _UNSPOKEN_FPS_CAP else ""
         return Selection(indices, rate, true_fps, padding, suffix)
 
 
-class ShortClip(Window):
+class ShortClipSampler(WindowSampler):
     """A window, but a clip that is too short for one is trimmed to 4k + 1 frames and padded, as in CogVideoX."""
 
     name = "short_clip"
@@ -83,7 +83,7 @@ class ShortClip(Window):
 
 
 @dataclass(frozen=True)
-class Resample:
+class ResampleSampler:
     """The frames on screen at each tick of `train_fps`, as in Open-Sora-Plan."""
 
     name: ClassVar[str] = "resample"
@@ -144,15 +144,20 @@ class Resample:
         return _exact(fps) / _exact(self.train_fps) if differs else Fraction(1)
 
 
-Sampler = Union[Window, Resample]
+Sampler = Union[WindowSampler, ResampleSampler]
 
 
-def cap_fps(fps: float, fps_max: float) -> tuple[int, float]:
+class CappedRate(NamedTuple):
+    interval: int
+    fps: float
+
+
+def cap_fps(fps: float, fps_max: float) -> CappedRate:
     """The interval that brings `fps` under the cap, and the rate that it gives."""
     if math.isnan(fps) or fps < fps_max:
-        return 1, fps
+        return CappedRate(1, fps)
     interval = math.ceil(fps / fps_max)
-    return interval, fps // interval
+    return CappedRate(interval, fps // interval)
 
 
 def evenly_spaced(length: int, count: int) -> list[int]:

@@ -15,9 +15,17 @@ from flamingo_data.sources.manifest import REJECTED
 from flamingo_data.task import BucketedTask, Sample, Task
 from flamingo_data.tasks.video.batching import NORMALIZATION, Frames, collate_first_frames, collate_frames, describe_row
 from flamingo_data.tasks.video.buckets import Bucket, Buckets
-from flamingo_data.tasks.video.footage import IMAGE_FPS, Footage, Measures, Media, fields_of, is_number, stated_measures
+from flamingo_data.tasks.video.footage import (
+    IMAGE_FPS,
+    Footage,
+    FootageFile,
+    Measures,
+    fields_of,
+    is_number,
+    stated_measures,
+)
 from flamingo_data.tasks.video.prompts import Captions, Tokenizers
-from flamingo_data.tasks.video.sampling import Resample, Sampler, Selection
+from flamingo_data.tasks.video.sampling import ResampleSampler, Sampler, Selection
 
 _Select = Callable[[Footage, Sample], Selection]
 
@@ -35,14 +43,14 @@ _ADVICE = {
 
 
 @dataclass
-class _Pending:
-    """A sample whose text is settled and whose pixels are not. Any process can finish it."""
+class _PendingClip:
+    """A sample whose caption is chosen and whose frames are not yet decoded. It can be sent to any process."""
 
     sample: Sample
     fields: dict[str, Any]
     caption: str
-    media: Media
-    rejected: Media | None
+    media: FootageFile
+    rejected: FootageFile | None
     footage: Footage | None = None
 
     def open(self) -> Footage:
@@ -51,7 +59,15 @@ class _Pending:
         return self.footage
 
 
-class _Example(NamedTuple):
+class _BucketedClip(NamedTuple):
+    """A sample that waits in its bucket until that holds a batch."""
+
+    pending: _PendingClip
+    measures: Measures
+    bucket: Bucket
+
+
+class _VideoExample(NamedTuple):
     key: str
     file: str
     text: str
@@ -65,6 +81,8 @@ class _Example(NamedTuple):
 
 @dataclass(eq=False)
 class _VideoTask(Task):
+    """What the task does with and without buckets: captions, decoding and collating."""
+
     captions: Captions
     tokenizers: Tokenizers
     use_img_num: int
@@ -77,17 +95,19 @@ class _VideoTask(Task):
     #: Turns a uint8 `video` or `first_frame` into [-1, 1], on whatever device it is on.
     normalization = NORMALIZATION
 
-    def _settle_text(self, sample: Sample) -> _Pending:
-        media, fields, rejected = Media.of(sample), fields_of(sample), None
+    def _choose_caption(self, sample: Sample) -> _PendingClip:
+        media, fields, rejected = FootageFile.of(sample), fields_of(sample), None
         if self.preference:
-            rejected = Media.of(sample, REJECTED, "no_rejected")
+            rejected = FootageFile.of(sample, REJECTED, "no_rejected")
             if not all(is_number(fields.get(name)) for name in _SCORES):
                 raise Skip("no_score", "score and score_rejected must both be numbers")
         elif any(suffix.startswith(REJECTED) for suffix in sample):
             sample.note("rejected_unused")
-        return _Pending(sample, fields, self.captions.choose(sample, fields), media, rejected)
+        return _PendingClip(sample, fields, self.captions.choose(sample, fields), media, rejected)
 
-    def _example(self, pending: _Pending, select: _Select, image_frames: int, size: tuple[int, int]) -> _Example:
+    def _example(
+        self, pending: _PendingClip, select: _Select, image_frames: int, size: tuple[int, int]
+    ) -> _VideoExample:
         sample, fields = pending.sample, pending.fields
         halves = [pending.open()]
         if pending.rejected:
@@ -101,7 +121,7 @@ class _VideoTask(Task):
         )
         dropped = sample.chance(self.cfg, "caption_dropout")
         text = "" if dropped or not pending.caption else pending.caption + selections[0].caption_suffix
-        return _Example(
+        return _VideoExample(
             key=sample.key,
             file=fields["file"] if isinstance(fields.get("file"), str) else f"{sample.key}.{pending.media.suffix}",
             text=text,
@@ -113,7 +133,7 @@ class _VideoTask(Task):
             scores={name: fields[name] for name in _SCORES if rejected},
         )
 
-    def collate(self, examples: list[_Example]) -> dict[str, Any]:
+    def collate(self, examples: list[_VideoExample]) -> dict[str, Any]:
         chosen = [example.video for example in examples]
         rejected = [example.rejected for example in examples if example.rejected]
         length, extra = max(clip.pixels.shape[1] for clip in chosen + rejected), self.use_img_num
@@ -162,15 +182,17 @@ class _VideoTask(Task):
 
 @dataclass(eq=False)
 class VideoTask(_VideoTask):
+    """Gives every clip the same height and width."""
+
     sampler: Sampler
     size: tuple[int, int]
     #: How often an image is repeated.
     image_frames: int
 
-    def prepare(self, sample: Sample) -> _Example:
-        return self._example(self._settle_text(sample), self.sampler.select, self.image_frames, self.size)
+    def prepare(self, sample: Sample) -> _VideoExample:
+        return self._example(self._choose_caption(sample), self.sampler.select, self.image_frames, self.size)
 
-    def collate(self, examples: list[_Example]) -> dict[str, Any]:
+    def collate(self, examples: list[_VideoExample]) -> dict[str, Any]:
         first_frames = collate_first_frames([example.video for example in examples], self.uint8)
         return {**super().collate(examples), "first_frame": first_frames}
 
@@ -181,21 +203,22 @@ class VideoTask(_VideoTask):
 
 @dataclass(eq=False)
 class BucketedVideoTask(_VideoTask, BucketedTask):
+    """Batches clips by length and shape. A clip is decoded only when its bucket is full."""
+
     sampler: Sampler
     buckets: Buckets
 
-    def prepare(self, sample: Sample) -> tuple[_Pending, Measures, Bucket]:
-        pending = self._settle_text(sample)
+    def prepare(self, sample: Sample) -> _BucketedClip:
+        pending = self._choose_caption(sample)
         # A damaged image must take no place in a bucket: saved states count on the order that this gives.
         measures = stated_measures(pending.media, pending.fields) or pending.open().measure(verify=True)
         _, bucket = self.buckets.assign(measures, self.sampler.most_frames(measures, pending.footage), sample)
-        return pending, measures, bucket
+        return _BucketedClip(pending, measures, bucket)
 
-    def bucket(self, unfinished: tuple[_Pending, Measures, Bucket]) -> tuple[Bucket, int]:
-        *_, bucket = unfinished
-        return bucket, bucket.batch_size
+    def bucket(self, unfinished: _BucketedClip) -> tuple[Bucket, int]:
+        return unfinished.bucket, unfinished.bucket.batch_size
 
-    def finish(self, unfinished: tuple[_Pending, Measures, Bucket]) -> _Example:
+    def finish(self, unfinished: _BucketedClip) -> _VideoExample:
         pending, stated, (frames, height, width, _) = unfinished
         if not pending.media.is_image:
             shown = pending.open().measure()
@@ -205,7 +228,7 @@ class BucketedVideoTask(_VideoTask, BucketedTask):
 
     def options(self) -> dict[str, Any]:
         sampling: dict[str, Any]
-        if isinstance(self.sampler, Resample):
+        if isinstance(self.sampler, ResampleSampler):
             sampling = {"sampler": self.sampler.name, "train_fps": self.sampler.train_fps}
         else:
             sampling = {"frame_interval": self.sampler.frame_interval, "fps_max": self.sampler.fps_max}

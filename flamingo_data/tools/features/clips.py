@@ -5,30 +5,68 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Optional, Union
+
+from pydantic import BeforeValidator, model_validator
 
 from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Text, option
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.decoding import Pixels
 from flamingo_data.media.video import check_frame_size
 from flamingo_data.task import Sample, Task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.video import make_video_task
-from flamingo_data.tasks.video.footage import Footage, Media, fields_of, is_number
+from flamingo_data.tasks.video import VideoTaskOptions, make_video_task
+from flamingo_data.tasks.video.buckets import FrameSize, Table
+from flamingo_data.tasks.video.footage import Footage, FootageFile, fields_of, is_number
+from flamingo_data.tasks.video.options import FrameOptions
 from flamingo_data.tasks.video.sampling import Selection
 from flamingo_data.tasks.video.task import BucketedVideoTask, VideoTask
 from flamingo_data.tools.features.autoencoders import Compression
 
-
-class _Scaling(checks.Model):
-    short_side: checks.Count = 512
-    size_multiple: checks.Count = 2
-
-
-_SAMPLER_OPTIONS = ("frame_interval", "text_add_fps", "fps_max", "train_fps", "drop_short_ratio", "min_num_frames")
-_SHAPE_OPTIONS = ("size", "num_frames", "buckets", "bucket_shapes", "bucket_multiple")
-_VIDEO_OPTIONS = ("caption_field", "sampler", *_SHAPE_OPTIONS, *_SAMPLER_OPTIONS)
 _SCORE_FIELDS = ("aesthetic_score", "aesthetic", "aes")
+_NUM_FRAMES = 17
+_BUCKET_MULTIPLE = 16  # An autoencoder's 8 times a transformer's patch of 2.
+#: The options of `clips` that are passed on to the `video` task.
+_VIDEO_OPTIONS = {*FrameOptions.model_fields, "caption_field"}
+_SCALING_OPTIONS = {"short_side", "size_multiple"}
+
+
+def _with_batch_sizes_of_one(table: Any) -> Any:
+    """An entry is a probability, or the `video` task's pair. Batch sizes are for the `features` task to choose."""
+    if isinstance(table, Mapping):
+        return {key: _with_batch_sizes_of_one(value) for key, value in table.items()}
+    return [table[0] if isinstance(table, list) and len(table) == 2 else table, 1]
+
+
+class ClipsOptions(FrameOptions):
+    """The frames, size and caption that `prepare` encodes."""
+
+    num_frames: Optional[Count] = option(None, f"Frames that are encoded of each clip; by default {_NUM_FRAMES}.")
+    size: Union[Count, FrameSize, None] = option(None, "One [height, width] for all, in place of short_side.")
+    buckets: Optional[Annotated[Table, BeforeValidator(_with_batch_sizes_of_one)]] = option(
+        None, "A table of {resolution: {frames: probability}}. Each sample is encoded in one bucket."
+    )
+    bucket_multiple: Optional[Count] = option(
+        None, f"What the sides of buckets are multiples of; by default {_BUCKET_MULTIPLE}."
+    )
+    short_side: Count = option(512, "The shorter side after scaling, in pixels.")
+    size_multiple: Count = option(2, "Both sides are rounded up to a multiple of this.")
+    caption_field: Optional[Text] = option(None, "The field that holds the caption, if it has an unusual name.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, keys: Any) -> Any:
+        if not isinstance(keys, Mapping):
+            return keys
+        return {key: value for key, value in keys.items() if value is not None or key not in _VIDEO_OPTIONS}
+
+    @model_validator(mode="after")
+    def _has_one_way_to_scale(self) -> ClipsOptions:
+        scaling, rivals = self.model_fields_set & _SCALING_OPTIONS, self.model_fields_set & {"size", "buckets"}
+        if scaling and rivals:
+            raise ConfigError(f"clips.{min(scaling)} has no effect beside clips.{max(rivals)}. Remove one of them.")
+        return self
 
 
 class Captioned(NamedTuple):
@@ -46,38 +84,23 @@ class _Choice(NamedTuple):
     metadata: dict[str, Any]
 
 
-def make_clip_reader(options: Mapping[str, Any], require_caption: bool = True) -> ClipReader:
-    checks.known_keys("clips", options, [*_Scaling.model_fields, *_VIDEO_OPTIONS])
-    own = {name: value for name, value in options.items() if name not in _VIDEO_OPTIONS}
-    others = {name: value for name, value in options.items() if name not in own and value is not None}
-    if own and (rival := next(filter(others.__contains__, ("size", "buckets")), None)):
-        raise ConfigError(f"clips.{min(own)} has no effect beside clips.{rival}. Remove one of them.")
-    if "buckets" in others:
-        # An autoencoder's 8 times a transformer's patch of 2.
-        others = {"bucket_multiple": 16, **others, "buckets": _without_batch_sizes(others["buckets"])}
-    else:
-        others = {"num_frames": 17, **others}
-    video = checks.call_with_options(
-        "clips", make_video_task, {**others, "require_caption": require_caption}, TaskContext()
-    )
+def make_clip_reader(options: ClipsOptions, require_caption: bool) -> ClipReader:
+    defaults = {"num_frames": _NUM_FRAMES} if options.buckets is None else {"bucket_multiple": _BUCKET_MULTIPLE}
+    given = {name: value for name, value in options.given().items() if name in _VIDEO_OPTIONS}
+    keys = {**defaults, **given, "require_caption": require_caption}
+    video = make_video_task(TaskContext(), checks.validate(VideoTaskOptions, keys, "clips"))
     if isinstance(video, BucketedVideoTask):
         return _InBuckets(video)
-    assert isinstance(video, VideoTask)
-    return _AtOneLength(video, None if "size" in others else checks.validate(_Scaling, own, "clips"))
-
-
-def _without_batch_sizes(table: Any) -> Any:
-    """An entry is a probability, or the `video` task's pair. Batch sizes are for the `features` task to choose."""
-    if isinstance(table, Mapping):
-        return {key: _without_batch_sizes(value) for key, value in table.items()}
-    return [table[0] if isinstance(table, list) and len(table) == 2 else table, 1]
+    return _AtOneLength(video, None if options.size else options)
 
 
 class ClipReader(Task):
+    """The task that `prepare` runs on each sample. It decodes the pixels and chooses the caption to encode."""
+
     video: VideoTask | BucketedVideoTask
 
     def prepare(self, sample: Sample) -> Captioned:
-        media, fields = Media.of(sample), fields_of(sample)
+        media, fields = FootageFile.of(sample), fields_of(sample)
         caption = self.video.captions.choose(sample, fields)
         footage = Footage(media, fields, sample.limits)
         selection, (height, width), own = self._choose(footage, sample)
@@ -102,15 +125,16 @@ class ClipReader(Task):
 @dataclass(eq=False)
 class _AtOneLength(ClipReader):
     video: VideoTask
-    #: Without it, every clip is scaled and cropped to the task's size.
-    scaling: _Scaling | None
+    #: Gives `short_side` and `size_multiple`. Without it, every clip is scaled and cropped to the task's size.
+    scaling: ClipsOptions | None
     crop_multiple: int = 1
 
     def _choose(self, footage: Footage, sample: Sample) -> _Choice:
         selection = None if footage.is_image else self.video.sampler.select(footage, sample)
         if not self.scaling:
             return _Choice(selection, self.video.size, {})
-        sides = footage.measure()[1:3]
+        measures = footage.measure()
+        sides = measures.height, measures.width
         scaled = (round(side * self.scaling.short_side / min(sides)) for side in sides)
         height, width = (side + -side % self.scaling.size_multiple for side in scaled)
         return _Choice(selection, (height - height % self.crop_multiple, width - width % self.crop_multiple), {})
@@ -129,7 +153,7 @@ class _AtOneLength(ClipReader):
 
     def options(self) -> dict[str, Any]:
         return {
-            **(self.scaling.model_dump() if self.scaling else {"size": self.video.size}),
+            **(self.scaling.model_dump(include=_SCALING_OPTIONS) if self.scaling else {"size": self.video.size}),
             "sampler": self.video.sampler.name,
             **asdict(self.video.sampler),
             "caption_field": self.video.captions.caption_field,

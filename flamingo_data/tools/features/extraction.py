@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, cast
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -36,9 +37,14 @@ _LEAST_SAMPLES = 8
 _MOST_SPANS = 256
 
 
+class _DecodedClip(NamedTuple):
+    span: Span
+    clip: Captioned
+
+
 @dataclass(frozen=True)
 class Extraction:
-    """It is pickled to reach each worker, where its encoders load on first use."""
+    """A source and the encoders to run on it. It is pickled to each worker, where the encoders load on first use."""
 
     #: Its task is a `ClipReader`.
     source: SourceSpec
@@ -128,7 +134,7 @@ class Extraction:
 
     def _items(
         self, reader: Task, shard: int, spans: Sequence[Span], stats: Stats, sums: list[int]
-    ) -> Generator[tuple[Span, Captioned], None, None]:
+    ) -> Generator[_DecodedClip, None, None]:
         """Usable samples in order. Threads decode the next ones while the encoders work."""
         with ThreadPoolExecutor(self.decode_threads) as pool, closing(self._records(shard, spans, stats)) as records:
             decode = partial(self._decode, reader, shard, sums)
@@ -141,7 +147,7 @@ class Extraction:
                 if isinstance(result, Skip):
                     stats.skip(result, self.source.shards.label(shard), key)
                 else:
-                    yield span, result
+                    yield _DecodedClip(span, result)
 
     def _records(self, shard: int, spans: Sequence[Span], stats: Stats) -> Generator[tuple[Span, Record], None, None]:
         for span in spans:
@@ -164,7 +170,11 @@ class Extraction:
         return clip._replace(caption=text) if text.strip() else Skip("empty_caption", "cleaning left nothing of it")
 
     def _count_cut(self, item: Captioned, shard: int, stats: Stats) -> None:
-        if self.text and self.text.load()[0].encode_cut([item.caption], self.text.max_length)[0][1]:
+        if not self.text:
+            return
+        encoder, _ = self.text.load()
+        [(_, is_cut)] = encoder.encode_cut([item.caption], self.text.max_length)
+        if is_cut:
             detail = f"it has more tokens than text_encoder.max_length, {self.text.max_length}"
             stats.skip(Skip(OF_A_CAPTION + "truncated", detail), self.source.shards.label(shard), item.key)
 
@@ -233,9 +243,9 @@ def _embedded(text: TextEmbedder, captions: list[str]) -> list[torch.Tensor]:
     return [(rows[:length] if text.mask_padding else rows).cpu() for rows, length in zip(values, lengths.tolist())]
 
 
-def _batches(items: Iterable[tuple[Span, Captioned]], size: int) -> Iterator[list[Captioned]]:
-    for _, of_one_span in itertools.groupby(items, lambda pair: pair[0]):
-        while batch := [item for _, item in itertools.islice(of_one_span, size)]:
+def _batches(items: Iterable[_DecodedClip], size: int) -> Iterator[list[Captioned]]:
+    for _, of_one_span in itertools.groupby(items, attrgetter("span")):
+        while batch := [each.clip for each in itertools.islice(of_one_span, size)]:
             yield batch
 
 

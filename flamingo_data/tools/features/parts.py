@@ -33,7 +33,8 @@ class Parts:
         settings: dict[str, Any],
     ) -> None:
         self._output, self._name, self._inputs, self._shard, self._spans = output, name, inputs, shard, spans
-        made_from = {"settings": settings, "inputs": "/".join(inputs.outline(shard)[:2]), "spans": spans}
+        outline = inputs.outline(shard)
+        made_from = {"settings": settings, "inputs": f"{outline.name}/{outline.excerpt}", "spans": spans}
         self._folder = OutputFolder(output.path / _folder_name(name), made_from)
         self._present: tuple[Fingerprint, list[str]] | None = None
 

@@ -29,7 +29,9 @@ _SHARDS_PER_WORKER = 4
 _PLANNING_THREADS = 8
 
 
-class Crew(NamedTuple):
+class Executor(NamedTuple):
+    """Where this rank's jobs run: in local processes, or on a Dask cluster."""
+
     map_items: Map
     #: Of this rank.
     workers: int
@@ -37,32 +39,34 @@ class Crew(NamedTuple):
     ranks: int
 
 
-class _Job(NamedTuple):
+class _ShardJob(NamedTuple):
     shard: int
     #: None for a whole shard.
     parts: Parts | None = None
     part: int = 0
 
 
-def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool, progress: Progress) -> dict[str, Any]:
+def prepare(
+    extraction: Extraction, folder: str, executor: Executor, *, overwrite: bool, progress: Progress
+) -> dict[str, Any]:
     """Do this rank's share, which it knows without contact with the others, and report on the whole folder."""
     output, shards = OutputFolder(folder, extraction.settings()), range(len(extraction.source.shards))
     _refuse_own_input(extraction, output)
     if overwrite and output.path.exists():
-        list(crew.map_items(partial(_try_one_sample, extraction, output.commits()), [shards]))
+        list(executor.map_items(partial(_try_one_sample, extraction, output.commits()), [shards]))
     output.claim(overwrite)
-    names, spans = list(map(_name, shards)), _spans(extraction, crew)
-    stride = max(1, crew.ranks // len(shards))
+    names, spans = list(map(_name, shards)), _spans(extraction, executor)
+    stride = max(1, executor.ranks // len(shards))
     shares = {
         shard: own
         for shard in shards
-        if (own := range((crew.rank - shard * stride) % crew.ranks, len(spans[shard]), crew.ranks))
+        if (own := range((executor.rank - shard * stride) % executor.ranks, len(spans[shard]), executor.ranks))
     }
     kept, written = _keep_what_fits(extraction, output, shares, overwrite), set()
     if missing := [shard for shard in shares if shard not in kept]:
         output.begin(names)
         jobs = [job for shard in missing for job in _jobs(extraction, output, shard, spans[shard], shares[shard])]
-        results = crew.map_items(partial(_write, extraction, output), jobs)
+        results = executor.map_items(partial(_write, extraction, output), jobs)
         with progress(len(jobs)) as advance, closing(results):
             for shard, parts, _ in _while_usable(results, extraction.limits, has_samples=bool(kept)):
                 advance(1)
@@ -71,7 +75,7 @@ def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool,
     finished = output.finish(names)
     if len(finished) == len(names):
         remove_parts(output)  # An earlier run may have split the work in another way.
-    elif crew.ranks == 1:
+    elif executor.ranks == 1:
         raise StoreError("The input changed while it was being encoded. Run the command again to encode what differs.")
     return {
         **report(output.path, finished, len(kept)),
@@ -82,24 +86,26 @@ def prepare(extraction: Extraction, folder: str, crew: Crew, *, overwrite: bool,
     }
 
 
-def _spans(extraction: Extraction, crew: Crew) -> list[list[Span]]:
+def _spans(extraction: Extraction, executor: Executor) -> list[list[Span]]:
     """For each shard, what is dealt out as one job."""
     count = len(extraction.source.shards)
-    if count > _SHARDS_PER_WORKER * crew.workers * crew.ranks:
+    if count > _SHARDS_PER_WORKER * executor.workers * executor.ranks:
         return [[None]] * count
     with ThreadPoolExecutor(_PLANNING_THREADS) as pool:
         return list(pool.map(extraction.spans, range(count)))
 
 
-def _jobs(extraction: Extraction, output: OutputFolder, shard: int, spans: list[Span], own: range) -> list[_Job]:
+def _jobs(extraction: Extraction, output: OutputFolder, shard: int, spans: list[Span], own: range) -> list[_ShardJob]:
     if len(spans) == 1:
-        return [_Job(shard)]
+        return [_ShardJob(shard)]
     parts = Parts(output, _name(shard), extraction.inputs, shard, spans, extraction.settings())
     parts.claim(own)
-    return [_Job(shard, parts, part) for part in own]
+    return [_ShardJob(shard, parts, part) for part in own]
 
 
-def _while_usable(results: Iterable[tuple[_Job, Receipt]], limits: Limits, has_samples: bool) -> Iterator[_Job]:
+def _while_usable(
+    results: Iterable[tuple[_ShardJob, Receipt]], limits: Limits, has_samples: bool
+) -> Iterator[_ShardJob]:
     in_a_row = add_up([])
     for job, receipt in results:
         yield job
@@ -135,7 +141,7 @@ def _keep_what_fits(extraction: Extraction, output: OutputFolder, own: Iterable[
     return set(kept)
 
 
-def _write(extraction: Extraction, output: OutputFolder, job: _Job) -> tuple[_Job, Receipt]:
+def _write(extraction: Extraction, output: OutputFolder, job: _ShardJob) -> tuple[_ShardJob, Receipt]:
     shard, parts, part = job
     if not output.path.is_dir():
         raise ConfigError(f"A worker cannot see {output.path}. Choose an output folder that all machines share.")

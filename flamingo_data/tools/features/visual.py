@@ -9,9 +9,10 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple, Optional
 
 import torch
+from pydantic import Field
 
 from flamingo_data.common import checks
-from flamingo_data.common.checks import Flag, PathText, Text
+from flamingo_data.common.checks import Flag, Model, PathText, Text, option
 from flamingo_data.common.model_folders import ModelFolder, dtype_name, find_device, float_dtype
 from flamingo_data.errors import ConfigError
 from flamingo_data.tools.features.autoencoders import Compression, compression_of, scaling_of
@@ -28,6 +29,8 @@ class Latents(NamedTuple):
 
 
 class VisualEncoder(ABC):
+    """Call it with a batch of pixels to get their latents. Its model loads on first use, in the worker."""
+
     #: Its name in each sample's metadata.
     label: str
 
@@ -76,25 +79,45 @@ class VisualEncoder(ABC):
         return latents
 
 
+class VisualEncoderOptions(Model):
+    """The base of the two forms that a config's `visual_encoder` can take."""
+
+    @abstractmethod
+    def make(self, device: str) -> VisualEncoder: ...
+
+
+class AutoencoderOptions(VisualEncoderOptions):
+    """A diffusers autoencoder."""
+
+    name: PathText = Field(description="A hub name or a folder.")
+    subfolder: Optional[Text] = option("", "Its folder in a pipeline, such as vae.")
+    revision: Optional[Text] = option(None, "A branch, tag or commit on the hub.")
+    compute_dtype: Text = option("float32", "What the model runs in.")
+    tiling: Flag = option(False, "Encode large frames in tiles, which saves memory.")
+    variance: Flag = option(False, "Also store the posterior's standard deviation, for the task's sample_latents.")
+
+    def make(self, device: str) -> VisualEncoder:
+        return Autoencoder(device, self)
+
+
+class CallableOptions(VisualEncoderOptions):
+    """An encoder of the user's own."""
+
+    callable: Text = Field(description="A function or a class, as module:name.")
+    options: Optional[dict[str, Any]] = option(None, "Keywords for each call of the function, or to make the class.")
+
+    def make(self, device: str) -> VisualEncoder:
+        return UsersEncoder(device, self)
+
+
 class Autoencoder(VisualEncoder):
     """A diffusers autoencoder. One made for images encodes each frame by itself."""
 
-    @checks.checked
-    def __init__(
-        self,
-        device: str,
-        *,
-        name: PathText,
-        subfolder: Optional[Text] = "",
-        revision: Optional[Text] = None,
-        compute_dtype: Text = "float32",
-        tiling: Flag = False,
-        variance: Flag = False,
-    ) -> None:
+    def __init__(self, device: str, options: AutoencoderOptions) -> None:
         super().__init__(device)
-        self._checkpoint = ModelFolder.of(_WHERE, name, subfolder, revision)
-        self._dtype = float_dtype(f"{_WHERE}.compute_dtype", compute_dtype)
-        self.label, self._tiling, self._variance = self._checkpoint.label, tiling, variance
+        self._checkpoint = ModelFolder.of(_WHERE, options.name, options.subfolder, options.revision)
+        self._dtype = float_dtype(f"{_WHERE}.compute_dtype", options.compute_dtype)
+        self.label, self._tiling, self._variance = self._checkpoint.label, options.tiling, options.variance
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -105,7 +128,8 @@ class Autoencoder(VisualEncoder):
         }
 
     def compression(self) -> Compression:
-        return compression_of(self.load()[0])
+        model, _ = self.load()
+        return compression_of(model)
 
     def checkpoints(self) -> list[ModelFolder]:
         return [self._checkpoint]
@@ -152,10 +176,9 @@ class Autoencoder(VisualEncoder):
 class UsersEncoder(VisualEncoder):
     """A function, which gets `options` with every call, or a class, which is made from them once in each worker."""
 
-    @checks.checked
-    def __init__(self, device: str, *, callable: Text, options: Optional[dict[str, Any]] = None) -> None:
+    def __init__(self, device: str, setting: CallableOptions) -> None:
         super().__init__(device)
-        self.label, self._options = callable, options or {}
+        self.label, self._options = setting.callable, setting.options or {}
 
     def settings(self) -> dict[str, Any]:
         return {"callable": self.label, "options": json.loads(json.dumps(self._options, default=str))}
