@@ -19,6 +19,7 @@ from flamingo_data.config.remembered import with_saved_options
 from flamingo_data.errors import ConfigError, MissingLanesError
 from flamingo_data.order.layout import Layout
 from flamingo_data.runtime.agreement import Agreement
+from flamingo_data.runtime.copies import WorkerCopies
 from flamingo_data.runtime.equal_steps import EqualSteps
 from flamingo_data.runtime.membership import NOT_A_DATASET, Membership
 from flamingo_data.runtime.prefetcher import Prefetcher
@@ -42,6 +43,7 @@ class Loader:
         assembly = assemble(config)
         self._given = assembly.config, assembly.run_state.fingerprint
         self._membership = Membership(config.rank, config.world_size, config.group)
+        self._copies = WorkerCopies()
         self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
         self._prefetcher = Prefetcher(config.pin_memory and torch.cuda.is_available(), config.start_method)
         self._use(assembly)
@@ -132,6 +134,7 @@ class Loader:
         epoch, before = checks.validate(checks.NonNegative, epoch, "epoch"), self._epochs.progress
         if self._state_dir and epoch == before.epoch + 1 and before.done and not before.finished:
             self._state_dir.save(self.state_dict(), self._layout)  # The epoch was cut short, and ends here.
+        self._copies.position_set()
         self._epochs.set(epoch)
         self._recover()
 
@@ -203,6 +206,7 @@ class Loader:
             progress = assembly.run_state.load(states, any_layout)
             self._use(assembly)
         self._epochs.restore(progress)
+        self._copies.position_set()
         if self._state_dir:
             self._state_dir.take_over()
         self._samples = []
@@ -236,6 +240,7 @@ class Loader:
 
     def _advance(self, spec: LoaderSpec) -> PositionedBatch:
         self._membership.check(self._layout, self._run_state.fingerprint)
+        self._copies.before_batch()
         self._recover()
         if self._state_dir:
             self._state_dir.claim(self._run_state.fingerprint, self._spec.epoch_length, self._layout)
@@ -264,6 +269,8 @@ class Loader:
             if progress.finished and self._state_dir:
                 self._state_dir.save(self._run_state.encode(progress), self._layout)
             self._epochs.move_to(progress)
+            if progress.finished and spec.training:
+                self._copies.epoch_finished()
             is_waiting = equal and not progress.finished and equal.is_exhausted_at(progress.position)
             self._prefetcher.set_next_stream(None if is_waiting else self._stream(spec))
         except BaseException:

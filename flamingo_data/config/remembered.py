@@ -23,7 +23,7 @@ logger = logging.getLogger("flamingo_data")
 _LOADER_KEYS = ("seed", "resampled", "window_samples", "window_bytes", "mix_by")
 
 
-def with_saved_options(config: LoaderConfig, fingerprint: Fields, states: Any) -> LoaderConfig:
+def with_saved_options(config: LoaderConfig, fingerprint: Mapping[str, Any], states: Any) -> LoaderConfig:
     """`config` with the state's value for each option that it leaves unset, or `config` itself if they agree.
 
     `fingerprint` is that of a loader made from `config`.
@@ -92,6 +92,7 @@ def _task_options(config: LoaderConfig, source: SourceConfig, now: Fields, saved
 
 
 def _with_task_options(config: LoaderConfig, source: SourceConfig, options: Mapping[str, Any] | None) -> SourceConfig:
-    if not options:
+    task = source.task or config.task
+    if not (options and isinstance(task, TaskConfig)):
         return source
-    return source.model_copy(update={"task": (source.task or config.task).model_copy(update=options)})
+    return source.model_copy(update={"task": task.model_copy(update=options)})

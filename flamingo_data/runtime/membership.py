@@ -62,8 +62,8 @@ class Membership:
     def _check_worker(self, layout: Layout, worker: int, workers: int) -> None:
         if workers == 1:
             warnings.warn(
-                "A DataLoader's worker iterates a copy of this Loader, so state_dict() does not see its progress, and "
-                "a new worker starts from the same batch. Iterate the Loader directly: it has workers of its own.",
+                "A DataLoader's worker iterates a copy of this Loader, so state_dict() does not see its progress. "
+                "Iterate the Loader directly: it has workers of its own.",
                 stacklevel=2,
             )
             return

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -102,3 +104,25 @@ def test_one_worker_or_a_rank_for_each_is_allowed(shards):
     assert in_workers(1, number_loader(shards)) == numbers(number_loader(shards))
     halves = [number_loader(shards, rank=rank, world_size=2, evaluate=True) for rank in range(2)]
     assert sorted(in_workers(2, *halves)) == list(range(64))
+
+
+@pytest.mark.filterwarnings("ignore:A DataLoader's worker")
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_new_worker_does_not_repeat_the_epoch_of_the_last(shards, start_method):
+    batches = DataLoader(Wrapped(number_loader(shards)), None, num_workers=1, multiprocessing_context=start_method)
+    assert numbers(batches)
+    with pytest.raises(FlamingoDataError, match="the same batches would come again"):
+        numbers(batches)
+
+
+@pytest.mark.filterwarnings("ignore:A DataLoader's worker")
+def test_workers_may_go_on_or_repeat_where_that_is_meant(shards):
+    direct, loader = number_loader(shards), number_loader(shards)
+    first, second = numbers(direct), numbers(direct)
+    batches = DataLoader(Wrapped(loader), None, num_workers=1, multiprocessing_context="fork", persistent_workers=True)
+    assert [numbers(batches), numbers(batches)] == [first, second]
+    assert numbers(pickle.loads(pickle.dumps(loader))) == first
+    loader.set_epoch(0)
+    assert in_workers(1, loader) == first
+    evaluation = number_loader(shards, evaluate=True)
+    assert in_workers(1, evaluation) == in_workers(1, evaluation)
