@@ -4,6 +4,8 @@ import ast
 import re
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -33,19 +35,23 @@ BASE = ["common", "errors"]
 DEPTH = {name: depth for depth, names in enumerate([*LAYERS, BASE]) for name in names}
 
 
-def imported_parts(path):
-    """Also those that are imported by name, from a string."""
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imported_names(tree):
+    """The package's dotted names that a module imports, also by a string such as "flamingo_data.module:name"."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, "imports are absolute"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         elif isinstance(node, ast.Constant) and re.fullmatch(r"flamingo_data\.[\w.]+:\w+", str(node.value)):
-            names = [node.value]
+            names = [node.value.replace(":", ".")]
         else:
             continue
-        yield from (re.split("[.:]", name)[1] for name in names if name.startswith("flamingo_data."))
+        yield from (name for name in names if name.startswith("flamingo_data."))
+
+
+def imported_parts(path):
+    return (name.split(".")[1] for name in imported_names(ast.parse(path.read_text(encoding="utf-8"))))
 
 
 @pytest.mark.parametrize(
@@ -61,6 +67,37 @@ def test_imports_point_down(part):
     for path in paths:
         upward = {name for name in imported_parts(path) if DEPTH.get(name, -1) < DEPTH[part] and name != "__version__"}
         assert not upward, path
+
+
+# Temporary: these go as their folders are rebuilt.
+SHARED_CLASS_NAMES = {"Chat", "DataInfo", "Page", "_Layout"}
+MODULES_IN_CIRCLES = {"flamingo_data.config.energon"}
+
+
+def modules():
+    """Each module's dotted name, with its syntax tree."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    return {name.removesuffix(".__init__"): ast.parse(path.read_text(encoding="utf-8")) for name, path in paths.items()}
+
+
+def test_no_two_classes_share_a_name():
+    places = defaultdict(list)
+    for module, tree in modules().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                places[node.name].append(module)
+    assert not {name: found for name, found in places.items() if len(found) > 1 and name not in SHARED_CLASS_NAMES}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too. The version is a constant, so it does not."""
+    trees, imports = modules(), defaultdict(set)
+    for module, tree in trees.items():
+        for name in imported_names(tree):
+            target = name if name in trees else name.rpartition(".")[0]
+            if name != "flamingo_data.__version__" and target != module and target not in MODULES_IN_CIRCLES:
+                imports[module].add(target)
+    TopologicalSorter(imports).prepare()  # Its CycleError lists a circle.
 
 
 def test_reading_shards_needs_no_torch():

@@ -25,8 +25,7 @@ from flamingo_data.stream.bucket import Bucketer
 from flamingo_data.stream.gather import BatchesInTurn
 from flamingo_data.stream.mix import CreditMixer, FixedMixer, InTurn, PassMixer, its_tokens, one_sample
 from flamingo_data.stream.pack import Packer
-from flamingo_data.stream.spec import Batching, LoaderSpec, SourceSpec
-from flamingo_data.stream.stage import MixerFactory
+from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, SourceSpec
 from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext

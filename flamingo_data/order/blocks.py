@@ -60,7 +60,7 @@ class BlockGrid(Grid):
         return replace(self, runs=_runs([*map(self.parts_of, shards)]))
 
 
-class Extent(NamedTuple):
+class SourceSize(NamedTuple):
     """What is known of a source's size. Lengths are in the source's own unit, which is bytes for a tar."""
 
     shards: int
@@ -72,7 +72,7 @@ class Extent(NamedTuple):
     grain: int = 1
 
 
-class Allowance(NamedTuple):
+class LaneBudget(NamedTuple):
     """What one lane may hold of the source, and what it takes of it for each batch."""
 
     samples: int
@@ -81,36 +81,36 @@ class Allowance(NamedTuple):
     rows: int
 
 
-def choose_grid(extent: Extent, lanes: int, allowance: Allowance, resampled: bool) -> BlockGrid:
+def choose_grid(size: SourceSize, lanes: int, budget: LaneBudget, resampled: bool) -> BlockGrid:
     """Blocks as large as memory allows: smaller when data is scarce, but not so small that bytes are wasted."""
-    readable = [length for length in extent.lengths.values() if length]
-    is_exact = len(extent.lengths) == extent.shards
-    length = sum(readable) if is_exact else sum(readable) / len(readable) * extent.shards
-    lane_samples = length / extent.sample_length / lanes
-    room = max(1, min(allowance.samples, allowance.bytes / extent.sample_bytes))
+    readable = [length for length in size.lengths.values() if length]
+    is_exact = len(size.lengths) == size.shards
+    length = sum(readable) if is_exact else sum(readable) / len(readable) * size.shards
+    lane_samples = length / size.sample_length / lanes
+    room = max(1, min(budget.samples, budget.bytes / size.sample_bytes))
 
-    slots = min(max(_FEWEST_SLOTS, allowance.rows), _MOST_SLOTS)
+    slots = min(max(_FEWEST_SLOTS, budget.rows), _MOST_SLOTS)
     levelling = max(lane_samples / slots / _WINDOWS_PER_PASS, min(lane_samples / slots, _ENOUGH_SAMPLES))
     # A source with a small share of each batch needs fewer slots, and can spend its memory on fewer requests.
-    large = min(_BYTES_WORTH_A_REQUEST / extent.sample_bytes, room / math.ceil(slots * allowance.share))
+    large = min(_BYTES_WORTH_A_REQUEST / size.sample_bytes, room / math.ceil(slots * budget.share))
     samples = min(max(min(levelling, max(room / slots, large)), _FEWEST_SAMPLES), room)
     slots = max(1, min(slots, int(room / samples + 1e-6)))
 
     # A lane's last blocks of a pass should fill its slots too, or a batch would hold neighbours.
-    windows = lane_samples / max(samples, extent.grain / extent.sample_length) / slots
+    windows = lane_samples / max(samples, size.grain / size.sample_length) / slots
     if windows < 1:
         per_lane = max(1, round(windows * slots))
     else:
         per_lane = slots * (int(windows) if lane_samples / int(windows) <= room else math.ceil(windows))
     if is_exact:
-        runs = _runs(_apportioned([extent.lengths[shard] for shard in range(extent.shards)], per_lane * lanes))
+        runs = _runs(_apportioned([size.lengths[shard] for shard in range(size.shards)], per_lane * lanes))
     else:
-        runs = [[extent.shards, max(1, round(per_lane * lanes / extent.shards))]]
+        runs = [[size.shards, max(1, round(per_lane * lanes / size.shards))]]
     # A window is twice the usual block, so that few are split, and one from a much larger shard is held in pieces.
     # Where the grain makes every block larger than that, all windows are full, and have to fit as they are.
     usual = max(samples, lane_samples / per_lane)
     held = room / slots / 2 if usual > 2 * room / slots else min(usual, room / slots)
-    return BlockGrid(runs, slots, math.ceil(2 * room / slots), math.ceil(2 * held * extent.sample_bytes), resampled)
+    return BlockGrid(runs, slots, math.ceil(2 * room / slots), math.ceil(2 * held * size.sample_bytes), resampled)
 
 
 def _apportioned(lengths: Sequence[int], blocks: int) -> list[int]:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _READERS = 16
 
 
-class _Job:
+class _Future:
     """A `Future` with nothing but its result, and without the Python that one runs under the GIL."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
@@ -44,11 +44,11 @@ class _Threads:
 
     def __init__(self, most: int, name: str) -> None:
         self._most, self._name, self._started = most, name, 0
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Future | None] = queue.SimpleQueue()
         self._idle, self._counting = 0, threading.Lock()
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Callable[[], T]:
-        self._jobs.put(job := _Job(partial(work, *arguments)))
+        self._jobs.put(job := _Future(partial(work, *arguments)))
         with self._counting:
             self._idle -= 1
             if self._idle < 0 and self._started < self._most:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import StateError
-from flamingo_data.order.blocks import Allowance, BlockGrid, Extent, choose_grid
+from flamingo_data.order.blocks import BlockGrid, LaneBudget, SourceSize, choose_grid
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.one_pass import CountedGrid, OnePass
 from flamingo_data.order.passes import DataOrder, Order
@@ -115,8 +115,8 @@ class Planner:
                 return None
         _, shards, share = self.sources[index]
         grain = int(statistics.median(found.grain for found in probes.values() if found.samples))
-        allowance = Allowance(self.window_samples, self.window_bytes * share, share, layout.rows_per_lane)
-        return choose_grid(Extent(len(shards), lengths, *sample, grain), layout.lanes, allowance, self.resampled)
+        budget = LaneBudget(self.window_samples, self.window_bytes * share, share, layout.rows_per_lane)
+        return choose_grid(SourceSize(len(shards), lengths, *sample, grain), layout.lanes, budget, self.resampled)
 
     def _counted(self, index: int, grid: Grid, lanes: int, probes: Mapping[int, Probe]) -> CountedGrid:
         shards, every = self.sources[index].shards, range(grid.shards)

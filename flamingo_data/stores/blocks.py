@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Hashable
+from typing import Any, Protocol
 
 from flamingo_data.common.limits import MB
 from flamingo_data.stores.errors import TransientError
 from flamingo_data.stores.streams import ObjectFacts, ReadContext, RetryingStream
-
-if TYPE_CHECKING:
-    from flamingo_data.stores.drivers import Store
 
 # Requests start small, because a resumed reader wants only the first bytes before it jumps.
 _FIRST_BLOCK_BYTES = MB // 4
 _LARGEST_BLOCK_BYTES = 8 * MB
 
 
+class RangeStore(Protocol):
+    """What a `BlockStream` needs of a `Store`."""
+
+    location: str
+
+    @property
+    def key(self) -> Hashable: ...
+
+    def stat(self) -> tuple[Any, ...]: ...
+
+    def fetch(self, start: int, end: int) -> tuple[bytes, str | None]: ...
+
+
 class BlockStream(RetryingStream):
     _renews_credentials = True
 
-    def __init__(self, store: Store, reading: ReadContext, facts: ObjectFacts | None) -> None:
+    def __init__(self, store: RangeStore, reading: ReadContext, facts: ObjectFacts | None) -> None:
         super().__init__(store.location, reading, facts, store=store.key)
         self._store, self._size = store, self.facts.size
         self._block, self._block_offset = b"", 0

@@ -12,8 +12,8 @@ from typing import Any, Callable, NamedTuple
 
 from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import LanePosition, SampleAddress
-from flamingo_data.stream.spec import LoaderSpec
-from flamingo_data.stream.stage import Item, Lane, Provenance, Stage
+from flamingo_data.stream.spec import Lane, LoaderSpec
+from flamingo_data.stream.stage import Item, Provenance, Stage
 from flamingo_data.stream.stats import Stats
 from flamingo_data.task import BucketedTask, finish_example
 
@@ -31,7 +31,7 @@ class _Group(NamedTuple):
     stats: Stats
 
 
-class _Waiting(dict[Bucket, list[Item]]):
+class _ByBucket(dict[Bucket, list[Item]]):
     def pop_full(self, bucket: Bucket) -> list[Item] | None:
         size = bucket[1]
         if len(self.get(bucket, ())) < size:
@@ -54,7 +54,7 @@ class Bucketer:
         held, count = lane.saved.get("held", []), lane.saved.get("bucket", 0)
         self._last = _Group((None, 0), [], self._upstream(), held[:count], Stats())
         self._decoded: list[SampleAddress] = held[count:]
-        self._unfinished, self._finished, self._is_restored = _Waiting(), _Waiting(), False
+        self._unfinished, self._finished, self._is_restored = _ByBucket(), _ByBucket(), False
         self._groups: deque[_Group] = deque()
         self.stats = Stats()  # That of `examples` runs ahead of the batches.
 
@@ -109,7 +109,7 @@ class Bucketer:
     def _start_finishing(self, item: Item) -> Callable[[], _Finished]:
         return self._lane.workers.submit(_finish, item.value, item.origins[0])
 
-    def _keep(self, waiting: _Waiting, item: Item, bucket: Bucket | None = None) -> None:
+    def _keep(self, waiting: _ByBucket, item: Item, bucket: Bucket | None = None) -> None:
         if isinstance(item.value, FlamingoDataError):
             raise item.value
         if isinstance(item.value, Skip):
@@ -124,7 +124,7 @@ class Bucketer:
         fetches = [self._lane.fetch(address) for address in (*unfinished, *finished)]
         for fetch in fetches[: len(unfinished)]:
             self._keep(self._unfinished, fetch().items[0])
-        decoded = _Waiting()
+        decoded = _ByBucket()
         for fetch in fetches[len(unfinished) :]:
             self._keep(decoded, fetch().items[0])
         jobs = [(self._start_finishing(item), bucket) for bucket, items in decoded.items() for item in items]

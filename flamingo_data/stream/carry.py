@@ -8,7 +8,8 @@ from typing import Callable
 
 from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import LanePosition, SampleAddress
-from flamingo_data.stream.stage import Fetched, Item, Lane, Stage
+from flamingo_data.stream.spec import Lane
+from flamingo_data.stream.stage import Fetched, Item, Stage
 
 _SAMPLES_AHEAD = 32
 

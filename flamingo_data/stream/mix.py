@@ -9,7 +9,8 @@ from flamingo_data.order.mixing import Credits, Schedule, shares_of
 from flamingo_data.order.one_pass import CountedGrid
 from flamingo_data.order.shards import ShardGrid
 from flamingo_data.state.positions import LanePosition
-from flamingo_data.stream.stage import Item, Lane, Stage
+from flamingo_data.stream.spec import Lane
+from flamingo_data.stream.stage import Item, Stage
 from flamingo_data.task import PackableTask, Pieces
 
 

@@ -12,7 +12,8 @@ from flamingo_data.errors import Skip
 from flamingo_data.order.packing import Amounts, pack
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.pieces import pieces_of
-from flamingo_data.stream.stage import Item, Lane, Provenance, Stage
+from flamingo_data.stream.spec import Lane
+from flamingo_data.stream.stage import Item, Provenance, Stage
 from flamingo_data.task import PackableTask
 
 

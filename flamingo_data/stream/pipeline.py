@@ -19,8 +19,8 @@ from flamingo_data.stream.carry import Carrier
 from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
 from flamingo_data.stream.read import Reader
-from flamingo_data.stream.spec import LoaderSpec
-from flamingo_data.stream.stage import Fetched, Item, Lane, Stage, Workers
+from flamingo_data.stream.spec import Lane, LoaderSpec
+from flamingo_data.stream.stage import Fetched, Item, Stage, Workers
 from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
@@ -85,7 +85,8 @@ class _Pipeline:
 
     def _watch(self, source: int) -> Watchdog:
         slices = len(self._orders[source].grid) if self._spec.epoch_length else None
-        self._watchdogs.append(Watchdog(self._spec.sources[source], slices, self._spec.limits, self._saved.is_fresh))
+        spec = self._spec.sources[source]
+        self._watchdogs.append(Watchdog(spec.name, spec.task, slices, self._spec.limits, self._saved.is_fresh))
         return self._watchdogs[-1]
 
     def _chain(self, number: int, saved: LanePosition) -> Stage[Any]:

@@ -13,7 +13,7 @@ from flamingo_data.order.passes import Cursor, Order, open_slices
 from flamingo_data.order.slices import REMOVED, ShardSlice
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition
-from flamingo_data.stream.slices import Window
+from flamingo_data.stream.slices import ShuffleWindow
 from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.windows import ReadAhead, Scan
 
@@ -41,7 +41,7 @@ class _Slot:
     index: int
     scan: Scan
     random_key: str
-    window: Window | None = None
+    window: ShuffleWindow | None = None
     traffic: Stats | None = None
 
 
@@ -113,7 +113,7 @@ class Reader:
     def _start(self, index: int, part: ShardSlice) -> _Slot:
         return _Slot(index, self._ahead.start(part), self.order.random_key(part.visit, part.shard))
 
-    def _load(self, slot: _Slot, wait: bool) -> Window | None:
+    def _load(self, slot: _Slot, wait: bool) -> ShuffleWindow | None:
         while window := self._ahead.take(slot.scan, wait):
             if slot.traffic:
                 window.traffic.add(slot.traffic)

@@ -26,7 +26,7 @@ _MISCOUNTED = (
 )
 
 
-class Window(NamedTuple):
+class ShuffleWindow(NamedTuple):
     records: deque[Record]
     #: Its samples, with those that an earlier run took. It is 0 after a error, and for the first of several windows,
     #: since progress takes the size of a first window for that of its slice.
@@ -39,12 +39,12 @@ class Window(NamedTuple):
 
 def read_windows(
     spec: LoaderSpec, source: int, order: Order, part: ShardSlice, reading: ReadContext, workers: Workers
-) -> Generator[Window | int, None, None]:
+) -> Generator[ShuffleWindow | int, None, None]:
     """Yield the windows from the one that `part` stands in and, on the way to each, changes in the bytes held."""
     shards, records = spec.sources[source].shards, list[Record]()
     offset, taken, size, error = part.offset, part.taken, 0, None
 
-    def finish(following: int | None) -> Generator[Window | int, None, None]:
+    def finish(following: int | None) -> Generator[ShuffleWindow | int, None, None]:
         # A window of another size is shuffled otherwise, so it is not known which of its samples were taken.
         expected = (taken and part.window_size) or max(taken, len(records))
         if len(records) != expected and not error:
@@ -59,7 +59,7 @@ def read_windows(
         reading.bytes_fetched = reading.requests = reading.retries = 0
         yield -sum(records[index].size for index in shuffled[:taken])
         known = len(records) if (offset or following is None) and not error else 0
-        window = Window(deque([records[index] for index in shuffled[taken:]]), known, following, error, traffic)
+        window = ShuffleWindow(deque([records[index] for index in shuffled[taken:]]), known, following, error, traffic)
         records.clear()
         yield window
 

@@ -11,9 +11,12 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.curation import Curation
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import Weight
+from flamingo_data.order.passes import Order
 from flamingo_data.sources.source import Source
+from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stream.gather import Gatherer, RowsInTurn
-from flamingo_data.stream.stage import MixerFactory, Provenance, StageFactory
+from flamingo_data.stream.stage import Fetched, Item, Provenance, Stage, Workers
+from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.task import Task
 
 
@@ -77,3 +80,26 @@ class LoaderSpec:
         samples = math.ceil(2 * share * max(layout.rows_per_lane, self.batching.prefetch_size, busy))
         job_size = max(1, min(job_size, samples // 2))
         return job_size, -(-samples // job_size)
+
+
+@dataclass
+class Lane:
+    """What a stage may use besides the stage before it."""
+
+    spec: LoaderSpec
+    layout: Layout
+    orders: Sequence[Order]
+    workers: Workers
+    #: Where the lane stood.
+    saved: LanePosition
+    #: Starts to prepare one sample again, out of turn.
+    fetch: Callable[[SampleAddress], Callable[[], Fetched]]
+    #: Gives the rank's watchdog for samples that turn out bad after they were prepared.
+    late_watchdog: Callable[[], Watchdog]
+    #: The step that examples taken now are mixed for. A stage that takes them early, or again, sets it.
+    step: int
+
+
+StageFactory = Callable[[Stage[Any], Lane], Stage[Any]]
+#: From a lane's sources, and its number.
+MixerFactory = Callable[[Sequence[Stage[Item]], Lane, int], Stage[Item]]

@@ -3,17 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol, TypeVar
+from typing import Any, Callable, NamedTuple, Protocol, TypeVar
 
-from flamingo_data.order.layout import Layout
-from flamingo_data.order.passes import Order
 from flamingo_data.state.positions import Extent, LanePosition, SampleAddress
 from flamingo_data.stream.stats import Stats
-
-if TYPE_CHECKING:
-    from flamingo_data.stream.spec import LoaderSpec
-    from flamingo_data.stream.watchdog import Watchdog
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -77,26 +70,3 @@ class Workers(Protocol):
 
     def read(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         """Run `job(*arguments)`, which mostly waits for a store, on a thread of this process."""
-
-
-@dataclass
-class Lane:
-    """What a stage may use besides the stage before it."""
-
-    spec: LoaderSpec
-    layout: Layout
-    orders: Sequence[Order]
-    workers: Workers
-    #: Where the lane stood.
-    saved: LanePosition
-    #: Starts to prepare one sample again, out of turn.
-    fetch: Callable[[SampleAddress], Callable[[], Fetched]]
-    #: Gives the rank's watchdog for samples that turn out bad after they were prepared.
-    late_watchdog: Callable[[], Watchdog]
-    #: The step that examples taken now are mixed for. A stage that takes them early, or again, sets it.
-    step: int
-
-
-StageFactory = Callable[[Stage[Any], Lane], Stage[Any]]
-#: From a lane's sources, and its number.
-MixerFactory = Callable[[Sequence[Stage[Item]], Lane, int], Stage[Item]]

@@ -8,8 +8,8 @@ from typing import NoReturn
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import NoUsableDataError, ShardError, Skip
 from flamingo_data.order.slices import ShardSlice
-from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.stream.stats import Stats
+from flamingo_data.task import Task
 
 # A tiny data set can lose a whole pass to random drops, but not this many samples in a row.
 _SKIPS_BEYOND_CHANCE = 64
@@ -21,9 +21,9 @@ _PATIENCE_AT_START_SECONDS = 5
 class Watchdog:
     """Counts what one source has given since its last accepted sample."""
 
-    def __init__(self, source: SourceSpec, slices_per_pass: int | None, limits: Limits, starting: bool) -> None:
+    def __init__(self, name: str, task: Task, slices_per_pass: int | None, limits: Limits, starting: bool) -> None:
         """`slices_per_pass` is None for a finite pass, which cannot spin and so is only checked at its end."""
-        self._source, self._slices_per_pass, self._limits = source, slices_per_pass, limits
+        self._name, self._task, self._slices_per_pass, self._limits = name, task, slices_per_pass, limits
         #: True until the first sample of a fresh stream is accepted.
         self.starting = starting
         self._reset()
@@ -74,14 +74,14 @@ class Watchdog:
 
     def _give_up(self, extent: str) -> NoReturn:
         stats = self._stats
-        lines = [f"No usable sample in {extent} of {self._source.name}."]
+        lines = [f"No usable sample in {extent} of {self._name}."]
         for reason, count in stats.skipped.most_common():
             shard, key, detail, _ = stats.incidents[reason][0]
             lines.append(f"  {reason}: {count:,}, such as {key!r} in {shard}" + (f": {detail}" if detail else ""))
         for reason, shards in stats.failed_shards().items():
             lines.append(f"  {reason} shards: {len(shards):,}, such as {shards[0].shard}: {shards[0].detail}")
         if stats.skipped:
-            lines.append(self._source.task.advice(stats.skipped))
+            lines.append(self._task.advice(stats.skipped))
         elif stats.shard_errors:
             lines.append("Check the shard pattern. 'flamingo-data validate SHARDS' lists every faulty shard.")
         else:

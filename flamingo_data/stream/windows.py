@@ -8,7 +8,7 @@ from collections.abc import Generator
 from flamingo_data.order.passes import Order
 from flamingo_data.order.slices import ShardSlice
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.slices import Window, read_windows
+from flamingo_data.stream.slices import ShuffleWindow, read_windows
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Workers
 
@@ -20,13 +20,13 @@ _PIECES_OF_A_STREAMED_WINDOW = 16
 class Scan:
     """One slice on its way from the store. One thread at a time advances it, by a block or by a piece of a shard."""
 
-    def __init__(self, part: ShardSlice, steps: Generator[Window | int, None, None]) -> None:
+    def __init__(self, part: ShardSlice, steps: Generator[ShuffleWindow | int, None, None]) -> None:
         self.part, self.steps = part, steps
         usual_bytes = part.window_bytes // 2 if part.parts else part.window_bytes
         self.piece_bytes = max(1, usual_bytes // (1 if part.parts else _PIECES_OF_A_STREAMED_WINDOW))
         #: It is read early only while the lane holds at most so much.
         self.most_held_bytes = part.slots * usual_bytes * (1 + _MARGIN) - self.piece_bytes
-        self.window: Window | BaseException | None = None
+        self.window: ShuffleWindow | BaseException | None = None
         self.is_busy = self.is_done = False
         #: Whether a reader has used up its last window, and so will wait for this one.
         self.is_needed = False
@@ -49,7 +49,7 @@ class ReadAhead:
             self._schedule()
         return scan
 
-    def take(self, scan: Scan, wait: bool) -> Window | None:
+    def take(self, scan: Scan, wait: bool) -> ShuffleWindow | None:
         with self._changed:
             if not (scan.is_needed or scan.window):
                 scan.is_needed = True
@@ -59,7 +59,7 @@ class ReadAhead:
             window = scan.window
             if isinstance(window, BaseException) and wait:
                 raise window
-            if not isinstance(window, Window):
+            if not isinstance(window, ShuffleWindow):
                 return None
             scan.window, scan.is_needed = None, False
             if scan.is_done:
@@ -96,10 +96,10 @@ class ReadAhead:
 
     def _advance(self, scan: Scan) -> None:
         size, most = 0, float("inf") if scan.part.parts else scan.piece_bytes
-        window: Window | BaseException | None = None
+        window: ShuffleWindow | BaseException | None = None
         try:
             while not (window or size >= most or self._cancelled.is_set()):
-                if isinstance(step := next(scan.steps), Window):
+                if isinstance(step := next(scan.steps), ShuffleWindow):
                     window = step
                 else:
                     size += step
@@ -107,7 +107,7 @@ class ReadAhead:
             window = error
         with self._changed:
             scan.window, scan.is_busy = window, False
-            scan.is_done = isinstance(window, Window) and window.following is None
+            scan.is_done = isinstance(window, ShuffleWindow) and window.following is None
             self._held_bytes += size - scan.piece_bytes
             self._schedule()
             self._changed.notify_all()

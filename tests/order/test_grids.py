@@ -7,20 +7,20 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flamingo_data.order.blocks import Allowance, BlockGrid, Extent, choose_grid
+from flamingo_data.order.blocks import BlockGrid, LaneBudget, SourceSize, choose_grid
 from flamingo_data.order.shards import ShardGrid
 from tests.order.strategies import block_grids, grids, keys, lane_counts, samples_of
 
 shard_counts, pass_numbers = st.integers(1, 12), st.integers(0, 1000)
 any_grid = st.tuples(shard_counts, lane_counts).flatmap(lambda sizes: grids(*sizes))
-allowances = st.builds(Allowance, st.integers(1, 10**4), st.floats(1, 1e9), st.floats(0.001, 1), st.integers(1, 256))
+allowances = st.builds(LaneBudget, st.integers(1, 10**4), st.floats(1, 1e9), st.floats(0.001, 1), st.integers(1, 256))
 
 
 @st.composite
 def extents(draw):
     lengths = draw(st.lists(st.just(0) | st.integers(1, 10**10), min_size=1, max_size=12).filter(any))
     unseen, grain = draw(st.just(0) | st.integers(1, 10**5)), draw(st.just(1) | st.integers(1, 10**4))
-    return Extent(
+    return SourceSize(
         len(lengths) + unseen, dict(enumerate(lengths)), draw(st.floats(1, 1e6)), draw(st.floats(1, 1e7)), grain
     )
 
@@ -64,18 +64,18 @@ def test_a_grid_over_some_shards_cuts_them_as_before(grid, data):
 
 
 @given(extents(), st.integers(1, 1024), allowances)
-def test_a_chosen_grid_reads_every_shard_within_its_allowance(extent, lanes, allowance):
-    grid = choose_grid(extent, lanes, allowance, False)
+def test_a_chosen_grid_reads_every_shard_within_its_allowance(extent, lanes, budget):
+    grid = choose_grid(extent, lanes, budget, False)
     assert grid.shards == extent.shards
     assert min(grid.slots, grid.window_samples, grid.window_bytes, *(parts for _, parts in grid.runs)) >= 1
     # A window may hold twice the usual block, and always holds a sample.
-    assert grid.slots * (grid.window_samples - 1) <= 2 * allowance.samples * (1 + 1e-9)
-    assert grid.slots * (grid.window_bytes - 1) <= 2 * max(allowance.bytes, extent.sample_bytes) * (1 + 1e-9)
+    assert grid.slots * (grid.window_samples - 1) <= 2 * budget.samples * (1 + 1e-9)
+    assert grid.slots * (grid.window_bytes - 1) <= 2 * max(budget.bytes, extent.sample_bytes) * (1 + 1e-9)
 
 
 @given(extents().filter(lambda extent: len(extent.lengths) == extent.shards), st.integers(1, 1024), allowances)
-def test_shards_of_known_lengths_get_blocks_in_proportion_and_every_lane_gets_one(extent, lanes, allowance):
-    grid = choose_grid(extent, lanes, allowance, False)
+def test_shards_of_known_lengths_get_blocks_in_proportion_and_every_lane_gets_one(extent, lanes, budget):
+    grid = choose_grid(extent, lanes, budget, False)
     assert len(grid) >= lanes
     for shard, length in extent.lengths.items():
         share = length / sum(extent.lengths.values())
