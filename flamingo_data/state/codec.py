@@ -9,7 +9,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from flamingo_data.common import checks
 from flamingo_data.common.digests import digest
@@ -29,49 +29,51 @@ State = Mapping[str, Any]
 _POSITIONS = ("lanes", "epoch_start")
 
 
+class _Header(NamedTuple):
+    """What all ranks share in format 2. It is stored as a list under the key `plan`."""
+
+    order_epoch: int
+    step: int
+    epoch_start_step: int
+    inherits: int
+    #: Empty before the run's first batch.
+    phase: str
+    #: Of the fingerprint's keys, to notice when a checkpoint library has dropped some.
+    keys_digest: str
+    #: Whether documents are split; None in older states. The fingerprint cannot gain a field that those lack.
+    splits: int | None = None
+
+
 def encode(
-    progress: Progress,
-    phase: Phase | None,
-    layout: Layout,
-    fingerprint: State,
-    length: int | None,
-    shuffle: str,
-    splits: bool,
+    progress: Progress, phase: Phase | None, layout: Layout, fingerprint: State, length: int | None, splits: bool
 ) -> dict[str, Any]:
-    """A run in the order of format 1 is saved in that format until it is changed, with the rest under `details`."""
+    """This rank's state in the current format. `phase` is None before the first batch, and `length` is an epoch's."""
     now, start = progress.position, progress.start
-    shared = {
+    text = phase_text(phase) if phase else ""
+    header = _Header(now.order_epoch, now.step, start.step, int(now.inherits), text, _sum(fingerprint), int(splits))
+    return {
+        "format": FORMAT,
         "epoch": progress.epoch,
         "epoch_length": progress.done if progress.finished else length,
         "batches_done": progress.done,
         "global_batch": layout.global_batch,
         "num_lanes": layout.lanes,
         "fingerprint": dict(fingerprint),
-    }
-    texts = {
-        "plan": [
-            now.order_epoch,
-            now.step,
-            start.step,
-            int(now.inherits),
-            phase_text(phase) if phase else "",
-            _sum(fingerprint),
-            int(splits),  # Not in the fingerprint, whose keys and values a stored state has to match.
-        ],
+        "plan": list(header),
         "lanes": {str(n): [to_text(now.of(n)), backlog_text(phase, n) if phase else ""] for n in layout.own_lanes},
         "epoch_start": {str(n): [to_text(start.of(n))] for n in layout.own_lanes},
     }
-    parts = {name for position in now.lanes.values() for name in position}
-    is_new = shuffle == "blocks" or fingerprint["epoch_mode"] == "pass" or not parts <= format1.PARTS
-    if is_new or (phase and phase.number):
-        return {"format": FORMAT, **shared, **texts}
-    sources = len(split_fingerprint(fingerprint)[1])
-    numbers = {
-        field: {str(n): format1.to_numbers(position.of(n), n, layout.lanes, sources) for n in layout.own_lanes}
-        for field, position in zip(_POSITIONS, (now, start))
-    }
-    details = {} if now.is_fresh else {"details": to_text(texts)}
-    return {"format": 1, **shared, "plan": now.order_epoch, **numbers, **details}
+
+
+def phase_of_whole_shards(fingerprint: State, lanes: int, planner: Planner) -> Phase:
+    """The first phase of a run with `shuffle: shards`, made from its fingerprint alone, without asking a store."""
+    settings, sources = split_fingerprint(fingerprint)
+    plans, window = [], (settings["window_samples"], settings["window_bytes"], len(sources))
+    for index, fields in enumerate(sources):
+        amount, _, rows_per_shard = fields["shards"].partition(":")[0].partition("/")
+        grid = planner.whole_shards(-(-int(amount) // int(rows_per_shard or 1)), lanes, *window)
+        plans.append(SourcePlan(None, str(index), planner.order(lanes, grid)))
+    return Phase(0, "shards", plans)
 
 
 class SavedRun:
@@ -85,7 +87,7 @@ class SavedRun:
             )
         if (newest := max(count(state["format"]) for state in states)) > FORMAT:
             raise StateError(f"The state has format {newest}, from a later release. Upgrade flamingo_data.")
-        if all("details" in state for state in states):
+        if all("details" in state for state in states):  # A state of format 1 may hold format 2's fields there.
             states = [{**state, **from_text(state["details"])} for state in states]
         self.first: State = states[0]
         for name in ("fingerprint", *(() if planner.evaluates else ("epoch", "batches_done", "plan", "num_lanes"))):
@@ -96,36 +98,39 @@ class SavedRun:
                     "Save all ranks' states of one run at the same step."
                 )
         self.by_lane: dict[int, State] = {int(lane): state for state in states for lane in state["lanes"]}
-        self.lanes, self.is_detailed = count(self.first["num_lanes"]), isinstance(self.first["plan"], (list, tuple))
+        self.lanes, self._header = count(self.first["num_lanes"]), _header_of(self.first)
         self.settings, self.sources = split_fingerprint(self.first["fingerprint"])
 
     @property
     def is_whole(self) -> bool:
         """False if a checkpoint library has left out the fields of the fingerprint that this loader lacks."""
-        return not self.is_detailed or self.first["plan"][5] == _sum(self.first["fingerprint"])
+        return not self._header or self._header.keys_digest == _sum(self.first["fingerprint"])
 
     @property
     def splits(self) -> bool | None:
         """Whether the run split documents; None in a state that did not record it."""
-        return bool(self.first["plan"][6]) if self.is_detailed and len(self.first["plan"]) > 6 else None
+        return bool(self._header.splits) if self._header and self._header.splits is not None else None
 
     def phase(self, lanes: Iterable[int]) -> Phase | None:
         """None if the run had not begun."""
-        if not self.is_detailed:
+        if not self._header:
             return self.phase_of_whole_shards()
-        if not (text := self.first["plan"][4]):
+        if not (text := self._header.phase):
             return None
-        backlogs = {lane: self.by_lane[lane]["lanes"][str(lane)][1] for lane in lanes}
+        backlogs = {}
+        for lane in lanes:
+            _, backlogs[lane], *_ = self.by_lane[lane]["lanes"][str(lane)]
         return read_phase(text, backlogs, self._planner.order(self.lanes, self._planner.whole_shards(1, 1, 1, 1)))
 
     def positions(self, lanes: Sequence[int], phase: Phase | None, fields: int = 2) -> list[Position]:
         """Where the lanes stand, and where they stood at the epoch's start."""
         own = self.by_lane[lanes[0]]
         saved = [{lane: self.by_lane[lane][field][str(lane)] for lane in lanes} for field in _POSITIONS[:fields]]
-        if self.is_detailed:
-            plan, *steps, inherits = map(count, own["plan"][:4])
-            by_lane = ({lane: _parts(texts[0]) for lane, texts in each.items()} for each in saved)
-            return [Position(plan, parts, step, bool(inherits)) for parts, step in zip(by_lane, steps)]
+        if header := _header_of(own):
+            order_epoch, inherits = count(header.order_epoch), bool(count(header.inherits))
+            by_lane = ({lane: _parts(text) for lane, (text, *_) in each.items()} for each in saved)
+            steps = count(header.step), count(header.epoch_start_step)
+            return [Position(order_epoch, parts, step, inherits) for parts, step in zip(by_lane, steps)]
         assert phase
         began = Position.fresh(count(own["plan"]), count(own["epoch"]) * (own["epoch_length"] or 0))
         orders, packs = phase.orders(self.settings["seed"], began), bool(self.settings["packing"])
@@ -139,12 +144,7 @@ class SavedRun:
 
     def phase_of_whole_shards(self) -> Phase:
         """From the fingerprint, which is all that format 1 and a run that has not begun record of the shards."""
-        plans, window = [], (self.settings["window_samples"], self.settings["window_bytes"], len(self.sources))
-        for index, fields in enumerate(self.sources):
-            amount, _, rows_per_shard = fields["shards"].partition(":")[0].partition("/")
-            grid = self._planner.whole_shards(-(-int(amount) // int(rows_per_shard or 1)), self.lanes, *window)
-            plans.append(SourcePlan(None, str(index), self._planner.order(self.lanes, grid)))
-        return Phase(0, "shards", plans)
+        return phase_of_whole_shards(self.first["fingerprint"], self.lanes, self._planner)
 
 
 @contextmanager
@@ -161,6 +161,11 @@ def count(value: Any) -> int:
     if isinstance(value, (bool, str)) or int(value) != value or value < 0:
         raise ValueError(f"{value!r} is no count")
     return int(value)
+
+
+def _header_of(state: State) -> _Header | None:
+    """None in format 1, which has a number there."""
+    return _Header(*state["plan"]) if isinstance(state["plan"], (list, tuple)) else None
 
 
 def _parts(text: str) -> dict[str, Any]:

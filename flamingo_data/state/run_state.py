@@ -12,7 +12,7 @@ from flamingo_data.order.layout import Layout, divisors, listed
 from flamingo_data.order.one_pass import CountedGrid
 from flamingo_data.order.passes import START
 from flamingo_data.state.changes import Match, differences, earlier_task_options, match_sources, source_differences
-from flamingo_data.state.codec import SavedRun, State, count, encode, reading_a_state
+from flamingo_data.state.codec import SavedRun, State, count, encode, phase_of_whole_shards, reading_a_state
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.fingerprint import Fields, split_fingerprint
 from flamingo_data.state.manifests import cutting_manifests_anew
@@ -70,9 +70,11 @@ class RunState:
         return [order.passes_made({lane: read[lane][index] for lane in lanes}) for index, order in enumerate(orders)]
 
     def encode(self, progress: Progress) -> dict[str, Any]:
-        shuffle = self._phase.shuffle if self._phase else self.shuffle or "blocks"
-        settings = self.fingerprint, self.epoch_length, shuffle, self.splits_documents
-        return encode(progress, self._phase, self.layout, *settings)
+        phase = self._phase
+        if not phase and self.shuffle == "shards" and not self.planner.counts:
+            # Only a phase records `shuffle`, which a loader that leaves it unset takes from the state.
+            phase = phase_of_whole_shards(self.fingerprint, self.layout.lanes, self.planner)
+        return encode(progress, phase, self.layout, self.fingerprint, self.epoch_length, self.splits_documents)
 
     def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
         """Nothing changes unless all of it succeeds. With `any_layout`, other ranks or batches need no `on_change`."""

@@ -6,7 +6,10 @@ import shutil
 import pytest
 
 from tests.released.data import FIXTURES, known_part, recorded
-from tests.released.streams import CASES, FOLDER_CASES, resume, run_epochs, start
+from tests.released.streams import CASES, FOLDER_CASES, _run, make_loader, resume, run_epochs, start
+
+#: The recorded states are of format 1. Today's formats hold the positions in another form, and these fields alike.
+COMMON_FIELDS = ("epoch", "epoch_length", "batches_done", "global_batch", "num_lanes", "fingerprint")
 
 
 @pytest.fixture(params=CASES)
@@ -29,7 +32,12 @@ def assert_same_runs(now, then):
             if name.startswith(("delivered_by_source/", "skipped/", "shard_errors/")) or name in theirs["counters"]
         }
         assert counters == theirs["counters"]
-        assert known_part(ours["states"], theirs["states"]) == theirs["states"]
+        assert_same_common_fields(ours["states"], theirs["states"])
+
+
+def assert_same_common_fields(now, then):
+    then = [{field: state[field] for field in COMMON_FIELDS} for state in then]
+    assert known_part(now, then) == then
 
 
 def saved_at(recording, stop):
@@ -44,6 +52,21 @@ def test_a_released_state_resumes(data, name):
     recording = recorded(f"streams/{name}")
     for stop, then in enumerate(recording["resumed"]):
         assert_same_runs(resume(data, CASES[name], saved_at(recording, stop)), then)
+
+
+@pytest.mark.parametrize("batches", [0, 2])
+def test_a_released_state_is_saved_again_in_format_2_and_resumes_exactly(data, name, batches):
+    case, recording = CASES[name], recorded(f"streams/{name}")
+    keys = {"world_size": case.world_size, **case.resumed}
+    for rank, then in enumerate(recording["resumed"][0]):
+        first, second = (make_loader(data, case.keys, rank=rank, **keys) for _ in range(2))
+        first.load_state_dict(saved_at(recording, 0))
+        before = _run(first, batches)["batches"] if batches else []
+        state = json.loads(json.dumps(first.state_dict()))
+        assert state["format"] == 2
+        if left := len(then["batches"]) - len(before):
+            second.load_state_dict(state)
+            assert known_part(before + _run(second, left)["batches"], then["batches"]) == then["batches"]
 
 
 @pytest.mark.parametrize("name", ["gzip", "mix", "packed", "buckets", "evaluation_packed"], indirect=True)
@@ -62,11 +85,12 @@ def test_a_released_state_folder_resumes(data, tmp_path, kind, world_size):
 
 
 @pytest.mark.parametrize("kind", FOLDER_CASES)
-def test_a_state_folder_is_written_as_released(data, tmp_path, kind):
+def test_a_state_folder_has_the_released_files(data, tmp_path, kind):
     run_epochs(data, kind, tmp_path, [0, 1], 2)
     now, then = (
         {file.name: json.loads(file.read_bytes()) for file in folder.glob(f"{kind}-*")}
         for folder in (tmp_path, FIXTURES / "state_dir")
     )
     assert then
-    assert known_part(now, then) == then
+    assert now.keys() == then.keys()
+    assert_same_common_fields([now[file] for file in then], then.values())

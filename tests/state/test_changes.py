@@ -265,19 +265,28 @@ def test_shards_of_one_name_are_told_apart_by_their_folders(tmp_path):
     assert sorted(before + after) == sorted(text for shard in rest for text in {**a, **b}[shard])
 
 
-def test_a_state_of_format_1_keeps_its_order_until_blocks_are_asked_for(tmp_path):
+@pytest.mark.parametrize("batches", [0, 7])
+def test_a_state_of_whole_shards_keeps_its_order_until_blocks_are_asked_for(tmp_path, batches):
+    shards = number_shards(tmp_path, [20] * 4)
+    old = number_loader(shards, shuffle="shards", lanes=1)
+    before = numbers(take(old, batches))
+    kept, upgraded = number_loader(shards), number_loader(shards, shuffle="blocks", on_change="continue")
+    for loader in kept, upgraded:
+        loader.load_state_dict(old.state_dict())
+    assert take(kept, 30) == take(old, 30)
+    assert sorted(before + numbers(take(upgraded, 20 - batches))) == list(range(80))
+    assert len({number // 20 for number in numbers(take(upgraded, 3))}) > 2
+
+
+def test_a_state_of_format_1_moves_to_blocks_and_repeats_nothing(tmp_path):
     shards = number_shards(tmp_path, [20] * 4)
     old = number_loader(shards, shuffle="shards", lanes=1)
     before = numbers(take(old, 7))
-    state = {name: value for name, value in old.state_dict().items() if name != "details"}
-    assert state["format"] == 1
-    kept, upgraded = number_loader(shards), number_loader(shards, shuffle="blocks", on_change="continue")
-    for loader in kept, upgraded:
-        loader.load_state_dict(state)
-    assert (take(kept, 30), kept.state_dict()["format"]) == (take(old, 30), 1)
+    # 28 turns, and 8 samples taken from the first window of the second shard.
+    positions = {"plan": 0, "lanes": {"0": [28, 0, 0, 1, 0, 8]}, "epoch_start": {"0": [0] * 6}}
+    upgraded = number_loader(shards, shuffle="blocks", on_change="continue")
+    upgraded.load_state_dict({**old.state_dict(), "format": 1, **positions})
     assert sorted(before + numbers(take(upgraded, 13))) == list(range(80))
-    assert upgraded.state_dict()["format"] == 2
-    assert len({number // 20 for number in numbers(take(upgraded, 3))}) > 2
 
 
 def test_a_new_loader_reports_the_keys_that_every_saved_state_has(two):
