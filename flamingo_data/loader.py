@@ -1,4 +1,4 @@
-"""`Loader`: epochs, state and statistics around a stream of batches."""
+"""`Loader`: epochs, state and statistics around a stream of batches. `LoaderControl` is its side for adapters."""
 
 from __future__ import annotations
 
@@ -25,11 +25,14 @@ from flamingo_data.runtime.membership import NOT_A_DATASET, Membership
 from flamingo_data.runtime.prefetcher import Prefetcher
 from flamingo_data.state.epochs import Epochs
 from flamingo_data.state.folder import StateDir
+from flamingo_data.state.phases import Phase
 from flamingo_data.state.positions import Position
 from flamingo_data.stream.bottleneck import Bottleneck
 from flamingo_data.stream.pipeline import PositionedBatch, Samples, StreamSpec
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stats import RunningStats, logger
+
+_STATE_NAME = "loader"
 
 
 class Loader:
@@ -37,40 +40,39 @@ class Loader:
 
     @checks.takes_keys_of(LoaderConfig)
     def __init__(self, **keys: Any) -> None:
-        self._start(LoaderConfig.of(keys))
+        self._initialize(LoaderConfig.of(keys))
 
-    def _start(self, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> None:
-        assembly = assemble(config)
-        self._given = assembly.config, assembly.run_state.fingerprint
-        self._membership = Membership(config.rank, config.world_size, config.group)
-        self._copies = WorkerCopies()
-        self._state_dir = StateDir(config.state_dir, state_name) if config.state_dir and not config.evaluate else None
-        self._prefetcher = Prefetcher(config.pin_memory and torch.cuda.is_available(), config.start_method)
-        self._use(assembly)
-        self._epochs.set(epoch)
-        self._statistics = RunningStats()
-        self._bottleneck = Bottleneck()
-        self._has_warned, self._samples, self._real_rows = False, Samples(), 0
+    def _initialize(self, config: LoaderConfig, state_name: str = _STATE_NAME, is_alone: bool = False) -> None:
+        """Set up what lasts as long as this object does."""
+        self._state_name, self._is_alone = state_name, is_alone
+        self._statistics, self._bottleneck, self._has_warned = RunningStats(), Bottleneck(), False
+        self._configure(config)
         #: The tokenizer that was given, or the one that the config names.
         self.tokenizer = self._context.tokenizer
         #: The processor that was given, or the one that the config names.
         self.processor = self._context.processor
+
+    def _configure(self, config: LoaderConfig) -> None:
+        """Build the parts that depend on the config, and stand before the first batch."""
+        assembly = _keeping_processors(assemble(config))
+        self._given = assembly.config, assembly.run_state.fingerprint
+        self._membership = Membership(config.rank, config.world_size, config.group)
+        self._copies = WorkerCopies()
+        folder = None if config.evaluate else config.state_dir
+        self._state_dir = StateDir(folder, self._state_name) if folder else None
+        self._prefetcher = Prefetcher(config.pin_memory and torch.cuda.is_available(), config.start_method)
+        self._use(assembly)
+        self._samples, self._real_rows = Samples(), 0
 
     def _use(self, assembly: Assembly) -> None:
         self._config, self._spec, self._context, self._run_state = assembly
         config = self._config
         self._epochs = Epochs(self._spec.epoch_length, self._spec.continues, self._spec.training)
         world_size = self._layout.world_size
-        self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and world_size > 1 else None
+        has_peers = world_size > 1 and not self._is_alone
+        self._equal_steps = EqualSteps(config.group, world_size) if self._spec.fills and has_peers else None
         self._agreement = Agreement(self._run_state, compares_length=not config.batches_per_epoch)
         self._stated_length = 0
-
-    @classmethod
-    def _of(cls, config: LoaderConfig, state_name: str = "loader", epoch: int = 0) -> Loader:
-        """For tools and integrations. Unlike `set_epoch`, `epoch` leaves time to load a state."""
-        loader = cls.__new__(cls)
-        loader._start(config, state_name, epoch)
-        return loader
 
     @classmethod
     def from_config(cls, config: Config, tokenizer: Any = None, image_processor: Any = None, **changes: Any) -> Loader:
@@ -127,7 +129,13 @@ class Loader:
     @property
     def filler(self) -> list[bool]:
         """For each row of the last batch, whether it is only there for equal steps."""
-        return [row >= self._real_rows for row in range(self._samples[-1][3] + 1 if self._samples else 0)]
+        rows = {row for *_, row in self._samples}
+        return [row >= self._real_rows for row in range(max(rows, default=-1) + 1)]
+
+    @property
+    def data_parallel_group(self) -> Any:
+        """The `group` that was given, or that a framework's adapter found. None stands for all processes."""
+        return self._config.group
 
     def set_epoch(self, epoch: int) -> None:
         """The next epoch continues the stream; the current one starts again, unless its state was just loaded."""
@@ -171,7 +179,7 @@ class Loader:
         return dict(zip(names, self._run_state.passes_made(self._spec.seed, position)))
 
     def stats(self) -> dict[str, Any]:
-        """The account of the batches that this object has delivered, and of what was skipped on the way to them."""
+        """Counts and timings of the batches that this object has delivered, and of what was skipped on the way."""
         return self._statistics.as_dict()
 
     def close(self) -> None:
@@ -285,3 +293,76 @@ class Loader:
 
     def _steps_in_a_pass(self, position: Position | None = None) -> int | None:
         return None if self._spec.batching.stages else self._run_state.steps_in_a_pass(position)
+
+
+def _keeping_processors(assembly: Assembly) -> Assembly:
+    """Put the tokenizer and processors into the config in place of their names, so that they are loaded only once."""
+    config, keys = assembly.config, ("tokenizer", "image_processor", "processor")
+    loaded = {key: getattr(assembly.context, key) for key in keys if getattr(config, key) is not None}
+    return assembly._replace(config=config.model_copy(update=loaded))
+
+
+class LoaderControl:
+    """What adapters and tools need of a `Loader` beyond its public members. It is internal to the package.
+
+    It holds nothing of its own, so make one where it is needed: `LoaderControl(loader).config`. Read its properties
+    each time, since loading a state or `reconfigure` may replace them.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    @staticmethod
+    def build(config: LoaderConfig, *, epoch: int = 0, state_name: str = _STATE_NAME, is_alone: bool = False) -> Loader:
+        """A loader from a config that is already validated.
+
+        It starts at `epoch`, but unlike `set_epoch` reads no `state_dir` yet, which leaves time to load a state.
+        `state_name` tells its files from those of other loaders in that folder. With `is_alone` it makes one rank's
+        batches while no other rank runs, and does not try to take equal steps with them.
+        """
+        loader = Loader.__new__(Loader)
+        loader._initialize(config, state_name, is_alone)
+        loader._epochs.set(epoch)
+        return loader
+
+    @property
+    def config(self) -> LoaderConfig:
+        """The keys in force, with any that a loaded state has set."""
+        return self._loader._config
+
+    @property
+    def layout(self) -> Layout:
+        """The rank, world size, lanes and batch size, also where the config left them to be found."""
+        return self._loader._layout
+
+    @property
+    def spec(self) -> LoaderSpec:
+        """The opened sources with their tasks, and the task that collates."""
+        return self._loader._spec
+
+    @property
+    def phase(self) -> Phase:
+        """How each source is cut and ordered, since the run began or was last changed."""
+        return self._loader._run_state.phase
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the batch that was just received is its epoch's last."""
+        return self._loader._epochs.progress.finished
+
+    def reconfigure(self, **keys: Any) -> None:
+        """Change keys that a framework knows only later, such as the rank. The loader goes back to its first batch.
+
+        It keeps its statistics, tokenizer and processors.
+        """
+        config = self.config.changed(**keys)
+        self._loader.close()
+        self._loader._configure(config)
+
+    def resume(self, states: Any) -> None:
+        """As `load_state_dict`, but another world size or batch size needs no `on_change`."""
+        self._loader._load(states, any_layout=True)
+
+    def accept_new_order(self) -> None:
+        """Do not warn of starting at a later epoch without a state, because the caller has told the user."""
+        self._loader._has_warned = True

@@ -113,3 +113,36 @@ def test_every_public_name_imports_and_is_in_the_manual():
     for name in flamingo_data.__all__:
         assert getattr(flamingo_data, name).__name__ == name
         assert f"`{name}" in manual
+
+
+def private_uses(source, members):
+    """The lines that name one of `members` on anything but `self` or `cls`, or in `getattr` and its kin."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) not in ("self", "cls"):
+            names = [node.attr]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("getattr", "hasattr", "setattr"):
+            names = [getattr(argument, "value", None) for argument in node.args[1:2]]
+        else:
+            continue
+        if any(name in members for name in names):
+            yield node.lineno
+
+
+def test_only_loader_py_touches_a_loaders_private_members():
+    """Adapters and tools use `LoaderControl`."""
+    own = PACKAGE / "loader.py"
+    [loader] = [node for node in ast.parse(own.read_text("utf-8")).body if getattr(node, "name", None) == "Loader"]
+    names = {node.name for node in loader.body if isinstance(node, ast.FunctionDef)}
+    names |= {
+        node.attr
+        for node in ast.walk(loader)
+        if getattr(getattr(node, "value", None), "id", None) == "self" and isinstance(node, ast.Attribute)
+    }
+    members = {name for name in names if re.match("_[a-z]", name)}
+    assert list(private_uses("self._config\nself.loader._config\nhasattr(x, '_load')", members)) == [2, 3]
+
+    paths = [*PACKAGE.rglob("*.py"), *(Path(__file__).parent.parent / "scripts").rglob("*.py")]
+    uses = [
+        f"{path}:{line}" for path in paths if path != own for line in private_uses(path.read_text("utf-8"), members)
+    ]
+    assert not uses

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         executor = Executor(runner, _CLUSTER_WORKERS, rank, world_size)
     bar = partial(progress_bar, "Encoding", unit="jobs")
     outcome = prepare(extraction, folder, executor, overwrite=args.overwrite, progress=bar)
-    losses = {"Captions that were cut": outcome["cut_captions"], "Input shards with a fault": outcome["bad_inputs"]}
+    losses = {"Captions that were cut": outcome["cut_captions"], "Input shards with an error": outcome["bad_inputs"]}
     lines = describe_written(outcome, "encoded", losses)
     written, unfinished = outcome["written"], outcome["unfinished"]
     if world_size > 1:

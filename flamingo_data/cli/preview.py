@@ -44,13 +44,13 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--batches takes at most {_MOST_BATCHES:,}. To measure more data, use 'validate --deep'.")
     output = _checked_output(args.output, args.overwrite)
 
-    from flamingo_data.tools.loaders import Start, preview_loader
-    from flamingo_data.tools.preview.page import Page
+    from flamingo_data.tools.loaders import PreviewStart, preview_loader
+    from flamingo_data.tools.preview.page import PreviewPage
 
-    start = Start(args.state, args.step, args.rank)
+    start = PreviewStart(args.state, args.step, args.rank)
     loader = preview_loader(args.config, args.batches, args.seed, args.tokenizer, args.image_processor, start)
     with loader, progress_bar("Loading", args.batches, "batches") as step:
-        page = Page(loader, os.path.basename(args.config), args.rows)
+        page = PreviewPage(loader, os.path.basename(args.config), args.rows)
         for batch in islice(loader, args.batches):
             page.add(batch)
             step(1)

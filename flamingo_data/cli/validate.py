@@ -73,7 +73,15 @@ def run(args: argparse.Namespace) -> int:
     # With no epoch to plan, --workers can only mean what it means to the other commands.
     jobs = args.jobs or (None if plans or args.workers is None else max(1, args.workers))
     validation = Validation(
-        progress_bar, jobs, args.write_sizes, args.sizes_file, plans, args.deep, args.sample, args.tokenizer, args.steps
+        progress_bar,
+        jobs=jobs,
+        write_sizes=args.write_sizes,
+        sizes_file=args.sizes_file,
+        plans=plans,
+        deep=args.deep,
+        sample=args.sample,
+        tokenizer=args.tokenizer,
+        steps=args.steps,
     )
     report = validation.run(subjects)
     show_result(args, report.as_json(), describe(report))

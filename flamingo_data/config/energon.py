@@ -6,8 +6,6 @@ import reprlib
 from typing import Any
 
 from flamingo_data.common import checks
-from flamingo_data.common.limits import Limits
-from flamingo_data.config.sources import EnergonSourceConfig, StorageOptions
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.energon import EnergonFolder, EnergonSource
 from flamingo_data.sources.source import Source
@@ -15,9 +13,11 @@ from flamingo_data.tasks.energon.fields import FieldMap, SampleLoader
 from flamingo_data.tasks.energon.sample_types import SAMPLE_TYPES, SampleType, Translator
 
 
-def open_energon(config: EnergonSourceConfig, limits: Limits, storage_options: StorageOptions) -> Source:
-    folder = EnergonFolder(config.energon, limits, storage_options)
-    settings, where = folder.required_settings(config.dataset_config), folder.label(config.dataset_config)
+def open_energon(
+    folder: EnergonFolder, *, split: str, dataset_config: str, split_config: str | None, run_sample_loader: bool
+) -> Source:
+    """One split of the folder, with its samples translated for our tasks. The keywords are the source's keys."""
+    settings, where = folder.required_settings(dataset_config), folder.label(dataset_config)
     type_name = _type_name(settings, where)
     field_map, loader_file = settings.get("field_map"), settings.get("sample_loader")
     if (field_map is None) == (loader_file is None):
@@ -25,9 +25,9 @@ def open_energon(config: EnergonSourceConfig, limits: Limits, storage_options: S
     fields = (
         _field_map(field_map, SAMPLE_TYPES[type_name], where)
         if loader_file is None
-        else _sample_loader(loader_file, folder, config.run_sample_loader, where)
+        else _sample_loader(loader_file, folder, run_sample_loader, where)
     )
-    return EnergonSource(folder, config.split, config.split_config, Translator(type_name, fields))
+    return EnergonSource(folder, split, split_config, Translator(type_name, fields))
 
 
 def _type_name(settings: dict[str, Any], where: str) -> str:

@@ -68,7 +68,7 @@ class LoaderConfig(Model):
     group: Any = option(None, "In Python: the data-parallel ProcessGroup or DeviceMesh.", repr=False)
     storage_options: StorageOptions = option(None, "Options for an object store's client.", repr=False)
     cache: Optional[Cache] = option(None, "Keeps remote bytes on a local disk: {dir, max_bytes}.")
-    limits: _Limits = option(Limits(), "Changes to the bounds on input and on patience.")
+    limits: _Limits = option(Limits(), "Changes to the bounds on input and on retries.")
     on_shard_error: ErrorPolicy = option("skip", "What a missing or damaged shard leads to.")
     on_task_error: ErrorPolicy = option("raise", "What an exception in a task or processor leads to.")
     start_method: Optional[Literal["fork", "spawn", "forkserver"]] = option(None, "As in multiprocessing.")

@@ -14,6 +14,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.config.curation import CurationConfig
 from flamingo_data.errors import ConfigError
+from flamingo_data.sources.energon import EnergonFolder
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
@@ -156,7 +157,13 @@ class EnergonSourceConfig(SourceConfig):
     def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
         from flamingo_data.config.energon import open_energon  # Its sample types import torch.
 
-        return open_energon(self, limits, storage_options)
+        return open_energon(
+            EnergonFolder(self.energon, limits, storage_options),
+            split=self.split,
+            dataset_config=self.dataset_config,
+            split_config=self.split_config,
+            run_sample_loader=self.run_sample_loader,
+        )
 
 
 class ManifestSourceConfig(SourceConfig):

@@ -14,8 +14,8 @@ from accelerate.utils import gather_object, recursively_apply, send_to_device
 from flamingo_data.common import checks
 from flamingo_data.common.checks import NonNegative
 from flamingo_data.errors import ConfigError
-from flamingo_data.integrations._shared import all_states, ends_epoch, equalize_steps, metrics, place, resume
-from flamingo_data.loader import Loader
+from flamingo_data.integrations._shared import all_states, equalize_steps, metrics, place
+from flamingo_data.loader import Loader, LoaderControl
 
 __all__ = ["prepare"]
 
@@ -30,7 +30,7 @@ def prepare(accelerator: Accelerator, loader: Loader, *, log_every: int = 50) ->
         raise ConfigError(f"prepare(accelerator, loader) takes a Loader, not a {type(loader).__name__}.")
     place_on(accelerator, loader)
     prepared = PreparedLoader(accelerator, loader, checks.validate(NonNegative, log_every, "log_every"))
-    if not loader._config.evaluate:
+    if not LoaderControl(loader).config.evaluate:
         accelerator.register_for_checkpointing(prepared)
     # Accelerate's own only drops a tail of the last batch, and filler may be anywhere.
     accelerator.gather_for_metrics = partial(gather_for_metrics, accelerator)
@@ -38,6 +38,7 @@ def prepare(accelerator: Accelerator, loader: Loader, *, log_every: int = 50) ->
 
 
 def place_on(accelerator: Accelerator, loader: Loader) -> None:
+    """Move `loader` to the data-parallel rank at which `accelerator` runs this process."""
     parallelism = getattr(accelerator, "parallelism_config", None)
     if not parallelism or parallelism.data_parallel_size == accelerator.num_processes:
         place(loader, accelerator.process_index, accelerator.num_processes)
@@ -81,7 +82,9 @@ class PreparedLoader:
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch in loader:
-                self.end_of_dataloader = ends_epoch(loader)  # Makes `accumulate` step on an epoch's last batch.
+                self.end_of_dataloader = LoaderControl(
+                    loader
+                ).ends_epoch  # Makes `accumulate` step on an epoch's last batch.
                 self._log()
                 # Only a copy to a CUDA device is ordered before the work that reads it.
                 yield send_to_device(batch, accelerator.device, non_blocking=accelerator.device.type == "cuda")
@@ -100,11 +103,11 @@ class PreparedLoader:
         return {"ranks": all_states(self.loader)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        resume(self.loader, state["ranks"])
+        LoaderControl(self.loader).resume(state["ranks"])
 
     def _log(self) -> None:
         loader = self.loader
-        if not self._log_every or not self._accelerator.log_with or loader._config.evaluate:
+        if not self._log_every or not self._accelerator.log_with or LoaderControl(loader).config.evaluate:
             return
         if self.end_of_dataloader or loader.batches_done % self._log_every == 0:
             values = metrics(loader)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Callable, Union
 
 from flamingo_data.config.files import Config
 from flamingo_data.errors import ConfigError, StateError
-from flamingo_data.integrations._shared import all_states, ends_epoch, equalize_steps, metrics, place, resume
-from flamingo_data.loader import Loader
+from flamingo_data.integrations._shared import all_states, equalize_steps, metrics, place
+from flamingo_data.loader import Loader, LoaderControl
 
 # Lightning comes under two names, and a Trainer of one refuses the classes of the other.
 _USES_OLD_NAME = "lightning" not in sys.modules and ("pytorch_lightning" in sys.modules or not find_spec("lightning"))
@@ -24,7 +24,7 @@ else:
 
 __all__ = ["DataModule"]
 
-Recipe = Union[Config, Callable[[], Loader]]
+LoaderSetting = Union[Config, Callable[[], Loader]]
 
 
 class DataModule(pl.LightningDataModule):
@@ -33,13 +33,13 @@ class DataModule(pl.LightningDataModule):
     `restart_data` accepts a checkpoint that holds no position, and then starts the data anew.
     """
 
-    def __init__(self, train: Recipe, val: Recipe | None = None, *, restart_data: bool = False) -> None:
+    def __init__(self, train: LoaderSetting, val: LoaderSetting | None = None, *, restart_data: bool = False) -> None:
         super().__init__()
         if isinstance(train, Loader) or isinstance(val, Loader):
             raise ConfigError("Lightning starts its ranks later. Pass a config, or a function that makes the Loader.")
         self._train, self._val, self._restart_data = train, val, restart_data
-        self._training: _TrainingFeed | None = None
-        self._validation: _Feed | None = None
+        self._training: _TrainingDataLoader | None = None
+        self._validation: _LightningDataLoader | None = None
         self._saved: list[Any] | None = None
         #: For each row of the batch that the step has in hand, whether it is filler.
         self.filler: list[bool] = []
@@ -64,10 +64,10 @@ class DataModule(pl.LightningDataModule):
                 "files it under the name of the data module's class, so keep that name. For a checkpoint that another "
                 "loader wrote, pass restart_data=True to start the data anew."
             )
-        loader = self._made(self._train, evaluate=False)
-        self._training = _TrainingFeed(loader, trainer)
+        loader = self._make_loader(self._train, evaluate=False)
+        self._training = _TrainingDataLoader(loader, trainer)
         if self._saved is not None:
-            resume(loader, self._saved)
+            LoaderControl(loader).resume(self._saved)
             self._training.align_lightning()
         self._saved = None
         return self._training
@@ -75,12 +75,12 @@ class DataModule(pl.LightningDataModule):
     def val_dataloader(self) -> Any:
         if self._val is None:
             return []
-        self._validation = self._validation or _Feed(self._made(self._val, evaluate=True))
+        self._validation = self._validation or _LightningDataLoader(self._make_loader(self._val, evaluate=True))
         return self._validation
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        feed = self._training if self._trainer().training else self._validation
-        self.filler = feed.fillers.popleft() if feed and feed.fillers else []
+        dataloader = self._training if self._trainer().training else self._validation
+        self.filler = dataloader.fillers.popleft() if dataloader and dataloader.fillers else []
         return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -93,18 +93,18 @@ class DataModule(pl.LightningDataModule):
 
     def teardown(self, stage: str) -> None:
         self._saved = None  # Loaded for a validation, it must not steer a later fit.
-        for feed in filter(None, (self._training, self._validation)):
-            feed.loader.close()
+        for dataloader in filter(None, (self._training, self._validation)):
+            dataloader.loader.close()
 
     def _trainer(self) -> Any:
         if self.trainer is None:
             raise ConfigError("The loaders are made inside trainer.fit(model, datamodule=...), when ranks exist.")
         return self.trainer
 
-    def _made(self, recipe: Recipe, evaluate: bool) -> Loader:
+    def _make_loader(self, setting: LoaderSetting, evaluate: bool) -> Loader:
         changes: dict[str, Any] = {"evaluate": True} if evaluate else {}
-        loader = recipe() if callable(recipe) else Loader.from_config(recipe, **changes)
-        if not isinstance(loader, Loader) or loader._config.evaluate != evaluate:
+        loader = setting() if callable(setting) else Loader.from_config(setting, **changes)
+        if not isinstance(loader, Loader) or LoaderControl(loader).config.evaluate != evaluate:
             raise ConfigError(f"{'val' if evaluate else 'train'} must make a Loader with evaluate={evaluate}.")
         trainer = self._trainer()
         mesh = trainer.strategy.device_mesh if isinstance(trainer.strategy, _MODEL_PARALLEL) else None
@@ -121,8 +121,11 @@ _MODEL_PARALLEL = getattr(pl.strategies, "ModelParallelStrategy", ())
 _SHARDED = (_MODEL_PARALLEL, pl.strategies.FSDPStrategy, pl.strategies.DeepSpeedStrategy)
 
 
-class _Feed:
-    """Has no length: that of an evaluation is only a bound, and Lightning would miss its last batch."""
+class _LightningDataLoader:
+    """What Lightning iterates for a validation.
+
+    It has no `len`: an evaluation's length is only an upper bound, and Lightning would miss its last batch.
+    """
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
@@ -137,7 +140,9 @@ class _Feed:
             yield batch
 
 
-class _TrainingFeed(_Feed):
+class _TrainingDataLoader(_LightningDataLoader):
+    """What Lightning iterates for training. It keeps the state after each batch, because Lightning fetches ahead."""
+
     def __init__(self, loader: Loader, trainer: Any) -> None:
         super().__init__(loader)
         self._trainer, self._progress = trainer, trainer.fit_loop.epoch_loop.batch_progress
@@ -156,7 +161,7 @@ class _TrainingFeed(_Feed):
         count = self._progress.total.processed
         if count + 1 in self._states and not self._step_fetches():
             loader.load_state_dict(self._states[count])  # Lightning fetched a batch, and dropped it.
-        if limit and loader.batches_done >= limit and not ends_epoch(loader):
+        if limit and loader.batches_done >= limit and not LoaderControl(loader).ends_epoch:
             loader.set_epoch(loader.epoch + 1)
         if self._val_check_batch is not None:
             trainer.val_check_batch, self._val_check_batch = self._val_check_batch, None
@@ -166,7 +171,7 @@ class _TrainingFeed(_Feed):
             self._states[count] = loader.state_dict()
             self._states.pop(count - 3, None)
             self.fillers.append(list(loader.filler))
-            is_last = ends_epoch(loader) or loader.batches_done == limit
+            is_last = LoaderControl(loader).ends_epoch or loader.batches_done == limit
             if is_last or (trainer.log_every_n_steps and count % trainer.log_every_n_steps == 0):
                 self._log()
             if is_last:

@@ -18,9 +18,9 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
-from flamingo_data.integrations._shared import all_states, ends_epoch, metrics, read_states, resume, write_states
+from flamingo_data.integrations._shared import all_states, metrics, read_states, write_states
 from flamingo_data.integrations.openflamingo.counts import count_batches
-from flamingo_data.loader import Loader
+from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import logger
 
@@ -56,14 +56,14 @@ def get_data(
     newer = {"model_traits": model_traits, "naflex_data_config": naflex_data_config} if _HAS_TRAITS else {}
     data = their_data.get_data(rest, preprocess_fns, epoch=epoch, tokenizer=tokenizer, **newer)
     if "train" in ours:
-        data["train"] = DataInfo(_training(args, preprocess_fns[0], tokenizer, epoch))
+        data["train"] = OpenClipDataInfo(_training(args, preprocess_fns[0], tokenizer, epoch))
     if "val" in ours:
-        data["val"] = DataInfo(_validation(args, preprocess_fns[1], tokenizer))
+        data["val"] = OpenClipDataInfo(_validation(args, preprocess_fns[1], tokenizer))
     return data
 
 
-class Batches:
-    """open_clip's `dataloader`."""
+class OpenClipDataLoader:
+    """What open_clip iterates as its `dataloader`: a loader's batches in the form that its loop expects."""
 
     def __init__(self, loader: Loader, num_batches: int, num_samples: int) -> None:
         self.loader, self.num_batches, self.num_samples = loader, num_batches, num_samples
@@ -75,10 +75,10 @@ class Batches:
             yield {"image": images, "text": texts} if _HAS_TRAITS else (images, texts)
 
     def _received(self) -> None:
-        pass
+        """Called for each batch, before open_clip gets it."""
 
 
-class TrainingBatches(Batches):
+class OpenClipTrainingDataLoader(OpenClipDataLoader):
     """open_clip has no hooks, so this saves the position that ends each epoch, and logs."""
 
     def __init__(self, loader: Loader, args: Any) -> None:
@@ -90,13 +90,13 @@ class TrainingBatches(Batches):
         return self.num_batches
 
     def _received(self) -> None:
-        args, loader = self._args, self.loader
+        args, loader, ends_epoch = self._args, self.loader, LoaderControl(self.loader).ends_epoch
         accumulated = getattr(args, "accum_freq", 1)
         step, substep = divmod(loader.batches_done - 1, accumulated)
-        if ends_epoch(loader) or (not substep and step % getattr(args, "log_every_n_steps", 100) == 0):
+        if ends_epoch or (not substep and step % getattr(args, "log_every_n_steps", 100) == 0):
             steps = self.num_batches // accumulated
             self._log(metrics(loader), steps * loader.epoch + min(step, steps - 1))
-        if ends_epoch(loader) and getattr(args, "checkpoint_path", None):
+        if ends_epoch and getattr(args, "checkpoint_path", None):
             states = all_states(loader)
             if getattr(args, "save_logs", args.rank == 0):
                 write_states(Path(args.checkpoint_path, _state_name(loader.epoch + 1)), states)
@@ -105,7 +105,7 @@ class TrainingBatches(Batches):
         args = self._args
         if args.rank:
             return
-        if ends_epoch(self.loader):
+        if LoaderControl(self.loader).ends_epoch:
             logger.info("Data after epoch %d: %s", self.loader.epoch, values)
         for backend in ("wandb", "trackio"):
             if getattr(args, backend, False):
@@ -120,12 +120,14 @@ class TrainingBatches(Batches):
 
 
 @dataclass
-class DataInfo(their_data.DataInfo):
+class OpenClipDataInfo(their_data.DataInfo):
+    """What `get_data` returns for one split. Its `set_epoch` reaches the loader."""
+
     def set_epoch(self, epoch: int) -> None:
         self.dataloader.loader.set_epoch(epoch)
 
 
-def _training(args: Any, preprocess: Any, tokenizer: Any, epoch: int) -> Batches:
+def _training(args: Any, preprocess: Any, tokenizer: Any, epoch: int) -> OpenClipDataLoader:
     config = _config(args, args.train_data, preprocess, tokenizer, getattr(args, "train_data_upsampling_factors", None))
     samples = getattr(args, "train_num_samples", None) or _count(config.sources)
     if not samples:
@@ -139,17 +141,18 @@ def _training(args: Any, preprocess: Any, tokenizer: Any, epoch: int) -> Batches
         rank=args.rank,
         world_size=args.world_size,
     )
-    loader = Loader._of(config, epoch=epoch)
+    loader = LoaderControl.build(config, epoch=epoch)
     if epoch:
         _resume(loader, args, epoch)
-    return TrainingBatches(loader, args)
+    return OpenClipTrainingDataLoader(loader, args)
 
 
-def _validation(args: Any, preprocess: Any, tokenizer: Any) -> Batches:
+def _validation(args: Any, preprocess: Any, tokenizer: Any) -> OpenClipDataLoader:
     config = _config(args, args.val_data, preprocess, tokenizer)
     samples = getattr(args, "val_num_samples", None) or _count(config.sources) or 0
-    loader = Loader._of(config.changed(evaluate=True, world_size=1))  # open_clip evaluates on its first rank alone.
-    return Batches(loader, -(-samples // args.batch_size), samples)
+    # open_clip evaluates on its first rank alone.
+    loader = LoaderControl.build(config.changed(evaluate=True, world_size=1))
+    return OpenClipDataLoader(loader, -(-samples // args.batch_size), samples)
 
 
 def _resume(loader: Loader, args: Any, epoch: int) -> None:
@@ -157,14 +160,14 @@ def _resume(loader: Loader, args: Any, epoch: int) -> None:
     folder = os.path.dirname(checkpoint.rstrip("/")) if checkpoint else getattr(args, "checkpoint_path", None) or ""
     file = os.path.join(folder, _state_name(epoch))
     try:
-        resume(loader, read_states(file))
+        LoaderControl(loader).resume(read_states(file))
     except FileNotFoundError:
         warnings.warn(
             f"{file} is missing, so epoch {epoch} starts a new order and samples may repeat. Keep that file beside "
             "its checkpoint to resume exactly.",
             stacklevel=4,
         )
-        loader._has_warned = True
+        LoaderControl(loader).accept_new_order()
 
 
 def _config(args: Any, shards: Any, preprocess: Any, tokenizer: Any, factors: str | None = None) -> LoaderConfig:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 
-from flamingo_data.integrations._shared import all_states, resume
-from flamingo_data.loader import Loader
+from flamingo_data.integrations._shared import all_states
+from flamingo_data.loader import Loader, LoaderControl
 
 
 class LoaderState:
@@ -23,4 +23,4 @@ class LoaderState:
         return {"ranks": json.dumps(all_states(self._loader))}
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:
-        resume(self._loader, json.loads(state["ranks"]))
+        LoaderControl(self._loader).resume(json.loads(state["ranks"]))

@@ -88,8 +88,7 @@ def gather_states(state: Any, group: Any = None) -> list[Any]:
     It takes a loader, or any plain value, such as what `state_dict()` or `stats()` returned. `group` is the
     data-parallel `ProcessGroup` or `DeviceMesh`; by default the loader's, or else all processes.
     """
-    if group is None and hasattr(state, "_membership"):
-        group = state._membership.group
+    group = getattr(state, "data_parallel_group", None) if group is None else group
     state = state.state_dict() if hasattr(state, "state_dict") else state
     if not _is_connected(group):
         if len(state["lanes"]) < state["num_lanes"] if _is_loader_state(state) else (launched_as()[2] or 1) > 1:

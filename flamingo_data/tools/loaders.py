@@ -15,7 +15,7 @@ from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import TokenizerConfig
 from flamingo_data.errors import ConfigError, MissingTokenizerError, ShardError, Skip
-from flamingo_data.loader import Loader
+from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.stats import logger
@@ -36,7 +36,7 @@ _SAMPLES_TO_GUESS_FROM = _SHARDS_TO_GUESS_FROM = 10
 
 
 def trial_loader(subject: Subject, tokenizer: str | None) -> Loader:
-    """The whole world's only rank, with an endless epoch, which counts what would stop a run."""
+    """A loader for `validate --deep`: a single rank with an endless epoch. It counts errors instead of raising."""
     config = subject.config.changed(
         rank=0, world_size=1, lanes=None, batches_per_epoch=sys.maxsize, epoch_mode="continue", equal_steps=False
     )
@@ -46,7 +46,7 @@ def trial_loader(subject: Subject, tokenizer: str | None) -> Loader:
     return _loader(config.changed(on_shard_error="skip", on_task_error="skip"), tokenizer)
 
 
-class Start(NamedTuple):
+class PreviewStart(NamedTuple):
     """Where a preview begins."""
 
     state: str | None = None
@@ -56,11 +56,12 @@ class Start(NamedTuple):
 
 
 def preview_loader(
-    path: str, batches: int, seed: int | None, tokenizer: str | None, image_processor: str | None, start: Start
+    path: str, batches: int, seed: int | None, tokenizer: str | None, image_processor: str | None, start: PreviewStart
 ) -> Loader:
-    """The state's or the config's own rank, or else the first of the smallest world that fits.
+    """A loader for `preview`, at the batch that `start` names.
 
-    A launcher's variables are ignored.
+    It is the state's or the config's own rank, or else rank 0 of the smallest world size that fits the config's
+    lanes. A launcher's variables are ignored.
     """
     config, states = LoaderConfig.of(read_config(path), path), read_states(start.state) if start.state else []
     rank, world_size = config.rank or 0, config.world_size or _fewest_ranks(config)
@@ -76,7 +77,6 @@ def preview_loader(
         image_processor=image_processor or config.image_processor,
     )
     loader = _loader(config, tokenizer)
-    loader._equal_steps = None  # There are no other ranks to keep in step with.
     if states:
         loader.load_state_dict(states)
     if start.step:
@@ -101,8 +101,9 @@ def _loader(config: LoaderConfig, tokenizer: str | None) -> Loader:
     if tokenizer:
         tokens = dict(config.tokenizer) if isinstance(config.tokenizer, TokenizerConfig) else _OPENFLAMINGOS_TOKENS
         config = config.changed(tokenizer={**tokens, "name": tokenizer})
-    try:  # None of these changes a batch.
-        return Loader._of(config.changed(workers=0, processes=None, state_dir=None, pin_memory=False))
+    config = config.changed(workers=0, processes=None, state_dir=None, pin_memory=False)  # None changes a batch.
+    try:
+        return LoaderControl.build(config, is_alone=True)
     except MissingTokenizerError:
         raise ConfigError("The task needs a tokenizer. Pass --tokenizer with a folder or a hub name.") from None
 

@@ -10,6 +10,7 @@ from typing import Any
 from benchmarks.generated import Keys, write_set
 from benchmarks.setting import Rows, Setting
 from flamingo_data import Loader
+from flamingo_data.loader import LoaderControl
 
 _SHARDS, _RANKS, _CHANGES = 250_000, 4_096, 10
 
@@ -27,7 +28,7 @@ def measure(setting: Setting) -> Rows:
 
     began = time.perf_counter()
     current = loader(f"{folder}/{{000000..{_SHARDS - 1}}}.tar", _RANKS)
-    probed = len(current._run_state.phase.sources[0].marks)
+    probed = len(LoaderControl(current).phase.sources[0].marks)
     row = {"shards": _SHARDS, "ranks": _RANKS, "planning s": time.perf_counter() - began, "shards asked": probed}
     for change in range(_CHANGES):
         next(iter(current))
@@ -44,6 +45,6 @@ def measure(setting: Setting) -> Rows:
 
 def _all_ranks_like(loader: Loader) -> list[dict[str, Any]]:
     """Thousands of ranks do not fit on one machine, so every lane is taken to stand where rank 0's first does."""
-    own, layout = loader.state_dict(), loader._layout
+    own, layout = loader.state_dict(), LoaderControl(loader).layout
     lanes = (range(rank, layout.lanes, layout.world_size) for rank in range(layout.world_size))
     return [{**own, "lanes": dict.fromkeys(map(str, each), own["lanes"]["0"])} for each in lanes]

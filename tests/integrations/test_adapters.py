@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -295,3 +296,17 @@ def test_what_open_clip_asks_for_and_cannot_get_is_said(tmp_path):
         clip_data(*words[:2])
     with pytest.warns(UserWarning, match=r"epoch_2\.data\.json is missing"):
         clip_data(*words, "--resume", tmp_path / "epoch_2.pt", epoch=2)
+
+
+def test_a_loader_that_is_moved_to_a_rank_keeps_the_tokenizer_that_its_config_named(tmp_path):
+    from flamingo_data.tools.demo import write_demo_data
+
+    paths = write_demo_data(tmp_path)
+    keys = {"sources": paths.laion, "task": "caption", "tokenizer": paths.tokenizer, "batch_size": 4, "workers": 0}
+    moved, made_there = Loader(**keys), Loader(**keys, rank=1, world_size=2)
+    tokenizer = moved.tokenizer
+    shutil.rmtree(paths.tokenizer)
+    adapter("_shared").place(moved, 1, 2)
+    assert moved.tokenizer is tokenizer
+    assert torch.equal(next(iter(moved))["input_ids"], next(iter(made_there))["input_ids"])
+    assert moved.state_dict() == made_there.state_dict()

@@ -19,7 +19,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.arguments import Arguments
 from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches
 from flamingo_data.integrations.openflamingo.counts import count_batches
-from flamingo_data.loader import Loader
+from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.runtime.ranks import find_rank
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.patterns import ShardSpec
@@ -175,5 +175,5 @@ def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, 
             "workers."
         )
     epoch = checks.validate(NonNegative, epoch, "epoch")
-    loader = Loader._of(config.changed(batches_per_epoch=num_batches), dataset_type, epoch)
+    loader = LoaderControl.build(config.changed(batches_per_epoch=num_batches), epoch=epoch, state_name=dataset_type)
     return DataInfo(FlamingoLoader(loader, num_batches * batch_size * world_size), shared_epoch=_LoaderEpoch(loader))

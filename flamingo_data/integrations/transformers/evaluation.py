@@ -12,12 +12,14 @@ import transformers
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.accelerate import gather_for_metrics
-from flamingo_data.integrations.transformers.feeds import Feed, place_under
-from flamingo_data.loader import Loader
+from flamingo_data.integrations.transformers.dataloader import TrainerDataLoader, place_under_trainer
+from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.text.labels import IGNORED
 
 
 class EvaluationMixin(transformers.Trainer):
+    """Lets Trainer evaluate and predict on a loader, and leaves its filler rows out of the results."""
+
     _evaluated: Loader | None = None
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -36,22 +38,22 @@ class EvaluationMixin(transformers.Trainer):
         return self._pass_over(test_dataset) if is_ours else super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        loader = dataloader.loader if isinstance(dataloader, Feed) else None
+        loader = dataloader.loader if isinstance(dataloader, TrainerDataLoader) else None
         if loader is None:
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        self._sums = torch.zeros(3, device=self.args.device)  # Of weighted losses, weights, and rows.
-        rows = loader._layout.batch_size or self.args.per_device_eval_batch_size
+        self._sums = {name: torch.zeros(1, device=self.args.device) for name in ("weighted_loss", "weight", "rows")}
+        rows = LoaderControl(loader).layout.batch_size or self.args.per_device_eval_batch_size
         gather = partial(gather_for_metrics, self.accelerator)
         with (
             _changed(self, _evaluated=loader, gather_function=gather),
             _changed(self.args, per_device_eval_batch_size=rows, average_tokens_across_devices=False),
         ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
-        loss, weight, samples = self.accelerator.reduce(self._sums, "sum").tolist()
+        sums = {name: total.item() for name, total in self.accelerator.reduce(self._sums, "sum").items()}
         name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
-        if weight and output.metrics and name in output.metrics:
-            output.metrics[name] = loss / weight
-        return output._replace(num_samples=int(samples))
+        if sums["weight"] and output.metrics and name in output.metrics:
+            output.metrics[name] = sums["weighted_loss"] / sums["weight"]
+        return output._replace(num_samples=int(sums["rows"]))
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         if self._evaluated is None:
@@ -62,9 +64,9 @@ class EvaluationMixin(transformers.Trainer):
             inputs = _rows(inputs, real)  # No label marks the filler, so a loss such as CLIP's would count it.
         loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         if loss is not None and weight:
-            self._sums[0] += loss.mean().float() * weight
-            self._sums[1] += weight
-        self._sums[2] += int(real.sum())
+            self._sums["weighted_loss"] += loss.mean().float() * weight
+            self._sums["weight"] += weight
+        self._sums["rows"] += int(real.sum())
         return loss, *rest
 
     def _weight(self, inputs: Mapping[str, Any], rows: int) -> int:
@@ -74,21 +76,22 @@ class EvaluationMixin(transformers.Trainer):
             return rows
         return int((labels[:, int(self._loss_shifts_labels) :] != IGNORED).sum())
 
-    def _pass_over(self, loader: Loader) -> Feed:
-        if not loader._config.evaluate:
+    def _pass_over(self, loader: Loader) -> TrainerDataLoader:
+        if not LoaderControl(loader).config.evaluate:
             raise ConfigError(
                 "A training loader would give other batches at each evaluation. Make it with evaluate=True."
             )
-        place_under(self, loader)
-        return Feed(self, loader)
+        place_under_trainer(self, loader)
+        return TrainerDataLoader(self, loader)
 
 
 def holds_loader(dataset: Any) -> bool:
+    """Whether a Trainer's dataset is a loader, or a dict with one among its values."""
     return any(isinstance(each, Loader) for each in (dataset.values() if isinstance(dataset, dict) else [dataset]))
 
 
 def _rows(inputs: Mapping[str, Any], keep: torch.Tensor) -> dict[str, Any]:
-    """Only if every tensor has an entry for each row."""
+    """The rows that `keep` marks. All are kept unless every tensor has an entry for each row."""
     tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
     if any(value.shape[:1] != keep.shape for value in tensors.values()):
         return dict(inputs)

@@ -16,10 +16,10 @@ from transformers.utils.versions import require_version
 
 from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError, StateError
-from flamingo_data.integrations._shared import all_states, metrics, read_states, resume, write_states
+from flamingo_data.integrations._shared import all_states, metrics, read_states, write_states
+from flamingo_data.integrations.transformers.dataloader import TrainerDataLoader, place_under_trainer
 from flamingo_data.integrations.transformers.evaluation import EvaluationMixin, holds_loader
-from flamingo_data.integrations.transformers.feeds import Feed, place_under
-from flamingo_data.loader import Loader
+from flamingo_data.loader import Loader, LoaderControl
 
 # Before 5.25, Trainer counts a resumed epoch's steps from zero. Before 5.27.1, it carries the gradients of a pass's
 # last batches into the next pass, and a checkpoint between the two loses them.
@@ -64,7 +64,7 @@ class LoaderMixin(EvaluationMixin):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if loader := self._loader:
-            place_under(self, loader)
+            place_under_trainer(self, loader)
             self._adopt_batch_size(loader)
             if self._first_state is not None:  # As with a dataset, each call starts from the beginning.
                 loader.load_state_dict(self._first_state)
@@ -75,10 +75,14 @@ class LoaderMixin(EvaluationMixin):
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
-        return Feed(self, self._loader) if self._loader else super().get_train_dataloader()
+        return TrainerDataLoader(self, self._loader) if self._loader else super().get_train_dataloader()
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader if isinstance(dataloader, Feed) else super().get_resumed_dataloader(dataloader, num_batches)
+        return (
+            dataloader
+            if isinstance(dataloader, TrainerDataLoader)
+            else super().get_resumed_dataloader(dataloader, num_batches)
+        )
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self._loader:
@@ -88,7 +92,7 @@ class LoaderMixin(EvaluationMixin):
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         epochs, per_epoch, *rest, steps = super().set_initial_training_values(*args, **kwargs)
         loader, self._fresh_steps = self._loader, steps
-        if loader and self.args.max_steps > 0 and (self._resumed_from or loader._config.is_one_pass):
+        if loader and self.args.max_steps > 0 and (self._resumed_from or LoaderControl(loader).config.is_one_pass):
             epochs = sys.maxsize  # Epochs may be, or have been, shorter than the length says.
         elif loader and self._resumed_from:
             steps = self._last_step(loader, self._resumed_from, per_epoch, steps)
@@ -119,7 +123,7 @@ class LoaderMixin(EvaluationMixin):
             del vars(model)["save_pretrained"]
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """The one hook that all ranks pass with the checkpoint's folder."""
+        """Save the loader's state too. This is the only hook that all ranks call with the checkpoint's folder."""
         super()._save_rng_state(output_dir)
         if self._loader:
             step, before = self._before_step or (None, None)
@@ -139,7 +143,7 @@ class LoaderMixin(EvaluationMixin):
                 f"Cannot resume the data: {file} is missing. Use a checkpoint that this Trainer saved without "
                 "save_only_model, or set ignore_data_skip=True to start the data anew."
             )
-        resume(loader, read_states(file))
+        LoaderControl(loader).resume(read_states(file))
         return True
 
     def _last_step(self, loader: Loader, checkpoint: Path, per_epoch: int, fresh_steps: int) -> int:
@@ -151,9 +155,10 @@ class LoaderMixin(EvaluationMixin):
         return saved["global_step"] + fresh_steps - done
 
     def _adopt_batch_size(self, loader: Loader) -> None:
-        """Trainer's own number feeds its throughput figures and DeepSpeed's config."""
-        rows, name = loader._layout.batch_size, "per_device_train_batch_size"
-        if loader._config.evaluate:
+        """Set Trainer's batch size to the loader's, for its throughput figures and DeepSpeed's config."""
+        control = LoaderControl(loader)
+        rows, name = control.layout.batch_size, "per_device_train_batch_size"
+        if control.config.evaluate:
             raise ConfigError("train_dataset has evaluate=True, so it is not shuffled. Use epoch_mode='pass'.")
         if self.args.auto_find_batch_size:
             raise ConfigError("auto_find_batch_size cannot change a Loader's batches. Set the loader's batch_size.")

@@ -154,8 +154,8 @@ class Extraction:
             try:
                 with closing(self.inputs.records(shard, span)) as records:
                     yield from ((span, record) for record in records)
-            except ShardError as fault:
-                stats.skip(Skip(OF_A_SHARD + fault.reason, fault.detail), self.source.shards.label(shard), "")
+            except ShardError as error:
+                stats.skip(Skip(OF_A_SHARD + error.reason, error.detail), self.source.shards.label(shard), "")
 
     def _decode(self, task: Task, shard: int, sums: list[int], record: Record) -> Captioned | Skip:
         sums.append(fetch_and_sum(record))

@@ -96,8 +96,8 @@ class Inputs:
             return then
         try:
             now = now._replace(content=self.content(shard))
-        except ShardError as fault:
-            return then if fault.reason == "missing" else None
+        except ShardError as error:
+            return then if error.reason == "missing" else None
         return now if then.content in ("", now.content) else None
 
     def _version(self, location: str) -> object:
@@ -109,8 +109,8 @@ class Inputs:
         try:
             with closing(open_bytes(location, ReadContext(self.limits), options, facts)) as file:
                 file.size()
-        except ShardError as fault:
-            return fault.reason
+        except ShardError as error:
+            return error.reason
         return facts.version if any(mark is not None for mark in facts.version[1:]) else None
 
 
@@ -118,7 +118,7 @@ def fetch_and_sum(record: Record) -> int:
     """A checksum of a record's key and members. What is fetched for it stays in the record, so it is fetched once."""
     sums: dict[str, object] = {}
     for suffix, member in ({} if record.problem else record.members).items():
-        with suppress(Skip):  # The task will meet the same fault, and count it.
+        with suppress(Skip):  # The task will meet the same error, and count it.
             if record.origin and not isinstance(member, bytes):
                 member = record.members[suffix] = record.origin.fetch(member)
             sums[suffix] = sampled_digest(member.path()) if isinstance(member, LocalPath) else xxh3_64_intdigest(member)

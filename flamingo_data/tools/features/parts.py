@@ -39,7 +39,7 @@ class Parts:
         self._present: tuple[Fingerprint, list[str]] | None = None
 
     def claim(self, own: Sequence[int]) -> None:
-        """Drop parts that were made from something else. Those that met a fault or gave nothing are tried again."""
+        """Drop parts that were made from something else. Those that met an error or gave nothing are tried again."""
         self._folder.claim(overwrite=True)
         for part in own:
             if not (receipt := self._folder.receipt(_name(part))):

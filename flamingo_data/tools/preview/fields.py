@@ -12,9 +12,9 @@ import torch
 
 from flamingo_data.common.model_folders import dtype_name
 from flamingo_data.text.labels import IGNORED
-from flamingo_data.tools.preview.markup import Html, Room, card, clipped, joined, tag
+from flamingo_data.tools.preview.markup import Html, SizeLimit, card, clipped, joined, tag
 from flamingo_data.tools.preview.pictures import is_picture, picture
-from flamingo_data.tools.preview.words import Words
+from flamingo_data.tools.preview.words import TokenRenderer
 
 _MOST_FIELDS = 64
 _DEEPEST = 6
@@ -44,7 +44,7 @@ def _leaves(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
 
 
 def _holds_fields(items: Any, is_batch: bool) -> bool:
-    """As opposed to one plain value for each row."""
+    """Whether a list holds tensors or mappings, and not one plain value for each row."""
     containers = (torch.Tensor, Mapping, list, tuple) if is_batch else (torch.Tensor, Mapping)
     return any(isinstance(item, containers) for item in items)
 
@@ -65,19 +65,19 @@ def describe(leaf: Any) -> dict[str, Any]:
 
 
 def worded(facts: Mapping[str, Any]) -> tuple[str, str]:
-    """The shape, and the rest, of what `describe` returned."""
+    """What `describe` returned, as two texts: the shape, and the type with the range."""
     ends = [f"{end:.3g}" if isinstance(end, float) else str(end) for end in facts.get("range", ())]
     span = f"all {ends[0]}" if len(set(facts.get("range", ()))) == 1 else " to ".join(ends)
-    faults = f"{facts['non_finite']:,} not finite" if "non_finite" in facts else ""
-    return str(tuple(facts["shape"])), ", ".join(filter(None, [facts["type"], span, faults]))
+    non_finite = f"{facts['non_finite']:,} not finite" if "non_finite" in facts else ""
+    return str(tuple(facts["shape"])), ", ".join(filter(None, [facts["type"], span, non_finite]))
 
 
-class Fields:
-    """Shows each field that has an entry for every row."""
+class FieldRenderer:
+    """Shows a batch that its task does not describe: a card for each row, with the fields that have an entry for it."""
 
-    def __init__(self, tokenizer: Any, room: Room) -> None:
-        self._room, self._vocabulary = room, len(tokenizer) if hasattr(tokenizer, "get_vocab") else 0
-        self._words = Words(tokenizer, room) if self._vocabulary else None
+    def __init__(self, tokenizer: Any, size_limit: SizeLimit) -> None:
+        self._size_limit, self._vocabulary = size_limit, len(tokenizer) if hasattr(tokenizer, "get_vocab") else 0
+        self._words = TokenRenderer(tokenizer, size_limit) if self._vocabulary else None
 
     def rows(self, batch: Any) -> Iterator[Html]:
         fields, count = flatten(batch), count_rows(batch)
@@ -85,7 +85,7 @@ class Fields:
             own = {name: leaf[row] for name, leaf in fields.items() if _length(leaf) == count}
             key = next((own.pop(name) for name in ("keys", "key", "__key__") if name in own), f"row {row + 1}")
             entries = (joined([tag("dt", name), tag("dd", self._value(name, own))]) for name in own)
-            yield card(key, [], tag("dl.fields", self._room.fill(entries)))
+            yield card(key, [], tag("dl.fields", self._size_limit.fill(entries)))
 
     def _value(self, name: str, row: Mapping[str, Any]) -> Html:
         value = row[name]

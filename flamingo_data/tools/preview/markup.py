@@ -15,7 +15,7 @@ _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 class Html(str):
-    """Needs no more escaping."""
+    """Text that is already markup, and needs no more escaping."""
 
 
 def tag(name: str, /, *children: object, **attributes: object) -> Html:
@@ -47,7 +47,7 @@ def card(key: object, facts: Iterable[str], *body: object, wide: bool = False) -
     return tag("article.row.wide" if wide else "article.row", header, *body)
 
 
-class Room:
+class SizeLimit:
     """The bytes that a page has left."""
 
     def __init__(self, most_bytes: int) -> None:
@@ -55,7 +55,7 @@ class Room:
         self.ran_out = False
 
     def fill(self, parts: Iterable[Html]) -> Html:
-        """Join parts until the room is spent. They must be made lazily, and may use `fill` themselves."""
+        """Join parts until the limit is reached. They must be made lazily, and may use `fill` themselves."""
         kept, left = [], self._left
         for part in parts:
             if left <= 0:

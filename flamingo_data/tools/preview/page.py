@@ -12,42 +12,42 @@ from typing import Any
 
 from flamingo_data.common.limits import MB
 from flamingo_data.descriptions import Document, Row
-from flamingo_data.loader import Loader
-from flamingo_data.tools.preview.account import panels
-from flamingo_data.tools.preview.fields import Fields, count_rows, describe, flatten
-from flamingo_data.tools.preview.markup import OPENING, Html, Room, clipped, tag
-from flamingo_data.tools.preview.rows import KINDS, Cards, count_positions
+from flamingo_data.loader import Loader, LoaderControl
+from flamingo_data.tools.preview.fields import FieldRenderer, count_rows, describe, flatten
+from flamingo_data.tools.preview.markup import OPENING, Html, SizeLimit, clipped, tag
+from flamingo_data.tools.preview.rows import KINDS, RowRenderer, count_positions
+from flamingo_data.tools.preview.stats_panels import panels
 
 #: For the batches. The part that crosses it and the side of the page come on top.
 MOST_BYTES = 16 * MB
 
 
-class Page:
-    """`add` each batch as it comes, so that none has to be kept."""
+class PreviewPage:
+    """The HTML page of a loader's batches. `add` each batch as it comes, so that none has to be kept."""
 
     def __init__(self, loader: Loader, title: str, rows: int) -> None:
         self._loader, self._title, self._most_rows = loader, clipped(title), rows
-        self._room = Room(MOST_BYTES)
-        self._cards, self._fields = Cards(self._room), Fields(loader.tokenizer, self._room)
+        self._size_limit = SizeLimit(MOST_BYTES)
+        self._cards, self._fields = RowRenderer(self._size_limit), FieldRenderer(loader.tokenizer, self._size_limit)
         self._sections: list[Html] = []
         self._batches: list[dict[str, Any]] = []
         self._tokens: Counter[str] = Counter()
 
     @property
     def is_full(self) -> bool:
-        return self._room.ran_out
+        return self._size_limit.ran_out
 
     def add(self, batch: Any) -> None:
         rows, fields = count_rows(batch), {name: describe(leaf) for name, leaf in flatten(batch).items()}
         self._batches.append({"rows": rows, "fields": fields})
-        described = self._loader._spec.collator.describe(batch)
+        described = LoaderControl(self._loader).spec.collator.describe(batch)
         described = described and _with_keys(described, self._loader.trace())
         for row in described or ():
             self._tokens.update(count_positions(row))
         shown = f"the first {self._most_rows:,} of " * (rows > self._most_rows) + f"{rows:,} row" + "s" * (rows != 1)
         heading = tag("h2", f"Batch {len(self._batches)}", tag("span.count", shown))
         cards = islice(self._cards.of(described) if described else self._fields.rows(batch), self._most_rows)
-        self._sections.append(tag("section.batch", heading, tag("div.grid", self._room.fill(cards))))
+        self._sections.append(tag("section.batch", heading, tag("div.grid", self._size_limit.fill(cards))))
 
     def summary(self) -> dict[str, Any]:
         """Plain data. It counts whole batches, also the rows that are not shown."""

@@ -8,9 +8,9 @@ from functools import cache
 
 from flamingo_data.descriptions import Document, Prompt, Row, Strip
 from flamingo_data.tasks.video.sampling import evenly_spaced
-from flamingo_data.tools.preview.markup import Html, Room, card, clipped, joined, tag
+from flamingo_data.tools.preview.markup import Html, SizeLimit, card, clipped, joined, tag
 from flamingo_data.tools.preview.pictures import Levels, is_picture, picture
-from flamingo_data.tools.preview.words import Words
+from flamingo_data.tools.preview.words import TokenRenderer
 
 #: What a position in a row can hold.
 KINDS = ("loss", "context", "image", "padding")
@@ -20,9 +20,15 @@ _FRAMES_IN_A_STRIP = 8
 _LONGEST_CAPTION = 4000
 
 
-class Cards:
-    def __init__(self, room: Room) -> None:
-        self._room, self._words, self._levels = room, cache(lambda t: Words(t, room)), cache(Levels.of_transform)
+class RowRenderer:
+    """Turns the rows that a task's `describe` returned into one card each."""
+
+    def __init__(self, size_limit: SizeLimit) -> None:
+        self._size_limit, self._words, self._levels = (
+            size_limit,
+            cache(lambda t: TokenRenderer(t, size_limit)),
+            cache(Levels.of_transform),
+        )
 
     def of(self, rows: Sequence[Row]) -> Iterator[Html]:
         wide = any(map(_is_wide, rows))
@@ -32,7 +38,7 @@ class Cards:
                 tokens = sum(counts.values()) - row.padding
                 facts += [f"{tokens:,} tokens", f"{counts['loss']:,} loss", f"{row.padding:,} padding"]
             if row.key is None:
-                body = tag("div.flow", self._room.fill(self._segment(*each) for each in enumerate(row.parts, 1)))
+                body = tag("div.flow", self._size_limit.fill(self._segment(*each) for each in enumerate(row.parts, 1)))
             else:
                 body = joined(map(self._part, row.parts))
             details = tag("p.facts", " · ".join(row.details)) if row.details else None
@@ -41,7 +47,7 @@ class Cards:
 
     def _part(self, part: str | Strip | Prompt | Document) -> Html:
         if isinstance(part, Document):
-            return tag("div.flow", self._room.fill(self._chunks(part)))
+            return tag("div.flow", self._size_limit.fill(self._chunks(part)))
         if isinstance(part, Strip):
             return joined([tag("h3", part.title) if part.title else None, _strip(part)])
         if isinstance(part, Prompt):
@@ -84,7 +90,7 @@ class Cards:
 
 
 def count_positions(row: Row) -> Counter[str]:
-    """By kind. Nothing for a row without documents."""
+    """How many of a row's tokens are of each of `KINDS`. It is empty for a row without tokens."""
     documents = [part for part in row.parts if isinstance(part, Document)]
     tokens = sum(len(document.ids) for document in documents)
     loss = sum(sum(document.losses) for document in documents)

@@ -6,21 +6,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from flamingo_data.tools.preview.markup import Html, Room, joined, tag
+from flamingo_data.tools.preview.markup import Html, SizeLimit, joined, tag
 
 _MOST_TOKENS_IN_A_PIECE = 16
 
 
-class Words:
-    def __init__(self, tokenizer: Any, room: Room) -> None:
-        self._tokenizer, self._room = tokenizer, room
+class TokenRenderer:
+    """Shows one tokenizer's ids as text, with special tokens and those that are trained on marked."""
+
+    def __init__(self, tokenizer: Any, size_limit: SizeLimit) -> None:
+        self._tokenizer, self._size_limit = tokenizer, size_limit
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self._special = {*tokenizer.all_special_ids, *(number for number, token in added.items() if token.special)}
 
     def text(self, ids: Sequence[int], losses: Sequence[bool] | None = None, before: Sequence[int] = ()) -> Html:
         """`losses` says which tokens are trained on. `before` decides whether the first word starts with a space."""
         spans = self._spans(list(ids), losses or [False] * len(ids), list(before))
-        return tag("p.text", self._room.fill(spans), dir="auto")
+        return tag("p.text", self._size_limit.fill(spans), dir="auto")
 
     def summary(self, ids: Sequence[int]) -> Html:
         """For an image's placeholder, which may be hundreds of tokens."""

@@ -19,6 +19,8 @@ HEAVY_REPETITION = 4
 
 @dataclass(frozen=True)
 class EpochPlan:
+    """What one loader's epoch comes to. These are the fields of `plans` in the JSON report."""
+
     loader: str
     world_size: int
     #: None with buckets, which have their own.
@@ -42,7 +44,10 @@ class EpochPlan:
 
 
 class Cluster:
-    """Making one checks a subject's settings, so that a mistake shows before any shard is counted."""
+    """Works out an epoch's batches, samples and passes for the subject's world size.
+
+    Making one checks the settings, so that a mistake shows before any shard is counted.
+    """
 
     def __init__(self, subject: Subject, steps: int | None = None) -> None:
         config, self._steps = subject.config, steps

@@ -74,6 +74,8 @@ class Yield:
 
 @dataclass
 class Trial:
+    """What `validate --deep` found for one loader."""
+
     loader: str
     yields: list[Yield]
     #: The real batches that the next two were measured on.

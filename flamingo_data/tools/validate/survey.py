@@ -43,8 +43,10 @@ class Problem(NamedTuple):
 
 @dataclass
 class ShardCount:
+    """What reading one shard's headers found."""
+
     shard: int
-    #: Whole samples, also those before a fault.
+    #: Whole samples, also those before an error.
     samples: int = 0
     bytes: int = 0
     #: Samples by their members' suffixes, such as `jpg+txt`.
@@ -56,6 +58,8 @@ class ShardCount:
 
 @dataclass
 class Survey:
+    """The counts and problems of one source's shards."""
+
     #: In the order of the shards. A repeated shard counts each time, as a loader would read it.
     counts: list[ShardCount]
     problems: list[Problem]
@@ -73,7 +77,7 @@ def survey_shards(
     storage_options: Mapping[str, Any] | None = None,
     on_shards: Callable[[int], object] = lambda count: None,
 ) -> Survey:
-    """Read every shard once. A fault in a shard is listed; a store that cannot be reached raises `StoreError`."""
+    """Read every shard once. An error in a shard is listed; a store that cannot be reached raises `StoreError`."""
     limits = limits or Limits()
     if not isinstance(shards, Source):
         shards = open_shards(shards, limits, storage_options)
@@ -143,7 +147,7 @@ def _count(shards: Source, reading: ReadContext, every_byte: bool, shard: int) -
                 if reading.cancelled.is_set():
                     break
                 if record.problem and record.problem.reason == "truncated_sample":
-                    continue  # The shard's own fault follows.
+                    continue  # The shard's own error follows.
                 if record.problem:
                     bad_samples, first_bad = bad_samples + 1, first_bad or f"{record.key} ({record.problem})"
                 elif every_byte or not layouts:

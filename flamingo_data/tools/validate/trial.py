@@ -10,6 +10,7 @@ from typing import Any, Callable
 import torch
 
 from flamingo_data.errors import NoUsableDataError
+from flamingo_data.loader import LoaderControl
 from flamingo_data.task import Task
 from flamingo_data.tools.loaders import trial_loader, without_warnings
 from flamingo_data.tools.validate.findings import Trial
@@ -22,11 +23,14 @@ _TASK_ERROR = "task_error"
 
 
 class TrialRun:
-    """Making one builds the loader, so that a mistake in its settings shows before any shard is counted."""
+    """Runs a subject's tasks on its samples, and takes a few real batches.
+
+    Making one builds the loader, so that a mistake in its settings shows before any shard is counted.
+    """
 
     def __init__(self, subject: Subject, tokenizer: str | None) -> None:
         self._subject, self._loader = subject, trial_loader(subject, tokenizer)
-        self._spec = self._loader._spec
+        self._spec = LoaderControl(self._loader).spec
 
     def run(
         self, sizes: Sequence[Sequence[int]], most: int | None, threads: int, on_samples: Callable[[int], object]

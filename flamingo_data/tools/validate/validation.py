@@ -18,7 +18,7 @@ from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tools.validate import size_check
 from flamingo_data.tools.validate.cluster import Cluster, EpochPlan, unequal_batches
 from flamingo_data.tools.validate.findings import Trial
-from flamingo_data.tools.validate.subjects import Data, Subject
+from flamingo_data.tools.validate.subjects import Subject, SubjectSource
 from flamingo_data.tools.validate.survey import PROBLEM_KINDS, Problem, survey_shards
 from flamingo_data.tools.writing.output import unwritten_shards
 
@@ -28,6 +28,8 @@ ProgressBar = Callable[[str, int, str], AbstractContextManager[Callable[[int], o
 
 @dataclass
 class Report:
+    """Everything that `validate` found."""
+
     shards: int = 0
     samples: int = 0
     bytes: int = 0
@@ -59,6 +61,8 @@ class Report:
 
 @dataclass
 class Validation:
+    """The work that the command's flags ask for. `run` does it."""
+
     progress_bar: ProgressBar
     jobs: int | None = None
     write_sizes: bool = False
@@ -75,14 +79,14 @@ class Validation:
     def run(self, subjects: Sequence[Subject]) -> Report:
         """Two subjects are OpenFlamingo's pair of loaders, LAION's first."""
         self._check_sizes_options([source for subject in subjects for source in subject.sources])
-        steps = [(subject, self._cluster(subject), self._trier(subject)) for subject in subjects]
+        steps = [(subject, self._cluster(subject), self._trial_run(subject)) for subject in subjects]
         report = Report()
-        for subject, cluster, trier in steps:
+        for subject, cluster, trial_run in steps:
             sizes, trial = [self._count(source, subject, report) for source in subject.sources], None
-            if trier:
+            if trial_run:
                 total = sum(min(sum(counts), self.sample or sum(counts)) for counts in sizes)
                 with self.progress_bar("Running the task", total, "samples") as advance:
-                    trial, problems = trier.run(sizes, self.sample, self.jobs or default_workers(), advance)
+                    trial, problems = trial_run.run(sizes, self.sample, self.jobs or default_workers(), advance)
                 report.trials.append(trial)
                 report.problems += problems
             if cluster:
@@ -97,21 +101,21 @@ class Validation:
     def _cluster(self, subject: Subject) -> Cluster | None:
         return Cluster(subject, self.steps) if self.plans and not subject.config.evaluate else None
 
-    def _trier(self, subject: Subject) -> Any:
+    def _trial_run(self, subject: Subject) -> Any:
         if not (self.deep and subject.sources):
             return None
         from flamingo_data.tools.validate.trial import TrialRun  # It imports torch.
 
         return TrialRun(subject, self.tokenizer)
 
-    def _check_sizes_options(self, sources: list[Data]) -> None:
+    def _check_sizes_options(self, sources: list[SubjectSource]) -> None:
         tars = [shards for source in sources if (shards := _plain_files(source))]
         if self.sizes_file and len(tars) != 1:
             raise ConfigError("--sizes-file takes the counts of exactly one source of tars. Validate one at a time.")
         for shards in tars if self.write_sizes else ():
             size_check.check_writable(shards)
 
-    def _count(self, source: Data, subject: Subject, report: Report) -> list[int]:
+    def _count(self, source: SubjectSource, subject: Subject, report: Report) -> list[int]:
         with self.progress_bar("Counting", len(source.shards), "shards") as advance:
             survey = survey_shards(source.shards, workers=self.jobs, limits=subject.config.limits, on_shards=advance)
         report.shards += len(source.shards)
@@ -135,7 +139,7 @@ class Validation:
         return [count.samples for count in survey.counts]
 
 
-def _plain_files(source: Data) -> FileSource | None:
+def _plain_files(source: SubjectSource) -> FileSource | None:
     """Other kinds of source, also those built on tars, keep their counts elsewhere than in `sizes.json`."""
     shards = source.shards
     return shards if isinstance(shards, FileSource) and not isinstance(shards, EnergonSource) else None

@@ -78,7 +78,7 @@ def _examples(value: Any) -> list[Any]:
 def _inputs(source: SourceSpec, spec: LoaderSpec, selection: Selection) -> Generator[TaskInput, None, None]:
     for shard, places in sorted(selection.items()):
         wanted, label = set(places), source.shards.label(shard)
-        # Counting has already reported a shard's fault.
+        # Counting has already reported a shard's error.
         with suppress(ShardError), closing(source.shards.read(shard, 0, ReadContext(spec.limits))) as records:
             for place, record in zip(range(places[-1] + 1), records):
                 if place in wanted:

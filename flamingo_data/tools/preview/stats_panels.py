@@ -25,9 +25,9 @@ def panels(summary: Mapping[str, Any]) -> Iterator[Html]:
         yield _panel("Tokens", sum(tokens.values()), meter(tokens), *shares)
     if len(sources := stats["delivered_by_source"]) > 1:
         yield _counts("Sources", sources)
-    yield _faults("Skipped samples", stats["skipped"], stats["skipped_examples"])
+    yield _errors("Skipped samples", stats["skipped"], stats["skipped_examples"])
     if stats["shard_errors"]:
-        yield _faults("Failed shards", stats["shard_errors"], stats["shard_error_examples"])
+        yield _errors("Failed shards", stats["shard_errors"], stats["shard_error_examples"])
     if stats["notes"]:
         yield _counts("Losses within kept samples", stats["notes"])
     if summary["batches"]:
@@ -56,7 +56,7 @@ def _counts(title: str, counts: Mapping[str, int]) -> Html:
     return _panel(title, sum(counts.values()), *lines, _rest(counts))
 
 
-def _faults(title: str, counts: Mapping[str, int], examples: Mapping[str, Sequence[Mapping[str, str]]]) -> Html:
+def _errors(title: str, counts: Mapping[str, int], examples: Mapping[str, Sequence[Mapping[str, str]]]) -> Html:
     reasons = [
         tag(
             "details",

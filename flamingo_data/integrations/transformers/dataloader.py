@@ -11,10 +11,11 @@ import torch
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations._shared import equalize_steps, place
 from flamingo_data.integrations.accelerate import PreparedLoader, place_on
-from flamingo_data.loader import Loader
+from flamingo_data.loader import Loader, LoaderControl
 
 
-def place_under(trainer: Any, loader: Loader) -> None:
+def place_under_trainer(trainer: Any, loader: Loader) -> None:
+    """Move `loader` to the data-parallel rank at which `trainer` runs this process."""
     accelerator = trainer.accelerator
     shared_by = trainer.get_tp_size()
     if shared_by == 1 or getattr(accelerator, "parallelism_config", None):
@@ -24,8 +25,8 @@ def place_under(trainer: Any, loader: Loader) -> None:
         equalize_steps(loader)
 
 
-class Feed:
-    """A loader's batches as the arguments of a model."""
+class TrainerDataLoader:
+    """Gives a loader's batches on the device, as keywords for the model. It refuses to drop what the model needs."""
 
     def __init__(self, trainer: Any, loader: Loader) -> None:
         self.loader, self._prepared = loader, PreparedLoader(trainer.accelerator, loader)
@@ -42,7 +43,7 @@ class Feed:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.loader._config.evaluate:
+        if LoaderControl(self.loader).config.evaluate:
             self.loader.set_epoch(self.loader.epoch)  # From the start, also after a pass that was cut short.
         return map(self._arguments, self._prepared)
 
@@ -70,12 +71,16 @@ class Feed:
         return name in self._named or name in self._labels or (self._takes_more and is_number)
 
     def _normalized(self, value: Any, batch: Mapping[str, Any]) -> Any:
-        is_raw = self.loader._config.uint8_images and getattr(value, "dtype", None) == torch.uint8 and value.ndim > 1
+        has_bytes = getattr(value, "dtype", None) == torch.uint8 and value.ndim > 1
+        is_raw = has_bytes and LoaderControl(self.loader).config.uint8_images
         return self.loader.normalize(value, batch.get("num_images")) if is_raw else value
 
 
 def _matters(name: str, batch: Mapping[str, Any]) -> bool:
-    """Pixels, features, and the borders between packed examples. A model that takes `**kwargs` would swallow them."""
+    """Whether the model must get this field: pixels, features, or the borders between packed examples.
+
+    A model that takes `**kwargs` would accept these and ignore them.
+    """
     if name == "images" and "num_images" in batch:
         return bool(batch["num_images"].any())
     value = batch[name]
