@@ -294,7 +294,7 @@ def _curate(curation: Curation, given: TaskInput, limits: Limits, training: bool
     record, shard, random_key, part = given
 
     def read(sample: Sample) -> Sample:
-        sample._members = curation.apply(record, limits)
+        sample._members = curation.apply(record, limits, sample.choose if training else None)
         return sample
 
     def keep(sample: Sample) -> Sample | Skip:

@@ -19,7 +19,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.setting import DataSet, Setting
 
 # Each is a module with `measure(setting)`, which returns the rows of a table.
-_WITH_THEIR_OWN_DATA = {"video", "planning", "order", "traffic", "costly"}
+_WITH_THEIR_OWN_DATA = {"video", "planning", "order", "traffic", "costly", "pages"}
 _MODULES = sorted(Path(__file__).with_name("benchmarks").glob("*.py"))
 PARTS = [module.stem for module in _MODULES if "\ndef measure(" in module.read_text(encoding="utf-8")]
 

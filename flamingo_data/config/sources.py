@@ -17,15 +17,18 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.sources.energon import EnergonFolder
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.manifest import ManifestSource
-from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
+from flamingo_data.sources.manifest_rows import manifest_rows
 from flamingo_data.sources.media_probe import check_media_paths
 from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.sources.rows.headers import column_name
 from flamingo_data.sources.rows.mapping import RowMapping
 from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.source import Source
+from flamingo_data.sources.vocabulary import MEDIA_FILE_FIELDS
 from flamingo_data.stores.cache import Cache, storage_of
 from flamingo_data.stores.locations import beside, label_of, scheme_of
+
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst")
 
 
 class TaskConfig(Model, extra="allow"):
@@ -43,6 +46,8 @@ def _location(text: str) -> str:
 def _check_folder(key: str, folder: str | None) -> None:
     if folder and scheme_of(folder) == "pipe":
         raise ConfigError(f"{key} must be a folder or a store's address, not a pipe.")
+    if folder and folder.lower().endswith(_ARCHIVES) and not os.path.isdir(folder):
+        raise ConfigError(f"{key} {label_of(folder)} is an archive, whose files cannot be read in place. Unpack it.")
     if folder and scheme_of(folder) == "file" and not os.path.isdir(folder):
         raise ConfigError(f"{key} {folder} is not a folder. Check the path.")
 
@@ -181,7 +186,7 @@ class ManifestSourceConfig(SourceConfig):
         if scheme_of(path) != "file":
             raise ConfigError(f"manifest must be a local file, not {label_of(path)}. Copy it here; its clips may stay.")
         _check_folder("data_folder", folder)
-        columns = FILE_COLUMNS if self.file_column is None else [column_name(self.file_column)]
+        columns = MEDIA_FILE_FIELDS if self.file_column is None else [column_name(self.file_column)]
         first, others = _media_roots(self.media_root)
         start = folder or first or os.path.dirname(path)
         root = MediaRoot([start, first or start, *others])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import orjson
 
@@ -16,6 +16,8 @@ from flamingo_data.sources.rows.records import PATHS
 from flamingo_data.text.parsing import parse_json, parse_text
 
 KEY = "__key__"
+#: Draws one of some texts for a purpose, as `Sample.choose` does.
+Choose = Callable[[Sequence[str], str], str]
 
 _FIELD = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _DOTTED = re.compile(r"((?:.*?\.)?json)(?:\.gz)?\.(?!gz$)(.+)")
@@ -23,6 +25,8 @@ _DEPTH_SHOWN = 3
 
 
 class Field(NamedTuple):
+    """A member, or a part of its JSON."""
+
     member: str
     #: Keys and list positions in the member's JSON.
     path: tuple[str, ...] = ()
@@ -48,7 +52,8 @@ class Field(NamedTuple):
 class SampleFields:
     """Reads one sample's fields, and parses no member twice."""
 
-    def __init__(self, key: str, members: Members, limits: Limits) -> None:
+    def __init__(self, key: str, members: Members, limits: Limits, choose: Choose | None = None) -> None:
+        self.choose: Choose = choose or (lambda texts, purpose: texts[0])
         self.key, self.members, self._limits = key, members, limits
         self._parsed: dict[bytes, Any] = {}
 
@@ -58,13 +63,9 @@ class SampleFields:
             if field.path or not (inner := field.inner):
                 return self.key if field == (KEY, ()) else None
             return self.get(inner)
-        data = self.members[field.member]
         if not field.path:
-            return parse_text(data, self._limits).strip()
-        if (value := self._parsed.get(data)) is None:
-            value = self._parsed[data] = parse_json(data, self._limits)
-            if isinstance(value, dict) and isinstance(paths := value.get(PATHS), dict):
-                value.update(paths)
+            return parse_text(self.members[field.member], self._limits).strip()
+        value = self.json(field.member)
         for step in field.path:
             if isinstance(value, dict):
                 value = value[step] if step in value else next((value[k] for k in value if k.lower() == step), None)
@@ -72,6 +73,14 @@ class SampleFields:
                 value = value[int(step)]
             else:
                 return None
+        return value
+
+    def json(self, member: str) -> Any:
+        data = self.members[member]
+        if (value := self._parsed.get(data)) is None:
+            value = self._parsed[data] = parse_json(data, self._limits)
+            if isinstance(value, dict) and isinstance(paths := value.get(PATHS), dict):
+                value.update(paths)
         return value
 
     def has(self, field: Field) -> bool:

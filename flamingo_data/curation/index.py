@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
 from xxhash import xxh3_128, xxh3_128_digest
 
+from flamingo_data.common.media_types import kind_of_suffix
 from flamingo_data.curation.key_shapes import by_shape
 from flamingo_data.curation.side_files import Piece
 from flamingo_data.errors import StoreError
@@ -29,6 +31,7 @@ _HALVES = struct.Struct("=QQ").unpack
 _PART_BITS = 6
 # Entries on either side of a corrected guess, which is off by about ten among 100 million.
 _REACH = 64
+_ENDING = re.compile(rb"\.[A-Za-z]\w{1,4}$", re.MULTILINE)
 _MOST_SHOWN = 300
 _MOST_SHAPES_OF_A_FILE = 64
 
@@ -38,6 +41,8 @@ class RepeatedKeyError(Exception):
 
 
 class Index:
+    """The index in `folder`, which `write_index` has made."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         summary = orjson.loads((folder / "summary").read_bytes())
@@ -47,6 +52,8 @@ class Index:
         self.example: str = summary["example"]
         #: For each file that has keys, some of different shapes.
         self.examples: dict[str, list[str]] = dict(summary["examples"])
+        #: Such as `.jpg`, if some keys are files' names.
+        self.endings: list[bytes] = [ending.encode() for ending in summary["endings"]]
         self.are_numbers: bool = summary["are_numbers"]
         self._width: int = summary["width"]
 
@@ -106,6 +113,7 @@ def write_index(folder: Path, pieces: Iterable[Piece], is_table: bool) -> None:
     width, parts = 2 + is_table, [folder / f"part{number}" for number in range(1 << _PART_BITS)]
     example, are_numbers, rows_digest = b"", False, 0
     shapes: dict[str, dict[bytes, bytes]] = {}
+    endings: set[str] = set()
     with ExitStack() as stack:
         rows, *files = (stack.enter_context(open(path, "wb")) for path in (folder / "rows", *parts))
         for piece in pieces:
@@ -115,6 +123,8 @@ def write_index(folder: Path, pieces: Iterable[Piece], is_table: bool) -> None:
             if len(own := shapes.setdefault(piece.label, {})) < _MOST_SHAPES_OF_A_FILE:
                 found = list(by_shape(piece.keys).items())
                 own.update(found[:: -(-len(found) // _MOST_SHAPES_OF_A_FILE)])
+            if not is_table:
+                endings.update(_file_endings(piece.keys))
             entries = _hashes(piece.keys)
             if is_table:
                 rows_digest += int(_hashes(map(bytes.__add__, piece.keys, piece.rows)).sum())
@@ -132,8 +142,14 @@ def write_index(folder: Path, pieces: Iterable[Piece], is_table: bool) -> None:
             file.write(entries)
             path.unlink()
     examples = [(_shown(os.fsencode(label)), list(map(_shown, own.values()))) for label, own in shapes.items()]
-    summary = {"digest": digest.hexdigest()[:16], "example": _shown(example), "examples": examples}
+    summary: dict[str, Any] = {"digest": digest.hexdigest()[:16], "example": _shown(example), "examples": examples}
+    summary["endings"] = sorted(endings)
     (folder / "summary").write_bytes(orjson.dumps({**summary, "are_numbers": are_numbers, "width": width}))
+
+
+def _file_endings(keys: list[bytes]) -> Iterator[str]:
+    found = map(bytes.decode, set(_ENDING.findall(b"\n".join(keys))))
+    return (ending for ending in found if kind_of_suffix(ending) or ending in (".txt", ".json"))
 
 
 def _shown(text: bytes) -> str:
@@ -151,7 +167,7 @@ def _split(entries: Any) -> Iterator[Any]:
 
 
 def _sorted(entries: Any, rows_path: Path) -> Any:
-    """Each key once."""
+    """The entries in the order of their hashes, each key once. Raises `RepeatedKeyError` if its rows differ."""
     entries = entries.take(entries[:, 0].argsort(), axis=0)
     if not (entries[1:, 0] == entries[:-1, 0]).any():
         return entries
@@ -160,12 +176,14 @@ def _sorted(entries: Any, rows_path: Path) -> Any:
     if entries.shape[1] > 2:
         with open(rows_path, "rb") as rows:
             for place in repeats:
-                if (
-                    len({(rows.seek(start), rows.readline())[1] for start in entries[place : place + 2, 2].tolist()})
-                    > 1
-                ):
+                if len({_line_at(rows, start) for start in entries[place : place + 2, 2].tolist()}) > 1:
                     raise RepeatedKeyError(entries[place, :2].tobytes())
     return np.delete(entries, repeats, axis=0)
+
+
+def _line_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline()
 
 
 def key_with_hash(hashed: bytes, pieces: Iterable[Piece]) -> str:

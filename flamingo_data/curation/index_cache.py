@@ -1,6 +1,6 @@
-"""Where a machine keeps its indexes. The first process to want one makes it while the others wait.
+"""The cache of a machine's indexes. The first process to want one makes it while the others wait.
 
-A shelf holds the versions of one list or table. The kernel drops a dead process's locks, and an index gets its name
+Each list or table has a folder for its versions. The kernel drops a dead process's locks, and an index gets its name
 only when it is whole, so `kill -9` leaves nothing that is mistaken for one.
 """
 
@@ -32,7 +32,7 @@ logger = logging.getLogger("flamingo_data")
 FOLDER_VARIABLE = "FLAMINGO_DATA_INDEXES"
 _FORMAT = 1
 # Part of a version, so that an index with an older summary is made anew and then removed.
-_SUMMARY_FORMAT = 2
+_SUMMARY_FORMAT = 3
 
 
 class SideFiles:
@@ -46,29 +46,29 @@ class SideFiles:
         self._label = label_of(locations[0]) + (f" and {len(locations) - 1:,} more" if locations[1:] else "")
 
     def index(self) -> Index:
-        """Made now, unless this machine has one for the files as they are."""
+        """Their index from the cache. It is made now if the cache has none for the files as they are."""
         version = self._version()
-        shelf = _root() / digest([_FORMAT, list(map(label_of, self._locations)), *self._wanted], 16)
+        cache = _root() / digest([_FORMAT, list(map(label_of, self._locations)), *self._wanted], 16)
         try:
-            shelf.mkdir(0o700, parents=True, exist_ok=True)
-            if shelf.stat().st_mode & 0o077:  # It holds rows of files that other users may not be allowed to read.
-                shelf.chmod(0o700)
-            with open(shelf / "lock", "a") as lock:
+            cache.mkdir(0o700, parents=True, exist_ok=True)
+            if cache.stat().st_mode & 0o077:  # It holds rows of files that other users may not be allowed to read.
+                cache.chmod(0o700)
+            with open(cache / "lock", "a") as lock:
                 if not _try_lock(lock.fileno()):
                     logger.info(f"Waiting for another process to index {self._label}.")
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 try:
-                    if not (shelf / version / "summary").exists():
-                        _clear(shelf)
-                        self._make(shelf / "partial", version)
-                    return _held(shelf / version)
+                    if not (cache / version / "summary").exists():
+                        _clear(cache)
+                        self._make(cache / "partial", version)
+                    return _held(cache / version)
                 finally:
                     fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not do, if another thread has forked meanwhile.
         except FlamingoDataError:
             raise
         except OSError as error:
             raise ConfigError(
-                f"Cannot index {self._label} in {shelf.parent}: {error.strerror or error}. "
+                f"Cannot index {self._label} in {cache.parent}: {error.strerror or error}. "
                 f"Set {FOLDER_VARIABLE} to a folder of your own, on a local disk with room."
             ) from None
 
@@ -157,9 +157,9 @@ def _held(folder: Path) -> Index:
     return index
 
 
-def _clear(shelf: Path) -> None:
+def _clear(cache: Path) -> None:
     """Remove what a killed process left, and the old versions that no run holds."""
-    for folder in filter(Path.is_dir, shelf.iterdir()):
+    for folder in filter(Path.is_dir, cache.iterdir()):
         with open(folder / "summary", "a") as summary:
             is_free = _try_lock(summary.fileno())
         if is_free:

@@ -21,7 +21,7 @@ _MOST_NAMES = 100
 
 
 def check_fields(curation: Curation, shards: Source, limits: Limits, where: str) -> None:
-    """It ends once every field has been seen, which is usually in the first sample."""
+    """Raise a `ConfigError` if the config names a field that no sample has. The first sample usually shows all."""
     steps = list(curation.steps_and_fields())
     # A table's columns were checked when it was indexed, and it may have rows for few of the samples.
     joined = {each.member for each in curation.joins}
@@ -72,9 +72,9 @@ def first_records(shards: Source, limits: Limits) -> Generator[Record, None, Non
 
 
 def _check_keys(curation: Curation, sample: SampleFields) -> None:
-    """A list of file names would exclude nothing, and nobody would notice."""
+    """A list or table of files' names would match no sample. Only `exclude` takes a name for its sample."""
     own_name = sample.key.rpartition("/")[2]
-    for each in (*curation.exclude, *curation.include, *curation.joins):
+    for each in (*curation.include, *curation.joins):
         name, dot, suffix = each.index.example.rpartition("/")[2].partition(".")
         if each.field.member == KEY and dot and suffix.lower() in sample.members and "." not in own_name:
             raise ConfigError(

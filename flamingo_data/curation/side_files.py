@@ -1,9 +1,10 @@
-"""The keys of a list, and the rows of a table, in pieces of a size that any machine can hold."""
+"""Reads the keys of a list, or the rows of a table to join, a batch at a time."""
 
 from __future__ import annotations
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -17,10 +18,14 @@ from flamingo_data.common.files import encoding_of
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.rows.headers import column_name
+from flamingo_data.sources.rows.parquet.reader import PARQUET_MAGIC, open_parquet, values_of
 from flamingo_data.sources.rows.tables import read_table
+from flamingo_data.sources.rows.values import text_in
 
 _ROWS = 1 << 16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+# Not as in "photo #12".
+_COMMENT = re.compile(rb"(?! #\d)\s+#")
 _DATACOMP = np.dtype("u8,u8")
 
 
@@ -59,7 +64,7 @@ def read_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterat
 def _pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
     with open(path, "rb") as file:
         head = file.read(8)
-    if head.startswith(b"PAR1"):
+    if head.startswith(PARQUET_MAGIC):
         return _parquet_pieces(path, label, wanted)
     if wanted.columns is not None or label.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES):
         return _table_pieces(path, label, wanted, limits)
@@ -82,10 +87,19 @@ def _text_pieces(path: str, label: str, head: bytes) -> Iterator[Piece]:
             while lines := (text.read(MB) + text.readline(MB)).encode():
                 if b"\0" in lines:
                     raise UnicodeError("it holds NUL bytes")
-                keys = map(bytes.strip, (b"\n" + lines).replace(b"\n./", b"\n").split(b"\n"))
-                yield Piece(list(filter(None, keys)))
+                yield Piece(_keys_in(lines))
     except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ConfigError(f"{label} is no list of keys ({error}). Save it as UTF-8, one key on each line.") from None
+
+
+def _keys_in(lines: bytes) -> list[bytes]:
+    lines = (b"\n" + lines).replace(b"\n\xef\xbb\xbf", b"\n").replace(b"\n./", b"\n")  # Joined files keep their marks.
+    keys = list(filter(None, map(bytes.strip, lines.split(b"\n"))))
+    if b"#" in lines:  # The whole line stays a key too, since a key may hold a `#`.
+        keys += [
+            key[: comment.start()] for key in keys if not key.startswith(b"# ") and (comment := _COMMENT.search(key))
+        ]
+    return keys
 
 
 def _array_pieces(path: str, label: str) -> Iterator[Piece]:
@@ -108,31 +122,23 @@ def _array_pieces(path: str, label: str) -> Iterator[Piece]:
 
 
 def _parquet_pieces(path: str, label: str, wanted: Wanted) -> Iterator[Piece]:
-    arrow = checks.import_extra("pyarrow", "parquet", f"Reading {label}")
-    parquet = checks.import_extra("pyarrow.parquet", "parquet", f"Reading {label}")
-    try:
-        with parquet.ParquetFile(path, buffer_size=MB, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            is_plain_list = wanted.columns is None and len(names) == 1 and len(wanted.key_columns) > 1
-            key, columns = (names[0], {}) if is_plain_list else _chosen(label, wanted, names)
-            if wanted.all_columns:
-                columns = {
-                    each.name: each.name for each in file.schema_arrow if "binary" not in str(each.type)
-                } | columns
-            for batch in file.iter_batches(_ROWS // 8, columns=list({key, *columns.values()}), use_threads=False):
-                rows = None
-                if wanted.columns is not None:
-                    arrays = {name: batch[column] for name, column in columns.items()}
-                    rows = arrow.table(arrays).to_pylist() if arrays else [{}] * len(batch)
-                yield _piece(label, batch[key].to_pylist(), rows)
-    except (arrow.ArrowException, OSError) as error:
-        raise ConfigError(f"{label} is not a whole Parquet file ({error}). Copy it again.") from None
-    finally:
-        arrow.default_memory_pool().release_unused()
+    with open_parquet(path, label) as reader:
+        names = reader.schema.names
+        is_plain_list = wanted.columns is None and len(names) == 1 and len(wanted.key_columns) > 1
+        key, columns = (names[0], {}) if is_plain_list else _chosen(label, wanted, names)
+        if wanted.all_columns:
+            columns = {each.name: each.name for each in reader.schema if "binary" not in str(each.type)} | columns
+        for batch in reader.batches(_ROWS // 8, {key, *columns.values()}):
+            rows = None
+            if wanted.columns is not None:
+                cells = zip(*(values_of(batch[column]) for column in columns.values()))
+                rows = [dict(zip(columns, row)) for row in cells] if columns else [{}] * len(batch)
+            yield _piece(label, values_of(batch[key]), rows)
 
 
 def _table_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
-    table, names = read_table(path, limits=limits), dict[str, None]()
+    table = read_table(path, limits=limits, expected=[wanted.key_columns, *(wanted.columns or ())])
+    names = dict[str, None]()
     while rows := list(islice(table, _ROWS // 8)):
         names.update((name, None) for row in rows for name in row)  # JSON's records may leave out what is null.
         key, columns = _chosen(label, wanted, list(names))
@@ -172,7 +178,7 @@ def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piec
 
 
 def _as_text(value: Any) -> str:
-    """For decimals and times."""
-    if isinstance(value, bytes):
+    """For decimals, times, and text that was stored as bytes."""
+    if (text := text_in(value) if isinstance(value, bytes) else str(value)) is None:
         raise TypeError
-    return str(value)
+    return text

@@ -11,14 +11,15 @@ import orjson
 
 from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
-from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, kind_of_suffix
 from flamingo_data.curation.conditions import Condition
-from flamingo_data.curation.fields import Field, SampleFields, as_member
+from flamingo_data.curation.fields import KEY, Choose, Field, SampleFields, as_member
 from flamingo_data.curation.index import Index
 from flamingo_data.curation.side_files import as_key
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.sources.records import Members, Record
-from flamingo_data.sources.rows.cells import is_blank
+from flamingo_data.sources.rows.cells import as_texts, is_blank
+from flamingo_data.sources.rows.values import JsonValue
 
 _MOST_SPELLED_OUT = 200
 # A task that renames another kind of member, such as `nii.gz`, may unpack it itself.
@@ -45,8 +46,14 @@ class Lookup:
     may_match_nothing: bool = False
 
     def exclude(self, sample: SampleFields) -> None:
-        if (key := self._key(sample)) is not None and self.index.find(key) is not None:
+        if (key := self._key(sample)) is not None and self.lists(key):
             raise Skip("excluded")
+
+    def lists(self, key: bytes) -> bool:
+        """Whether the list has this key. A file's name, such as `002.jpg`, also stands for the sample `002`."""
+        if self.index.find(key) is not None:
+            return True
+        return self.field.member == KEY and any(self.index.find(key + end) is not None for end in self.index.endings)
 
     def include(self, sample: SampleFields) -> None:
         if (key := self._key(sample)) is not None and self.index.find(key) is None:
@@ -86,12 +93,15 @@ class Curation:
     filter: Callable[[Any], Any] | None = None
     map: Callable[[Any], Any] | None = None
 
-    def apply(self, record: Record, limits: Limits) -> Members:
-        """The members that the record has once it is curated. Raises the `Skip` of one that is removed."""
+    def apply(self, record: Record, limits: Limits, choose: Choose | None = None) -> Members:
+        """The members that the record has once it is curated. Raises the `Skip` of one that is removed.
+
+        `choose` draws one of a list of captions. Without it, the first is taken.
+        """
         members = record.read().unpacking(limits)
         if not self.steps:
             return members
-        sample = SampleFields(record.key, members, limits)
+        sample = SampleFields(record.key, members, limits, choose)
         for step in self.steps:
             step(sample)
         return sample.members
@@ -130,18 +140,41 @@ def _rename(aliases: Mapping[str, Sequence[Field]], sample: SampleFields) -> Non
 
     def first(suffix: str, fields: Sequence[Field]) -> Any:
         for each in fields:
-            if not each.path and each.member in stored:  # It stays unread.
+            if not each.path and each.member in stored:
                 is_unpacked = each.member.endswith(".gz") and suffix.endswith(_NEVER_WANTED_PACKED)
-                return stored[each.member[:-3] if is_unpacked else each.member]
-            if not is_blank(value := sample.get(each)):
-                if suffix.endswith("txt") and isinstance(value, (list, dict)):
-                    raise BadSample(f"wrong_type:{each}", f"it is {value!r:.60}, not text; name one of its items")
+                member = each.member[:-3] if is_unpacked else each.member
+                if not suffix.endswith("txt"):
+                    return stored[member]  # It stays unread.
+                if isinstance(stored[member], JsonValue) or member.endswith("json"):
+                    value = sample.json(member)
+                elif not (_has_media(sample) and as_texts(value := sample.get(Field(member))) is not None):
+                    return stored[member]
+            else:
+                value = sample.get(each)
+            if suffix.endswith("txt"):
+                value = _one_text(each, value, sample)
+            if not is_blank(value):
                 if suffix in _MEDIA and isinstance(value, str) and value in stored:  # A row names its files so.
                     return stored[value]
                 return as_member(value)
         return None
 
     sample.members = sample.members.changed({suffix: first(suffix, fields) for suffix, fields in aliases.items()})
+
+
+def _one_text(named: Field, value: Any, sample: SampleFields) -> Any:
+    """One caption, if the value lists several. Text that spells a list counts as one only beside an image or video."""
+    if not isinstance(value, (list, dict)) and not (isinstance(value, str) and _has_media(sample)):
+        return value
+    if (texts := as_texts(value)) is not None:
+        return sample.choose(texts, "caption") if texts else None
+    if not isinstance(value, str):
+        raise BadSample(f"wrong_type:{named}", f"it is {value!r:.60}, not text or a list of texts; name a part of it")
+    return value
+
+
+def _has_media(sample: SampleFields) -> bool:
+    return any(map(kind_of_suffix, sample.members))
 
 
 def _brief(tests: Mapping[str, Any]) -> Any:

@@ -54,7 +54,7 @@ def read_block(
 def count_block(
     source: Source, shard: int, part: int, parts: int, reading: ReadContext
 ) -> tuple[int, ShardErrorArgs | None]:
-    """Those before a fault count too."""
+    """How many records a block has, and the fault that ended it, if any. Those before the fault count too."""
     records = 0
     try:
         if source.counts_from_footers and (size := source.size(shard, reading)) is not None:
@@ -71,7 +71,10 @@ def error_args(error: ShardError, source: Source, shard: int) -> ShardErrorArgs:
 
 
 def shards_to_probe(source: Source) -> dict[int, bool]:
-    """Each with whether its first samples are to be read. A pipe is left alone: its command may work only once."""
+    """The shards to measure, each with whether to read its first samples too.
+
+    A pipe is left alone, since its command may work only once.
+    """
     count = len(source)
     if source.label(0).startswith(PIPE):
         return {}
@@ -116,7 +119,7 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
 
 
 def typical_sample(probes: Mapping[int, Probe]) -> tuple[float, float] | None:
-    """Its length and its bytes."""
+    """The mean length that a sample takes up in its shard, and its mean bytes. None if no sample was seen."""
     samples = [sample for each in probes.values() for sample in each.samples]
     if not samples:
         return None
@@ -129,9 +132,9 @@ def _spread(count: int, most: int) -> list[int]:
 
 
 def _first_digest(source: Source, shard: int, first: Record, reading: ReadContext) -> str:
-    """A run may resume with other filters, members or limits, so none of them may show in it."""
+    """A hash of a shard's first sample, by which a resume knows the data. Filters and limits must not change it."""
     with suppress(Skip):
-        if (whole := source.with_every_column()) is not source:
+        if (whole := source.for_digest()) is not source:
             with closing(whole.read(shard, 0, reading)) as records:
                 first = next(records)
         if not first.problem:  # A member past a limit is left out.

@@ -14,21 +14,20 @@ from flamingo_data.common import checks
 from flamingo_data.common.files import decode_text, encoding_of
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.sources.formats import format_of
 from flamingo_data.sources.media_root import locate
 from flamingo_data.sources.patterns import (
-    JSON_SUFFIXES,
     ShardSpec,
     expand_braces,
     expand_patterns,
     expand_shards,
     patterns_of,
 )
-from flamingo_data.sources.rows.json_source import JsonSource
 from flamingo_data.sources.rows.mapping import RowMapping
-from flamingo_data.sources.rows.parquet import ParquetSource
+from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.sizes import INFO_FILE, recorded_splits
 from flamingo_data.sources.source import FileSource
-from flamingo_data.sources.tar.source import TarSource
+from flamingo_data.sources.splits import TRAIN, Splits, splits_by_path
 from flamingo_data.stores.locations import beside, has_wildcard, label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes, read_small_file
 from flamingo_data.stores.streams import ReadContext
@@ -37,8 +36,6 @@ logger = logging.getLogger("flamingo_data")
 
 _LIST_SUFFIXES = (".txt", ".list", ".lst")
 _JSON_NAMES = re.compile(r'\s*\[\s*"')
-_TRAIN = "train"
-_SPLIT_NAMES = (_TRAIN, "validation", "valid", "val", "dev", "test", "eval")
 
 
 def open_shards(
@@ -48,26 +45,18 @@ def open_shards(
     split: str | None = None,
     mapping: RowMapping | None = None,
 ) -> FileSource:
-    """The names of the files tell their format."""
+    """The source of the shards that `spec` names, or of those in its `split`. Their names tell their format."""
     locations = _Finder(limits, storage_options, split).find(spec)
-    kinds = {_kind_of(location): location for location in locations}
+    kinds = {format_of(location): location for location in locations}
     if len(kinds) > 1:
         first, second, *_ = map(label_of, kinds.values())
         raise ConfigError(f"{first} and {second} are of different formats. Give each format a source of its own.")
-    if "parquet" in kinds:
-        return ParquetSource(locations, storage_options, mapping)
-    if "json" in kinds:
-        return JsonSource(locations, storage_options, mapping)
+    [source] = kinds
+    if issubclass(source, RowSource):
+        return source(locations, storage_options, mapping)
     if mapping and (mapping.media_root or mapping.other_roots):
         raise ConfigError("media_root is for the paths in JSON and Parquet rows. A tar holds its images; leave it out.")
-    return TarSource(locations, storage_options)
-
-
-def _kind_of(location: str) -> str:
-    if location.endswith(".tar"):  # There may be millions.
-        return "tar"
-    name = name_of(location).lower()
-    return "parquet" if name.endswith(".parquet") else "json" if name.endswith(JSON_SUFFIXES) else "tar"
+    return source(locations, storage_options)
 
 
 class _Finder:
@@ -78,20 +67,19 @@ class _Finder:
 
     def find(self, spec: ShardSpec) -> list[str]:
         locations: list[str] = []
-        is_searched = False
         for pattern in patterns_of(spec):
-            found = self._from_info(pattern)
+            found, is_searched = self._from_info(pattern), False
             if found is None:
                 found = expand_patterns([pattern], self._limits, self._storage_options)
-                is_searched |= _is_search(pattern, found)
+                is_searched = _is_search(pattern, found)
             if self._is_list(found[0]):
                 found = [location for each in found for location in self._from_list(each)]
-            locations += found
+            locations += self._of_one_split(found) if is_searched and not self._split else found
             if len(locations) > self._limits.shards:
                 raise ConfigError(self._limits.exceeded("shards", f"They name {len(locations):,} shards") + ".")
         if not locations:
             raise ConfigError("No shards were given. Pass a pattern such as '/data/{00000..00099}.tar', or a folder.")
-        return self._of_one_split(locations) if self._split or is_searched else locations
+        return self._of_one_split(locations) if self._split else locations
 
     def _from_info(self, pattern: str) -> list[str] | None:
         """For `_info.json` itself, and for a folder on a web server, which cannot be listed."""
@@ -103,7 +91,7 @@ class _Finder:
             if is_named:
                 raise ConfigError(f"There is no {label_of(anchor)}, or it lists no splits. Check the path.")
             return None
-        split = checks.choice("split", self._split or (_TRAIN if len(splits) > 1 else next(iter(splits))), splits)
+        split = checks.choice("split", self._split or (TRAIN if len(splits) > 1 else next(iter(splits))), splits)
         return [locate(beside(anchor, ""), name) for name in splits[split]]
 
     def _is_list(self, location: str) -> bool:
@@ -143,10 +131,11 @@ class _Finder:
                 yield from [shard] if is_plain else expand_shards(shard, self._limits, self._storage_options)
 
     def _of_one_split(self, locations: list[str]) -> list[str]:
-        """Without a `split`, that is `train` if it was found among others, and whatever belongs to none."""
-        splits = [self._split_of(location) for location in locations]
+        """The shards of the source's `split`. Without one, those of `train` and those that belong to no split."""
+        by_path = splits_by_path(list(map(label_of, locations)), self._split)
+        splits = [named if (own := self._recorded(each)) is None else own for each, named in zip(locations, by_path)]
         found = sorted(set().union(*splits))
-        split = self._split or _TRAIN
+        split = self._split or TRAIN
         if not self._split and all(each == splits[0] for each in splits):
             return locations
         if split not in found:
@@ -159,16 +148,11 @@ class _Finder:
         logger.info(f"Split {split!r} has {len(chosen):,} of {len(locations):,} shards, first {label_of(chosen[0])}.")
         return chosen
 
-    def _split_of(self, location: str) -> set[str]:
-        name = name_of(location)
-        if splits := self._splits_beside(location):
-            return {split for split, names in splits.items() if name in names}
-        if not self._split and _kind_of(location) == "tar":
-            return set()
-        # As on the hub: `train-00000-of-00008.parquet`, or `train/0000.parquet`.
-        known = [self._split, *_SPLIT_NAMES] if self._split else _SPLIT_NAMES
-        named = [each for each in known if re.search(rf"(^|[-_.]){re.escape(each)}[-_.\d]", name)]
-        return set(named[:1]) or set(known) & set(label_of(location).split("/")[-2:-1])
+    def _recorded(self, location: str) -> Splits | None:
+        """The splits that `_info.json` lists it in. None if there is no such file."""
+        if not (splits := self._splits_beside(location)):
+            return None
+        return Splits(split for split, names in splits.items() if name_of(location) in names)
 
     def _splits_beside(self, location: str) -> dict[str, dict[str, int | None]] | None:
         if (folder := beside(label_of(location), "")) not in self._splits:
@@ -180,4 +164,6 @@ def _is_search(pattern: str, found: list[str]) -> bool:
     """A folder or a glob, as opposed to shards that were each named."""
     if scheme_of(pattern) in ("pipe", "http", "https"):
         return False
-    return has_wildcard(pattern) or os.path.splitext(pattern)[1] != os.path.splitext(found[0])[1]
+    return (
+        has_wildcard(pattern) or os.path.isdir(pattern) or os.path.splitext(pattern)[1] != os.path.splitext(found[0])[1]
+    )

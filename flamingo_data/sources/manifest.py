@@ -9,18 +9,20 @@ import pickle
 import stat
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from flamingo_data.common.media_types import VIDEO_SUFFIXES
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, SIGNATURE_BYTES, VIDEO_SUFFIXES, suffix_by_content
 from flamingo_data.errors import BadSample, ConfigError, StoreError
 from flamingo_data.sources.loose_files import LooseFiles
-from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
+from flamingo_data.sources.manifest_rows import MEASURED_CAPTIONS
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows.records import as_json
+from flamingo_data.sources.rows.values import as_json
 from flamingo_data.sources.source import Source
+from flamingo_data.sources.vocabulary import CAPTION_FIELDS
 from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stores.streams import ReadContext
 
@@ -102,14 +104,18 @@ class ManifestSource(Source):
         return self._rows
 
     def read(self, shard: int, offset: int, reading: ReadContext) -> Generator[Record, None, None]:
-        numbers, files = self._numbers(shard), LooseFiles(reading, self.storage_options)
+        numbers, files = self._numbers(shard), dict[str, LooseFiles]()
         for position, (folder, row) in enumerate(self._rows_in(numbers[offset:]), offset):
+            if folder not in files:
+                starts = (folder, os.path.dirname(self.name))
+                files[folder] = LooseFiles(reading, self.storage_options, self._root, starts)
             members = {"json": as_json(row)}
-            caption = next((row[column] for column in CAPTION_COLUMNS if row.get(column)), None)
-            if isinstance(caption, str):
+            size = len(members["json"])
+            column = next((column for column in CAPTION_FIELDS if row.get(column)), "")
+            if isinstance(caption := row.get(column), str):
                 members["txt"] = caption.encode(errors="surrogatepass")
-            key = f"{numbers[position]:06d}"
-            record = Record(key, position, members, sum(map(len, members.values())), None, files)
+                size += len(members["txt"]) if column in MEASURED_CAPTIONS else 0
+            record = Record(f"{numbers[position]:06d}", position, members, size, None, files[folder])
             try:
                 _attach(record, "", *self._resolve(folder, row["file"]))
                 if row.get("file_rejected"):
@@ -145,10 +151,20 @@ def _attach(record: Record, prefix: str, suffix: str, location: str | OutsidePat
         raise location.error()
     if is_local := scheme_of(location) == "file":
         _check_file(location)
+        if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
+            suffix = _image_suffix(location) or suffix
     if is_local and suffix in VIDEO_SUFFIXES:
         record.members[f"{prefix}path"] = LocalPath(os.fsencode(location))
     elif not isinstance(record.members.get(suffix), bytes):
         record.members[prefix + suffix] = location
+
+
+def _image_suffix(path: str) -> str | None:
+    """For an image under an unusual name, such as a camera's `.mpo`."""
+    with suppress(OSError), open(path, "rb") as file:  # Reading it reports the error.
+        if (suffix := suffix_by_content(file.read(SIGNATURE_BYTES))) in IMAGE_SUFFIXES:
+            return suffix
+    return None
 
 
 def _check_file(path: str) -> None:

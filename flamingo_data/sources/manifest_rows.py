@@ -18,8 +18,8 @@ from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank, is_mis
 from flamingo_data.sources.rows.tables import read_table
 from flamingo_data.stores.locations import label_of, scheme_of
 
-FILE_COLUMNS = ("file", "path", "file_name", "video", "video_path")
-CAPTION_COLUMNS = ("captions", "cap", "caption", "text")
+#: A manifest's records count the bytes of these columns twice, and stored states depend on that size.
+MEASURED_CAPTIONS = ("captions", "cap", "caption", "text")
 
 _FILES = ("file", "file_rejected")
 _COUNTS = ("num_frames", "height", "width")
@@ -53,8 +53,8 @@ def _is_combine_list(path: str) -> bool:
             head = file.read(4096)
     except OSError:
         return False  # The table reader words the error.
-    lines = _entries(head.decode(encoding_of(head), errors="replace"))
-    return bool(lines and not lines[0][1].startswith(("{", "[", "PAR1")) and _ANNOTATION_LINE.search(lines[0][1]))
+    first = next((line for _, line in _entries(head.decode(encoding_of(head), errors="replace"))), "")
+    return bool(not first.startswith(("{", "[", "PAR1")) and _ANNOTATION_LINE.search(first))
 
 
 def _entries(text: str) -> list[tuple[int, str]]:
@@ -109,7 +109,7 @@ def _typed(name: str, cell: Any) -> Any:
         return _as_number(cell, whole=name in _COUNTS)
     if name in _FILES:
         return as_text(cell) or cell
-    is_caption = name in CAPTION_COLUMNS
+    is_caption = name in MEASURED_CAPTIONS
     # Any column may be named as the one that lists captions.
     if (is_caption or isinstance(cell, str)) and (captions := as_texts(cell)) is not None:
         return captions

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
@@ -14,6 +15,7 @@ from urllib.parse import quote
 from flamingo_data.errors import BadSample
 from flamingo_data.stores.locations import beside, label_of, scheme_of
 
+_LONGEST_PATH = 1024
 _URL = re.compile(r"([^/]*//[^/?]*)([^?]*)(.*)", re.DOTALL)
 
 
@@ -43,7 +45,7 @@ class MediaRoot:
         """Where `name` leads from the first of `starts` from which it stays inside. By default, the first folder."""
         first = None
         for start in starts or self.folders[:1]:
-            if self.holds(location := _normalised(locate(start, name))):
+            if self.holds(location := _as_spelled_on_disk(_normalised(locate(start, name)))):
                 return location
             first = first or location
         assert first
@@ -56,7 +58,25 @@ class MediaRoot:
 
 
 def file_name(cell: Any) -> str:
-    return cell.strip().replace("\\", "/") if isinstance(cell, str) else ""
+    """The path that a cell holds, with forward slashes. Empty if the cell is no text."""
+    return cell.strip().removeprefix("file://").replace("\\", "/") if isinstance(cell, str) else ""
+
+
+def spellings(path: str) -> list[str]:
+    """The names that a local file may have, since macOS takes accented letters apart and tables usually do not."""
+    if path.isascii():
+        return [path]
+    return list(dict.fromkeys([path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)]))
+
+
+def _as_spelled_on_disk(location: str) -> str:
+    if location.isascii() or scheme_of(location) != "file" or os.path.exists(location):
+        return location
+    if len(location) > _LONGEST_PATH:
+        return location
+    folder, name = os.path.split(location)
+    folder = _as_spelled_on_disk(folder)
+    return next(filter(os.path.exists, (os.path.join(folder, each) for each in spellings(name))), location)
 
 
 def locate(folder: str, name: str) -> str:

@@ -120,20 +120,25 @@ def expand_braces(pattern: str, limits: Limits, already: int = 0) -> list[str]:
 
 def _count_expansions(pattern: str) -> int:
     """Count without expanding, because braceexpand holds a whole range in memory."""
-    groups = [[0, 1]]  # For each open brace: names in its finished alternatives, names in the current one.
+    # The names in the finished alternatives of the innermost open brace, and those in its current one.
+    finished, current, outer = 0, 1, list[tuple[int, int]]()
     for token in _BRACE_TOKEN.finditer(pattern):
-        if token[1]:
-            groups[-1][1] *= abs(int(token[2][:30]) - int(token[1][:30])) // max(1, int((token[3] or "1")[:30])) + 1
-        elif token[4]:
-            groups[-1][1] *= abs(ord(token[5]) - ord(token[4])) + 1
+        first, last, step, first_letter, last_letter = token.groups()
+        if first:
+            current *= abs(int(last[:30]) - int(first[:30])) // max(1, int((step or "1")[:30])) + 1
+        elif first_letter:
+            current *= abs(ord(last_letter) - ord(first_letter)) + 1
         elif token[0] == "{":
-            groups.append([0, 1])
-        elif token[0] == "," and len(groups) > 1:
-            groups[-1] = [sum(groups[-1]), 1]
-        elif token[0] == "}" and len(groups) > 1:
-            inner = sum(groups.pop())
-            groups[-1][1] *= inner
-    return groups[0][1]
+            outer.append((finished, current))
+            finished, current = 0, 1
+        elif token[0] == "," and outer:
+            finished, current = finished + current, 1
+        elif token[0] == "}" and outer:
+            inner = finished + current
+            finished, current = outer.pop()
+            current *= inner
+    _, count = outer[0] if outer else (finished, current)
+    return count
 
 
 def _check_count(count: int, limits: Limits) -> None:
@@ -151,7 +156,7 @@ def _check_web_pattern(pattern: str) -> None:
 def _names_files(pattern: str, names: list[str], limits: Limits, storage_options: Mapping[str, Any] | None) -> bool:
     """As opposed to folders or globs. Many names with an unknown suffix are taken to be what the first one is."""
     if _is_one_file(pattern):
-        return True
+        return not _is_folder_of_parts(names[0])
     if len(names) <= _MOST_NAMES_LOOKED_AT or has_wildcard(pattern):
         return False
     return [name_of(found) for found in _resolve(names[0], limits, storage_options)] == [name_of(names[0])]
@@ -161,8 +166,13 @@ def _is_one_file(name: str) -> bool:
     return name.endswith(_SHARD_SUFFIXES) and not has_wildcard(name)
 
 
+def _is_folder_of_parts(name: str) -> bool:
+    """Spark and Dask write a table as a folder with a file's name."""
+    return name.endswith((".parquet", ".jsonl")) and os.path.isdir(name)
+
+
 def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
-    scheme, is_one_file = scheme_of(name), _is_one_file(name)
+    scheme, is_one_file = scheme_of(name), _is_one_file(name) and not _is_folder_of_parts(name)
     if scheme in ("pipe", "http", "https"):
         return [name]
     if scheme != "file":
@@ -178,7 +188,8 @@ def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | Non
     if not found:
         raise ConfigError(
             f"{label_of(name)} holds no .tar, .parquet or .jsonl file. Check the path; "
-            "for shards in subfolders write 'folder/**/*.tar'."
+            "for shards in subfolders write 'folder/**/*.tar'. Give a CSV table of files as the source's 'manifest', "
+            "and save Arrow files as Parquet."
         )
     return found
 
@@ -192,6 +203,11 @@ def shards_in_folder(folder: str, limits: Limits, storage_options: Mapping[str, 
 
 def _local_glob(pattern: str) -> list[str]:
     paths = sorted(map(os.path.abspath, glob.glob(pattern, recursive=True)))
+    if paths and _is_folder_of_parts(paths[0]):
+        inside = (
+            _local_glob(os.path.join(glob.escape(path), "*")) if os.path.isdir(path) else [path] for path in paths
+        )
+        paths = list(dict.fromkeys(part for parts in inside for part in parts))
     return _of_one_kind(paths) if pattern.endswith("*") else paths
 
 

@@ -92,7 +92,11 @@ class Source(ABC):
         return 0
 
     def with_every_column(self) -> Source:
-        """The same shards, with records that do not depend on the task or on the fields that the config names."""
+        """The same shards, whose records also hold the columns that the task and the config do not ask for."""
+        return self
+
+    def for_digest(self) -> Source:
+        """The same shards, with records that depend neither on the config nor on the release that reads them."""
         return self
 
     def paths(self) -> list[str]:

@@ -13,7 +13,7 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst")
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tgz|tar(?:\.\w{1,4})?))(?![\w.])")
-_OTHER_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tzst|parquet|jsonl(?:\.gz|\.zst)?))(?![\w.])")
+_OTHER_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tzst|parquet|jsonl(?:\.gz|\.zst|\.bz2|\.xz)?))(?![\w.])")
 # Secret keys hold slashes, and people paste them unescaped.
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)(?:[^?\s]*|\S*?)|[^/?\s]*)@(?![^/?\s]*@)")
 _QUERY = re.compile(r"\?[^\s'\"]+")

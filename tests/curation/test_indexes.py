@@ -46,6 +46,11 @@ def saved(path, array):
 WAYS = {
     "text": lambda at: put(at / "a.txt", "00000\n00003\n"),
     "windows": lambda at: put(at / "a [1].txt", "\ufeff00000 \r\n\r\n./00003"),
+    "comments": lambda at: put(at / "a.txt", "# Takedowns\n00000  # asked for\n# 00001\n00003\t#12\n"),
+    "a file's name": lambda at: put(at / "a.txt", "00000.jpg\n00003\n"),
+    "files' names": lambda at: put(at / "a.txt", "00000.jpg\n00003.txt\n"),
+    "joined files": lambda at: put(at / "a.txt", "\ufeff00000\n\ufeff00003\n"),
+    "titled csv": lambda at: put(at / "a.csv", "Takedowns, May\n\nkey\n00000\n00003\n"),
     "utf-16": lambda at: put(at / "a.txt", "00000\r\n00003\r\n".encode("utf-16")),
     "gzip": lambda at: put(at / "a.txt.gz", gzip.compress(b"00003\n00000\n00003\n")),
     "csv": lambda at: put(at / "a.csv", "why,Key\nx,00000\ny,00003\nz,\n"),
@@ -133,7 +138,7 @@ def test_a_key_of_the_wrong_type_stops_the_run(tmp_path, ids, listed, message):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda at: {"exclude": put(at / "a.txt", "00001.txt")}, "has no suffix. Write '00001'"),
+        (lambda at: {"include": put(at / "a.txt", "00001.txt")}, "has no suffix. Write '00001'"),
         (lambda at: {"exclude": put(at / "a.csv", "00001\n00002\n")}, "no column 'key'"),
         (lambda at: {"exclude": put(at / "a.txt", "\n")}, "holds no key"),
         (lambda at: {"exclude": put(at / "a.csv", "key\n")}, "holds no key"),
@@ -270,3 +275,9 @@ def test_other_users_cannot_read_an_index(tmp_path):
     folder.chmod(0o755)
     index_of(path)
     assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_line_that_is_no_key_draws_a_warning(shard, tmp_path, caplog):
+    texts, _ = curated(shard, exclude=put(tmp_path / "a.txt", "00001, asked for\n00003\n"))
+    assert 3 not in texts
+    assert "lists '00001, asked for'" in caplog.text

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.sources.manifest_rows import FILE_COLUMNS, manifest_rows
+from flamingo_data.sources.manifest_rows import manifest_rows
 from flamingo_data.sources.rows.cells import as_texts, structured
+from flamingo_data.sources.vocabulary import MEDIA_FILE_FIELDS
 
 
 @given(st.lists(st.text(max_size=30), max_size=6))
@@ -53,7 +54,7 @@ def test_text_in_brackets_stays_text(cell):
 )
 def test_a_manifest_from_pandas(tmp_path, name, content):
     (tmp_path / name).write_text(content)
-    [(_, row)] = manifest_rows(str(tmp_path / name), None, FILE_COLUMNS, Limits())
+    [(_, row)] = manifest_rows(str(tmp_path / name), None, MEDIA_FILE_FIELDS, Limits())
     expected = {"captions": ["A", "B"], "text": "1984", "height": 720, "fps": None, "cut": [0, 12], "file": "7"}
     assert repr(row) == repr(expected)
 
@@ -61,5 +62,5 @@ def test_a_manifest_from_pandas(tmp_path, name, content):
 @pytest.mark.parametrize("cell", ["1,234.5", "1.234,5", "1\xa0234,5", "1'234.50", "1234,5"])
 def test_a_number_with_marks_between_its_thousands(tmp_path, cell):
     (tmp_path / "m.tsv").write_text(f"file\tscore\theight\na\t{cell}\t1,080.00\n", encoding="utf-8")
-    [(_, row)] = manifest_rows(str(tmp_path / "m.tsv"), None, FILE_COLUMNS, Limits())
+    [(_, row)] = manifest_rows(str(tmp_path / "m.tsv"), None, MEDIA_FILE_FIELDS, Limits())
     assert (row["score"], row["height"]) == (1234.5, 1080)

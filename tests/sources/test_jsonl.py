@@ -34,6 +34,7 @@ def texts(records):
 PLAIN = {
     "lines.jsonl": "\n".join(LINES) + "\n",
     "windows.jsonl": "\ufeff" + "\r\n\r\n".join(LINES),
+    "mac.jsonl": "\r".join(LINES) + "\r",
     "lines.json": "\n".join(LINES),
     "list.json": json.dumps(ROWS),
     "indented.json": "\ufeff" + json.dumps(ROWS, indent=2, ensure_ascii=False) + "\n",

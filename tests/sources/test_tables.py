@@ -43,6 +43,7 @@ SAVED_AS = {
     "header case": CLEAN.replace("file_name,caption", " File Name ,CAPTION"),
     "blank rows": "\n,\n" + CLEAN.replace("\nb", "\n,\n\nb") + ",\n \n",
     "title rows": "Photos, 2024\nexported on Monday\n\n" + CLEAN,
+    "a title that names a column": "Caption\n" + CLEAN,
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "pandas index": ',file_name,caption\n0,a.jpg,"Un café, noir"\n1,b.jpg,"A 5"" nail; rusty"\n',
     "spaces after commas": CLEAN.replace(',"', ', "'),

@@ -1,4 +1,4 @@
-"""Streams the rows of a CSV or TSV file, having found its header and its delimiter."""
+"""The one reader of CSV and TSV. It finds the header and the delimiter, and streams the rows."""
 
 from __future__ import annotations
 
@@ -19,22 +19,30 @@ _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
 _PATH = re.compile(r"://|\.\w{2,5}$")
 
 
-class _Layout(NamedTuple):
+class _Line(NamedTuple):
+    number: int
+    text: str
+
+
+class _CsvLayout(NamedTuple):
     columns: int
     #: The column that tells a row from running text, such as that of the files.
     key: int
 
 
-def delimited_rows(name: str, text: IO[str], wanted: list[list[str]], limits: Limits) -> Iterator[TableRow]:
+def csv_rows(
+    name: str, text: IO[str], wanted: list[list[str]], hints: list[list[str]], limits: Limits
+) -> Iterator[TableRow]:
+    """The header must have one of each list of `wanted` names. It is the line that has most of the `hints`."""
     lines = _lines(name, text, limits)
-    top = list(itertools.islice((entry for entry in lines if entry[1].strip()), 1))
+    top = list(itertools.islice((entry for entry in lines if entry.text.strip()), 1))
     if not top:
         raise ConfigError(f"{name} is empty. It needs a header line and one line for each row.")
     top += itertools.islice(lines, _LINES_TO_FIND_HEADER)
-    start, delimiter = _find_header(top, wanted, name.lower().removesuffix(".gz").endswith(".tsv"))
-    plain_names = [column_name(cell.strip().strip('"')) for cell in top[start][1].split(delimiter)]
-    key = next((plain_names.index(each) for choices in wanted[:1] for each in choices if each in plain_names), 0)
-    records = _split(name, itertools.chain(top[start:], lines), delimiter, _Layout(len(plain_names), key))
+    start, delimiter = _find_header(top, hints, name.lower().removesuffix(".gz").endswith(".tsv"))
+    plain_names = [column_name(cell.strip().strip('"')) for cell in top[start].text.split(delimiter)]
+    key = next((plain_names.index(each) for choices in hints[:1] for each in choices if each in plain_names), 0)
+    records = _split(name, itertools.chain(top[start:], lines), delimiter, _CsvLayout(len(plain_names), key))
     number, cells = next(records)
     names = [column_name(cell) for cell in cells]
     check_header(f"{name}, line {number}", names, wanted)
@@ -52,44 +60,44 @@ def delimited_rows(name: str, text: IO[str], wanted: list[list[str]], limits: Li
             yield TableRow(((each, cell or None) for each, cell in pairs if each), f"{name}, line {number}")
 
 
-def _lines(name: str, text: IO[str], limits: Limits) -> Iterator[tuple[int, str]]:
+def _lines(name: str, text: IO[str], limits: Limits) -> Iterator[_Line]:
     for number, line in enumerate(iter(lambda: text.readline(limits.text_bytes + 1), ""), 1):
         if len(line) > limits.text_bytes:
             raise ConfigError(limits.exceeded("text_bytes", f"{name}, line {number} is too long") + ".")
         check_text(name, line, number)
-        yield number, line.lstrip("\ufeff").rstrip("\x1a")  # Joined files keep their marks; DOS ends with ^Z.
+        yield _Line(number, line.lstrip("\ufeff").rstrip("\x1a"))  # Joined files keep their marks; DOS ends with ^Z.
 
 
-def _find_header(top: list[tuple[int, str]], wanted: list[list[str]], is_tsv: bool) -> tuple[int, str]:
+def _find_header(top: list[_Line], wanted: list[list[str]], is_tsv: bool) -> tuple[int, str]:
     """The first line with the most wanted columns, and the delimiter that gives it the most names."""
-    hint = _SEPARATOR_HINT.match(top[0][1])  # Excel's own way to name the delimiter.
+    hint = _SEPARATOR_HINT.match(top[0].text)  # Excel's own way to name the delimiter.
     # A header of one column shows no delimiter, and the first one wins.
     delimiters = [hint[1]] if hint else ["\t", *_DELIMITERS] if is_tsv else _DELIMITERS
-    best, found = (-1, 0, 0), (0, ",")
+    best, found = (-1, False, 0, 0), (0, ",")
     for index, (_, line) in enumerate(top):
         for delimiter in delimiters:
             cells = next(csv.reader([line[: MB // 16]], delimiter=delimiter, skipinitialspace=True), [])
             names = [name for name in map(column_name, cells) if name]
-            score = (len(wanted) - len(lacking_columns(names, wanted)), -index, len(names))
+            matches = len(wanted) - len(lacking_columns(names, wanted))
+            # A title may be a single word that is also a column's name, such as "Videos".
+            score = (matches, matches > 0 and len(names) > 1, -index, len(names))
             if any(c.isalnum() for c in line) and not (hint and index == 0) and score > best:
                 best, found = score, (index, delimiter)
     return found
 
 
-def _split(
-    name: str, lines: Iterator[tuple[int, str]], delimiter: str, layout: _Layout
-) -> Iterator[tuple[int, list[str]]]:
+def _split(name: str, lines: Iterator[_Line], delimiter: str, layout: _CsvLayout) -> Iterator[tuple[int, list[str]]]:
     """Yield each record's first line number and its cells."""
-    put_back: deque[tuple[int, str]] = deque()
-    taken: list[tuple[int, str]] = []
+    put_back: deque[_Line] = deque()
+    taken: list[_Line] = []
 
     def take() -> Iterator[str]:
         while entry := (put_back.popleft() if put_back else next(lines, None)):
             taken.append(entry)
-            yield entry[1]
+            yield entry.text
 
     for line in take():
-        number, cells = taken[0][0], line.split(delimiter)
+        number, cells = taken[0].number, line.split(delimiter)
         if '"' in line:
             quoted, fault = None, ""
             try:
@@ -107,7 +115,7 @@ def _split(
         yield number, cells
 
 
-def _has_bare_quotes(lines: list[str], quoted: list[str] | None, fault: str, layout: _Layout) -> bool:
+def _has_bare_quotes(lines: list[str], quoted: list[str] | None, fault: str, layout: _CsvLayout) -> bool:
     """pandas and spreadsheets quote the cells of a TSV, but in most data sets a quote is just a character.
 
     `lines` are those that quoting makes one record of, with the cells `quoted` or with a `fault`.

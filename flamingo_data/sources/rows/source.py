@@ -5,21 +5,22 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.sources.rows.mapping import RowMapping
-from flamingo_data.sources.rows.records import RecordMaker
+from flamingo_data.sources.rows.records import ByteColumns, RecordMaker
 from flamingo_data.sources.source import FileSource
 from flamingo_data.stores.locations import beside, label_of, name_of, scheme_of
 from flamingo_data.stores.streams import ReadContext
 
-_ENDING = re.compile(r"\.\w+(\.gz|\.zst)?$")
+_ENDING = re.compile(r"\.\w+(\.gz|\.zst|\.bz2|\.xz)?$")
 
 
 class RowSource(FileSource):
-    """Files of rows."""
+    """Shards that are tables. A format reads its rows as dicts, and hands them to the `RecordMaker` from `_maker`."""
 
     def __init__(
         self,
@@ -31,22 +32,25 @@ class RowSource(FileSource):
         self._mapping, self._folders = mapping or RowMapping(), _folders_of_namesakes(locations)
 
     def with_every_column(self) -> RowSource:
-        mapping = RowMapping(self._mapping.media_root, other_roots=self._mapping.other_roots)
-        whole = type(self)(self.locations, self.storage_options, mapping)
-        whole._folders = {}  # A shard's keys must not depend on which others there are.
-        return whole
+        return type(self)(self.locations, self.storage_options, replace(self._mapping, is_read_whole=True))
+
+    def for_digest(self) -> RowSource:
+        mapping = RowMapping(self._mapping.media_root, other_roots=self._mapping.other_roots, is_for_digest=True)
+        plain = type(self)(self.locations, self.storage_options, mapping)
+        plain._folders = {}  # A shard's keys must not depend on which others there are.
+        return plain
 
     def is_local(self, shard: int) -> bool:
         return False
 
-    def _maker(self, shard: int, reading: ReadContext, media: Sequence[str] = ()) -> RecordMaker:
-        """`media` are the columns that hold bytes."""
+    def _maker(self, shard: int, reading: ReadContext, byte_columns: ByteColumns | None = None) -> RecordMaker:
         location = self.locations[shard]
         home = None if scheme_of(location) == "pipe" else beside(location, "")
         starts = [folder for folder in (self._mapping.media_root, home) if folder]
         stem = self._folders.get(location, "") + _stem(location)
         root = MediaRoot([*starts[:1], *self._mapping.other_roots])
-        return RecordMaker(self._mapping, starts, stem, media, LooseFiles(reading, self.storage_options, root, starts))
+        files = LooseFiles(reading, self.storage_options, root, starts)
+        return RecordMaker(self._mapping, stem, byte_columns or ByteColumns(), files)
 
 
 def _stem(location: str) -> str:

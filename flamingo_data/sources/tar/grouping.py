@@ -24,6 +24,11 @@ def split_name(path: str) -> tuple[str, str] | None:
     return path[:dot], path[dot + 1 :].lower()
 
 
+def key_of(path: str) -> str | None:
+    key, _ = split_name(path) or (None, None)
+    return key
+
+
 def group_members(members: Iterable[Member], origin: Origin | None) -> Iterator[Record]:
     """Adjacent members with one key form a record. A repeated suffix starts a new one."""
     record: Record | None = None

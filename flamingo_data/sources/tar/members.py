@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import Union
+from functools import lru_cache, partial
+from typing import NamedTuple, Union
 from zlib import adler32
 
 from flamingo_data.common.limits import MB, Limits
@@ -19,9 +19,22 @@ from flamingo_data.stores.streams import ByteSource
 BLOCK = 512
 #: A member's bytes, their offset and size in a local file, the reason they are unusable, or None for a device.
 Content = Union[bytes, tuple[int, int], BadSample, None]
-#: A name, the offsets of its first header and of its data, its size, and its content.
-Member = tuple[str, int, int, int, Content]
 
+
+class Member(NamedTuple):
+    """One file in a tar."""
+
+    name: str
+    #: Of its first header.
+    offset: int
+    #: Of its data.
+    start: int
+    size: int
+    content: Content
+
+
+# For the inner loop, where `Member(...)` would cost a call of Python's.
+_new_member = partial(tuple.__new__, Member)
 _HEADER = struct.Struct("100s24x12s12x8sc100x6s82x155s")
 _ZERO_BLOCK = bytes(BLOCK)
 _REGULAR = (b"0", b"\0", b"7")
@@ -101,7 +114,8 @@ def read_members(
                 break
             is_at_hand = not file_size or (size <= _MOST_KEPT_BYTES and at + BLOCK + size <= len(buffer))
             plain = buffer[at + BLOCK : at + BLOCK + size] if is_at_hand else (start, size)
-            yield name.partition(b"\0")[0].decode("utf-8", "backslashreplace"), member_offset, start, size, plain
+            path = name.partition(b"\0")[0].decode("utf-8", "backslashreplace")
+            yield _new_member((path, member_offset, start, size, plain))
             offset = member_offset = start + size + -size % BLOCK
             if file_size and offset - base > len(buffer) - 3 * BLOCK and least_bytes:
                 base, buffer = offset, source.read(offset, least_bytes)
@@ -167,7 +181,7 @@ def read_members(
             content = _cut_member()
 
         if kind not in _NO_FILE:
-            yield name.decode(errors="backslashreplace"), member_offset, start, size, content
+            yield Member(name.decode(errors="backslashreplace"), member_offset, start, size, content)
         offset = member_offset = start + size + -size % BLOCK
         if file_size and offset > file_size:
             break

@@ -21,7 +21,7 @@ from typing import Callable
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.tar.grouping import group_members, split_name
+from flamingo_data.sources.tar.grouping import group_members, key_of
 from flamingo_data.sources.tar.members import BLOCK, Member, read_members
 from flamingo_data.sources.tar.profiles import (
     PROBE_BYTES,
@@ -152,7 +152,7 @@ class TarRange:
         if self._file:
             return members
         fetch = self._bytes.fetch
-        return ((name, at, to, size, fetch(it) if isinstance(it, tuple) else it) for name, at, to, size, it in members)
+        return (Member(name, at, to, n, fetch(it) if isinstance(it, tuple) else it) for name, at, to, n, it in members)
 
     def _expect(self, start: int, end: int) -> None:
         """All of these bytes will be wanted."""
@@ -181,7 +181,7 @@ class TarRange:
             self._bytes = self._held(MB)
             self._expect(0, 0)
             with self._profile.marks.lock:
-                for _, offset, _, _, _ in self._members(offsets[-1]):
+                for offset in (member.offset for member in self._members(offsets[-1])):
                     if offset >= offsets[-1] + gap:
                         offsets.append(offset)
                     if offset >= position:
@@ -239,7 +239,7 @@ class TarRange:
         with suppress(ShardError):
             for count, member in enumerate(self._members(found, joined=False), 1):
                 seen.append(member)
-                name, offset, start, _, _ = member
+                name, offset, start = member.name, member.offset, member.start
                 if not is_familiar:
                     header = self._bytes.fetch((start - BLOCK, BLOCK))
                     may_be_cut = start - BLOCK == found >= position and (header[99] or b"?" in header[:100])
@@ -262,8 +262,8 @@ class TarRange:
             if traits.lacking(usual, run) and not self._profile.holds_tars:
                 traits.learn(usual, islice(outlines(self._members(0)), _COMPARED_SAMPLES))
             if (lacking := traits.lacking(usual, run)) and not self._profile.holds_tars:
-                start = seen[0][2]
-                own = (member[2] for member in self._members(self._mark_before(found)))
+                start = seen[0].start
+                own = (member.start for member in self._members(self._mark_before(found)))
                 if next((each for each in own if each >= start), None) == start:
                     traits.telling -= lacking
                 else:
@@ -273,34 +273,34 @@ class TarRange:
     def _owned(self, members: Iterator[Member]) -> Iterator[Member]:
         """Those between the two cuts."""
         start, end = self._start + BLOCK, self._end + BLOCK  # For the offsets of data, which follows its header.
-        first = last = None  # The anchors, each with its key.
+        first_key = last_key = last = None  # The keys of the two anchors, and the second anchor.
         for member in () if self._owns else members:
-            if member[2] >= start and (parts := split_name(member[0])):
-                first = first or (member, parts[0])
-                if parts[0] != first[1]:
+            if member.start >= start and (key := key_of(member.name)):
+                first_key = first_key or key
+                if key != first_key:
                     self._owns, members = True, chain([member], members)
                     break
-                if member[2] >= end:  # Both ends cut at the same place.
-                    last = member, parts[0]
+                if member.start >= end:  # Both ends cut at the same place.
+                    last = member
                     break
         for member in members if self._owns else ():
-            if member[2] >= end and (parts := split_name(member[0])):
-                last = last or (member, parts[0])
-                if parts[0] != last[1]:
+            if member.start >= end and (key := key_of(member.name)):
+                last, last_key = last or member, last_key or key
+                if key != last_key:
                     break
             yield member
         if self._profile.walked_bytes < self._end < self._profile.size:
-            self._check_next_entry(last[0] if last else None)
+            self._check_next_entry(last)
 
     def _check_next_entry(self, anchor: Member | None) -> None:
         end, theirs = self._end, None
         if (found := self._search(end, self._profile.size)) is not None:
             with suppress(ShardError):
                 members = self._members(found, joined=False)
-                theirs = next((each for each in members if each[2] - BLOCK >= end and split_name(each[0])), None)
-        agrees = (theirs and (theirs[0], theirs[2])) == (anchor and (anchor[0], anchor[2]))
+                theirs = next((each for each in members if each.start - BLOCK >= end and key_of(each.name)), None)
+        agrees = (theirs and (theirs.name, theirs.start)) == (anchor and (anchor.name, anchor.start))
         if not agrees and (found is None or self._trusted_members(found, end)):
-            is_same_member = theirs and anchor and theirs[2] == anchor[2]
+            is_same_member = theirs and anchor and theirs.start == anchor.start
             what = "has a very long PAX header" if is_same_member else "holds a tar that looks like the shard itself"
             raise ConfigError(
                 f"a member near byte {end:,} {what}, so the shard cannot be read in blocks. Set shuffle: shards."

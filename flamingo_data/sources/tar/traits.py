@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from flamingo_data.sources.tar.grouping import split_name
+from flamingo_data.sources.tar.grouping import key_of
 from flamingo_data.sources.tar.members import Member
 
 _DIGITS = re.compile(r"\d+")
@@ -51,7 +51,7 @@ class Traits:
 
 
 def outlines(members: Iterable[Member]) -> Iterator[Outline]:
-    keys = (parts[0] for member in members if (parts := split_name(member[0])))
+    keys = filter(None, (key_of(member.name) for member in members))
     return (Outline(key, sum(1 for _ in run)) for key, run in groupby(keys))
 
 

@@ -12,9 +12,9 @@ from pydantic import Field
 from flamingo_data.common import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.notes import note
-from flamingo_data.sources.manifest_rows import CAPTION_COLUMNS
 from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank
 from flamingo_data.sources.rows.headers import column_name
+from flamingo_data.sources.vocabulary import CAPTION_FIELDS
 from flamingo_data.task import Sample
 from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text
@@ -54,7 +54,7 @@ class Captions:
             found = fields.get(self.caption_field, fields.get(column_name(self.caption_field)))
         else:
             found = "txt" in sample and sample.text().strip()
-            found = found or next((fields[name] for name in CAPTION_COLUMNS if _is_filled(fields.get(name))), None)
+            found = found or next((fields[name] for name in CAPTION_FIELDS if _is_filled(fields.get(name))), None)
         if (listed := as_texts(found)) is not None:  # A table's cell may have reached the shard as it was printed.
             found = listed
         captions = [as_text(each) for each in (found if isinstance(found, list) else [found]) if not is_blank(each)]

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 from flamingo_data.common import checks
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.rows.tables import read_table
+from flamingo_data.sources.vocabulary import IMAGE_FILE_FIELDS
 from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder
-from flamingo_data.tools.convert.pairs import IMAGE_COLUMNS
 
 #: From a URL to the names that its file may have.
 Naming = Callable[[str], tuple[str, ...]]
@@ -39,8 +39,8 @@ def find_naming(choice: str | None, images: ImageFolder, urls: Callable[[], Iter
 
 
 def naming_from_table(table: str) -> Naming:
-    rows = read_table(table, ["url", IMAGE_COLUMNS])
-    cells = ((row.get("url"), row.take(IMAGE_COLUMNS)) for row in rows)
+    rows = read_table(table, ["url", IMAGE_FILE_FIELDS])
+    cells = ((row.get("url"), row.take(IMAGE_FILE_FIELDS)) for row in rows)
     return _look_up({url: path for url, path in cells if isinstance(url, str) and isinstance(path, str)})
 
 

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import base64
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Callable, NamedTuple
 
-import orjson
-
 from flamingo_data.common.limits import MB
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.rows.headers import TableRow
 from flamingo_data.sources.rows.tables import Column, read_table
+from flamingo_data.sources.rows.values import as_json
 from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion, Job
 from flamingo_data.tools.convert.images import File, ImageFolder
@@ -52,7 +49,7 @@ class _Run(Job):
     def fingerprint(self) -> str:
         digest = blake2b(digest_size=16)
         for entry in self.entries:
-            digest.update(to_json([entry.key, entry.record, [self._stamp(file) for file in entry.files]]))
+            digest.update(as_json([entry.key, entry.record, [self._stamp(file) for file in entry.files]]))
         return digest.hexdigest()
 
     def _stamp(self, file: File) -> object:
@@ -133,17 +130,6 @@ def image_folder(tables: Sequence[str], image_dir: str | None, allow_outside: bo
     if len(homes) > 1 and not image_dir:
         raise ConfigError("The tables lie in different folders. Pass --image-dir, where their image paths start.")
     return ImageFolder(image_dir or homes.pop(), allow_outside)
-
-
-def to_json(value: Any) -> bytes:
-    try:
-        return orjson.dumps(value, default=_as_text)
-    except TypeError:  # Lone surrogates and huge numbers are passed on, for the task to judge.
-        return json.dumps(value, default=_as_text).encode()
-
-
-def _as_text(value: Any) -> str:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _place_in_shuffle(entry: Entry) -> bytes:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 import stat
-import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Union
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.common.media_types import IMAGE_SUFFIXES
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, SIGNATURE_BYTES, suffix_by_content
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.media.decoding import image_format
-from flamingo_data.sources.media_root import MediaRoot
+from flamingo_data.sources.media_root import MediaRoot, file_name, spellings
 from flamingo_data.sources.rows.cells import as_text, is_missing, structured
+from flamingo_data.sources.rows.values import decode_payload, file_content, is_payload
 
 IMAGE_EXTENSIONS = tuple(f".{suffix}" for suffix in IMAGE_SUFFIXES)
 _MOST_BYTES = Limits().member_bytes
@@ -26,12 +27,12 @@ File = Union[tuple[str, ...], bytes]
 
 
 def file_in(cell: Any) -> File:
-    """A cell holds a path, an image, or Hugging Face's `{bytes, path}`. Anything else gives a file without a name."""
+    """A cell holds a path, an image, its base64, or `{bytes, path}`. Anything else gives a file without a name."""
     cell = structured(cell) if isinstance(cell, str) and cell.startswith(("{'", '{"')) else cell
-    if isinstance(cell, dict):
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, bytes):
+    if isinstance(cell := file_content(cell), bytes):
         return cell
+    if is_payload(cell):
+        return decode_payload(cell)
     name = as_text(cell)
     return (name.strip(),) if name else ()
 
@@ -80,6 +81,16 @@ class ImageFolder:
                 reason, f"{name} is no readable JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF: {fault.detail}"
             ) from None
 
+    def is_image(self, name: str) -> bool:
+        """A usual ending says so, and a file that has one but is broken gets counted. Otherwise its first bytes do."""
+        if name.lower().endswith(IMAGE_EXTENSIONS):
+            return True
+        with suppress(Skip, OSError):
+            path, _ = self.find(name)
+            with open(path, "rb") as file:
+                return suffix_by_content(file.read(SIGNATURE_BYTES)) in IMAGE_SUFFIXES
+        return False
+
     def stamp(self, *names: str) -> tuple[int, int] | None:
         """Changes when the file does; None if `read` would not find it."""
         try:
@@ -94,7 +105,7 @@ class ImageFolder:
 
     def has_loose_images(self) -> bool:
         with os.scandir(self.path) as entries:
-            return any(entry.name.lower().endswith(IMAGE_EXTENSIONS) for entry in entries)
+            return any(self.is_image(entry.name) for entry in entries)
 
     def walk(self) -> Iterator[tuple[str, list[str]]]:
         """Each folder's relative path with a closing slash, and its visible files, all in sorted order."""
@@ -117,7 +128,7 @@ class ImageFolder:
 
     def find(self, *names: str) -> tuple[str, os.stat_result]:
         for name in names:
-            for spelling in _spellings(name):
+            for spelling in dict.fromkeys([name, *spellings(file_name(name))]):
                 try:
                     path = self._real_path(spelling)
                     if not (self.allow_outside or self._stays_inside(spelling, path)):
@@ -145,11 +156,3 @@ class ImageFolder:
         """Shards get passed on, so unlike a loader this also asks where a link leads."""
         is_named_inside = isinstance(self._root.resolve(name), str)
         return self._link_targets.holds(real_path) if is_named_inside else self._holds(real_path)
-
-
-def _spellings(name: str) -> list[str]:
-    """Windows writes backslashes, and macOS takes accented letters apart."""
-    slashed = name.replace("\\", "/")
-    return list(
-        dict.fromkeys([name, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)])
-    )

@@ -10,19 +10,23 @@ from typing import Any
 from flamingo_data.common.media_types import VIDEO_SUFFIXES
 from flamingo_data.errors import Skip
 from flamingo_data.sources.rows.cells import is_blank, is_missing, structured
+from flamingo_data.sources.rows.values import as_json
+from flamingo_data.sources.vocabulary import (
+    AUDIO_FIELDS,
+    FILE_FIELD,
+    IMAGE_FIELDS,
+    SYSTEM_FIELDS,
+    TURN_FIELDS,
+    VIDEO_FIELDS,
+    url_fields,
+)
 from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion
-from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
-from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, File, ImageFolder, file_in, files_in
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows
+from flamingo_data.tools.convert.images import File, ImageFolder, file_in, files_in
 
-_TURN_COLUMNS = ("conversations", "messages", "conversation", "texts")
-_ENDINGS = ("", "s", "_path", "_paths", "_file", "_files", "_url", "_urls")
-_IMAGE_COLUMNS = tuple(stem + ending for stem in ("image", "img") for ending in _ENDINGS)
-_OTHER_MEDIA = {
-    "video": tuple("video" + ending for ending in _ENDINGS),
-    "audio": (*("audio" + ending for ending in _ENDINGS), "input_audio"),
-}
-_SYSTEM_COLUMNS = ("system", "system_prompt")
+_IMAGE_COLUMNS = (*IMAGE_FIELDS, *url_fields("image", "img"))
+_OTHER_MEDIA = {"video": (*VIDEO_FIELDS, *url_fields("video")), "audio": (*AUDIO_FIELDS, *url_fields("audio"))}
 # The task reads these, and a CSV file holds them as text.
 _VALUE_COLUMNS = ("tools", "chosen", "rejected", "kto_tag", "history")
 _FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -32,28 +36,30 @@ _IMAGE_IN_TEXT = re.compile(r"<img>[^<>]+\.\w+</img>")
 def llava(inputs: Sequence[str], image_dir: str | None, allow_outside: bool, sharding: Sharding) -> Conversion:
     tables = find_tables(inputs)
     images = image_folder(tables, image_dir, allow_outside)
-    return sharding.convert("llava", partial(_entries, tables), _members, images)
+    return sharding.convert("llava", partial(_entries, tables, images), _members, images)
 
 
-def _entries(tables: list[str]) -> Iterator[Entry]:
-    for key, row in keyed_rows(tables, [_TURN_COLUMNS]):
+def _entries(tables: list[str], images: ImageFolder) -> Iterator[Entry]:
+    for key, row in keyed_rows(tables, [TURN_FIELDS]):
         # A table of mixed records has every column in every row, and says "none" in many ways.
-        record = {name: _without_images(name, cell) for name, cell in row.items() if name not in _TURN_COLUMNS[1:]}
+        record = {name: _without_images(name, cell) for name, cell in row.items() if name not in TURN_FIELDS[1:]}
         for name in record.keys() & {*_IMAGE_COLUMNS, *_OTHER_MEDIA["video"], *_OTHER_MEDIA["audio"], *_VALUE_COLUMNS}:
             record[name] = None if is_missing(record[name]) else structured(record[name])
         if isinstance(tag := record.get("kto_tag"), str):
             record["kto_tag"] = _FLAGS.get(tag.lower(), tag)
-        record.update({name: None for name in _SYSTEM_COLUMNS if name in record and is_blank(record[name])})
-        turns = next((structured(row[name]) for name in _TURN_COLUMNS if not is_missing(row.get(name))), None)
-        files = next(filter(None, (files_in(row.get(name)) for name in _IMAGE_COLUMNS)), None)
-        if not files and _file_name(row).endswith(IMAGE_EXTENSIONS):
-            files = files_in(row["file_name"])
+        record.update({name: None for name in SYSTEM_FIELDS if name in record and is_blank(record[name])})
+        turns = next((structured(row[name]) for name in TURN_FIELDS if not is_missing(row.get(name))), None)
+        listed = list(filter(None, (files_in(row[name]) for name in _IMAGE_COLUMNS if name in row)))
+        embedded = [files for files in listed if any(isinstance(file, bytes) for file in files)]
+        files = next(iter(embedded or listed), None)
+        if not files and isinstance(path := row.get(FILE_FIELD), str) and images.is_image(path):
+            files = files_in(path)
         yield Entry(key, row.place, {**record, "conversations": turns}, files or _files_in_parts(turns))
 
 
 def _file_name(record: dict[str, Any]) -> str:
     """The hub's folder data sets name an image or a video there, and others the document that a chat is about."""
-    return str(record.get("file_name")).lower()
+    return str(record.get(FILE_FIELD)).lower()
 
 
 def _without_images(name: str, cell: Any) -> Any:
@@ -99,7 +105,7 @@ def _members(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes
         raise Skip("bad_record", "a turn names its own image; list it under the record's 'images', and write <image>")
     if not all(entry.files):
         raise Skip("bad_record", "'image' must be a path, an image, or a list of them")
-    members = {"json": to_json(entry.record)}
+    members = {"json": as_json(entry.record)}
     for number, file in enumerate(entry.files):
         suffix, image = images.read_image(file)
         members[f"{number}.{suffix}"] = image

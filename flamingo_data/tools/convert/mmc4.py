@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import json
 import os
@@ -12,22 +11,23 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import blake2b
 from typing import IO, Any
 
 import pybase64
 
-from flamingo_data.common.limits import Limits
+from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.sources.rows.json_reader import JsonText, split_lines
+from flamingo_data.sources.rows.values import as_json
 from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion, DamagedInput, Job
-from flamingo_data.tools.convert.entries import to_json
 from flamingo_data.tools.convert.images import ImageFolder
 from flamingo_data.tools.convert.inputs import find_inputs
 from flamingo_data.tools.writing.receipts import skip_image
 from flamingo_data.tools.writing.writer import RawSample
 
-_LONGEST_LINE = Limits().text_bytes
 _LISTS = ("text_list", "image_info")
 # zipfile raises the last two for a password and for a compression that it lacks.
 _READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError, NotImplementedError)
@@ -78,19 +78,19 @@ class _Zip(Job):
             files = sorted(os.listdir(os.path.join(self.images.path, self.folder)))
         status = os.stat(self.path)
         stamps = [(name, self.images.stamp(f"{self.folder}/{name}")) for name in files]
-        return blake2b(to_json([status.st_size, int(status.st_mtime), stamps]), digest_size=16).hexdigest()
+        return blake2b(as_json([status.st_size, int(status.st_mtime), stamps]), digest_size=16).hexdigest()
 
     def samples(self, stats: Stats) -> Iterator[RawSample]:
         for number, line in enumerate(self._lines()):
             place = f"{self.path}, line {number + 1}"
             try:
-                if line is None:
-                    raise Skip("bad_record", f"the line is past the limit of {_LONGEST_LINE:,} bytes")
-                if line.removeprefix(codecs.BOM_UTF8).strip():
-                    document = _document(line)
+                if line.problem:
+                    raise Skip("bad_record", line.problem.detail)
+                if line.text:
+                    document = _document(line.text)
                     for image in document["image_info"]:
                         self._embed(image, stats, place)
-                    yield f"{self.name.removesuffix('.tar')}_{number:06d}", {"json": to_json(document)}
+                    yield f"{self.name.removesuffix('.tar')}_{number:06d}", {"json": as_json(document)}
             except Skip as skip:
                 stats.skip(skip, place, "")
 
@@ -104,13 +104,10 @@ class _Zip(Job):
             if "image_base64" not in image:
                 skip_image(stats, skip, place)
 
-    def _lines(self) -> Iterator[bytes | None]:
+    def _lines(self) -> Iterator[JsonText]:
         try:
             for file in self._open_each():
-                while line := file.readline(_LONGEST_LINE + 1):
-                    yield line if len(line) <= _LONGEST_LINE else None
-                    while line and not line.endswith(b"\n"):
-                        line = file.readline(_LONGEST_LINE)
+                yield from split_lines(iter(partial(file.read, MB), b""), 0, Limits())
         except _READ_ERRORS as error:
             raise DamagedInput(f"{self.path} cannot be read ({error}). Download it again.") from None
 

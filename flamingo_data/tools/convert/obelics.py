@@ -8,10 +8,11 @@ from typing import Any
 
 from flamingo_data.errors import Skip
 from flamingo_data.sources.rows.cells import as_text, is_blank, structured
+from flamingo_data.sources.rows.values import as_json
 from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion
 from flamingo_data.tools.convert.downloads import Naming, find_naming, naming_from_table
-from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows, to_json
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, keyed_rows
 from flamingo_data.tools.convert.images import ImageFolder
 from flamingo_data.tools.writing.receipts import skip_image
 
@@ -79,5 +80,5 @@ def _members(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes
     document = {**entry.record, "images": list(suffixes.values())}
     document.update(texts=[texts[position] for position in suffixes], urls=[urls[position] for position in suffixes])
     if isinstance(metadata, list) and len(metadata) == len(urls):
-        document["metadata"] = to_json([metadata[position] for position in suffixes]).decode()
-    return {"json": to_json(document), **members}
+        document["metadata"] = as_json([metadata[position] for position in suffixes]).decode()
+    return {"json": as_json(document), **members}

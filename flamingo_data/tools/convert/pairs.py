@@ -13,13 +13,14 @@ from flamingo_data.common.files import decode_text
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank
 from flamingo_data.sources.rows.headers import column_name
+from flamingo_data.sources.rows.values import as_json
+from flamingo_data.sources.vocabulary import CAPTION_FIELDS, CAPTION_LIKE_FIELDS, IMAGE_FILE_FIELDS
 from flamingo_data.stream.stats import Stats
 from flamingo_data.tools.convert.conversion import Conversion
-from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows, to_json
-from flamingo_data.tools.convert.images import IMAGE_EXTENSIONS, ImageFolder, files_in
+from flamingo_data.tools.convert.entries import Entry, Sharding, find_tables, image_folder, keyed_rows
+from flamingo_data.tools.convert.images import ImageFolder, files_in
 
-IMAGE_COLUMNS = ("file_name", "filename", "image_path", "file_path", "filepath", "image", "img", "path", "file")
-_CAPTION_COLUMNS = ("caption", "text", "txt", "prompt", "description", "title", "captions")
+_CAPTION_COLUMNS = (*CAPTION_FIELDS, *CAPTION_LIKE_FIELDS)
 _CAPTION_EXTENSIONS = (".txt", ".caption")
 # A dot would end the key, and webdataset passes over names that start with two underscores.
 _UNFIT_FOR_A_KEY = re.compile("[%.\0-\x1f\udc80-\udcff]|^_(?=_)")
@@ -37,18 +38,30 @@ def pairs(
         return sharding.convert("pairs", partial(_folder_entries, images), _from_files, images)
     tables = find_tables(inputs)
     image, caption = ([column_name(name)] if name else None for name in columns)
-    entries = partial(_table_entries, tables, image or IMAGE_COLUMNS, caption or _CAPTION_COLUMNS)
+    entries = partial(_table_entries, tables, image or IMAGE_FILE_FIELDS, caption or _CAPTION_COLUMNS)
     return sharding.convert("pairs", entries, _from_row, image_folder(tables, image_dir, allow_outside))
 
 
 def _table_entries(tables: list[str], image_columns: Sequence[str], caption_columns: Sequence[str]) -> Iterator[Entry]:
     for key, row in keyed_rows(tables, [image_columns, caption_columns]):
-        image, caption = row.take(image_columns), row.take(caption_columns)
+        # As in the loader, an image beats a column that says where it came from, and a blank caption gives way.
+        embedded = [name for name in image_columns if name in row and _holds_image(row[name])]
+        filled = [name for name in caption_columns if name in CAPTION_FIELDS and _is_filled(row.get(name))]
+        image, caption = row.take(embedded or image_columns), row.take(filled or caption_columns)
+        caption = caption.decode(errors="surrogateescape") if isinstance(caption, bytes) else caption
         files, listed = files_in(image), as_texts(caption)
         captions = [caption] if listed is None else listed or [""]
         for number, each in enumerate(captions):
             record = {"caption": each, "others": dict(row)}
             yield Entry(f"{key}_{number}" if len(captions) > 1 else key, row.place, record, files)
+
+
+def _holds_image(cell: object) -> bool:
+    return any(isinstance(file, bytes) for file in files_in(cell))
+
+
+def _is_filled(cell: object) -> bool:
+    return not is_blank(cell) and cell != []
 
 
 def _from_row(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, bytes]:
@@ -61,13 +74,15 @@ def _from_row(entry: Entry, images: ImageFolder, stats: Stats) -> dict[str, byte
         raise Skip("caption_not_text", f"the caption is neither text nor a list of texts: {caption!r:.80}")
     encoded = _encoded(text)
     suffix, image = images.read_image(entry.files[0])
-    return {suffix: image, "txt": encoded, **({"json": to_json(others)} if others else {})}
+    return {suffix: image, "txt": encoded, **({"json": as_json(others)} if others else {})}
 
 
 def _folder_entries(images: ImageFolder) -> Iterator[Entry]:
     captioned = False
     for folder, names in images.walk():
-        for stem, files in _match_files(names):
+        texts = (*_CAPTION_EXTENSIONS, ".json")
+        pictures = [name for name in names if not name.lower().endswith(texts) and images.is_image(folder + name)]
+        for stem, files in _match_files(names, pictures):
             paths = {role: folder + name for role, name in files.items()}
             captioned = captioned or {"image", "txt"} <= set(files)
             key = _UNFIT_FOR_A_KEY.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", folder + stem)
@@ -79,11 +94,10 @@ def _folder_entries(images: ImageFolder) -> Iterator[Entry]:
         )
 
 
-def _match_files(names: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def _match_files(names: list[str], pictures: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield a name for each sample of one folder, and its files by role."""
     by_parts = {(stem, extension.lower()): stem + extension for stem, extension in map(os.path.splitext, names)}
-    pictures = [name for name in names if name.lower().endswith(IMAGE_EXTENSIONS)]
-    claims = Counter([*pictures, *(os.path.splitext(name)[0] for name in pictures)])
+    claims = Counter(claim for name in pictures for claim in {name, os.path.splitext(name)[0]})
     unused = dict.fromkeys(name for name in names if name.lower().endswith(_CAPTION_EXTENSIONS))
     for name in pictures:
         stem, files = os.path.splitext(name)[0], {"image": name}

@@ -23,6 +23,10 @@ _LookUp = Callable[[int], Union[bytes, BadSample]]
 
 _DATA_PAGE, _DICTIONARY_PAGE, _DATA_PAGE_V2 = 0, 2, 3
 _PLAIN = 0
+# Thrift numbers the fields of a header. These are the page header's, and those of the header for each kind of page.
+_KIND, _SIZE, _PACKED_SIZE, _DATA_HEADER, _DICTIONARY_HEADER, _DATA_HEADER_V2 = 1, 2, 3, 5, 7, 8
+_VALUES, _ENCODING = 1, 2
+_ENCODING_V2, _DEFINITION_BYTES, _REPETITION_BYTES, _IS_PACKED = 4, 5, 6, 7
 _ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
 _HOP_BYTES = 16 * 1024
 # The places of smaller values would take too much memory to keep.
@@ -51,7 +55,7 @@ class Buffer:
 
 
 @dataclass
-class Page:
+class ColumnPage:
     """A page's header, and what reading it has shown. Threads may share it, as they all learn the same."""
 
     kind: int
@@ -75,7 +79,13 @@ class ColumnStream:
     """`known` holds the pages that were seen, by their offsets. With it, a later range finds its row at once."""
 
     def __init__(
-        self, source: ByteSource, column: Any, chunk: Any, known: dict[int, Page] | None, ahead: int, limits: Limits
+        self,
+        source: ByteSource,
+        column: Any,
+        chunk: Any,
+        known: dict[int, ColumnPage] | None,
+        ahead: int,
+        limits: Limits,
     ) -> None:
         self._start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
         self._end, self._codec = self._start + chunk.total_compressed_size, chunk.compression
@@ -108,7 +118,7 @@ class ColumnStream:
                 row += page.rows
                 continue
             self._buffer.ahead, count = self._ahead, levels.count(self._defined)
-            if page.details[2 if page.kind == _DATA_PAGE else 4] == _PLAIN or not count:
+            if page.details[_ENCODING if page.kind == _DATA_PAGE else _ENCODING_V2] == _PLAIN or not count:
                 look_up, places, entries = self._values(page, read, start), iter(range(count)), None
             elif dictionary:
                 look_up = entries = entries or self._values(dictionary, self._content(dictionary, dictionary.start), 0)
@@ -121,30 +131,37 @@ class ColumnStream:
                 if row >= first:
                     yield not repeat, look_up, place
 
-    def _pages(self) -> Iterator[Page]:
+    def _pages(self) -> Iterator[ColumnPage]:
         offset = self._start
         while offset < self._end:
             page = self._known.get(offset) if self._known else None
             if page is None:
                 cursor = Cursor(self._buffer.read, offset)
                 header = cursor.struct()
-                kind, details = header[1], header.get(5) or header.get(7) or header[8]
+                kind, details = (
+                    header[_KIND],
+                    header.get(_DATA_HEADER) or header.get(_DICTIONARY_HEADER) or header[_DATA_HEADER_V2],
+                )
                 # A dictionary may serve the whole file, but each of its entries takes four bytes.
-                most = header[2] // 4 if kind == _DICTIONARY_PAGE else self._count
-                if header[3] < 0 or not 0 <= details[1] <= most:
+                most = header[_SIZE] // 4 if kind == _DICTIONARY_PAGE else self._count
+                if header[_PACKED_SIZE] < 0 or not 0 <= details[_VALUES] <= most:
                     raise ValueError("a page header is corrupt")
-                rows = None if self._repeats else details[1]
-                page = Page(kind, cursor.position, cursor.position + header[3], header[2], details, rows)
+                rows = None if self._repeats else details[_VALUES]
+                page = ColumnPage(
+                    kind, cursor.position, cursor.position + header[_PACKED_SIZE], header[_SIZE], details, rows
+                )
                 if self._known is not None:
                     self._known[offset] = page
             yield page
             offset = page.end
 
-    def _bare_bytes(self, page: Page) -> int:
+    def _bare_bytes(self, page: ColumnPage) -> int:
         """The second kind of page leaves its levels uncompressed."""
-        return int(page.details[5] + page.details[6]) if page.kind == _DATA_PAGE_V2 else 0
+        return (
+            int(page.details[_DEFINITION_BYTES] + page.details[_REPETITION_BYTES]) if page.kind == _DATA_PAGE_V2 else 0
+        )
 
-    def _content(self, page: Page, start: int) -> Read:
+    def _content(self, page: ColumnPage, start: int) -> Read:
         # It refers to no stream, so that a page's memory is freed as soon as the page is left.
         read_file = self._buffer.read
 
@@ -153,23 +170,27 @@ class ColumnStream:
                 raise ValueError("a value runs past its page")
             return read_file(start + offset, size)
 
-        if self._codec == "UNCOMPRESSED" or (page.kind == _DATA_PAGE_V2 and not page.details.get(7, True)):
+        if self._codec == "UNCOMPRESSED" or (page.kind == _DATA_PAGE_V2 and not page.details.get(_IS_PACKED, True)):
             return read
         return PackedPage(self._codec, read, page.end - start, page.size - (start - page.start), page.block_starts).read
 
-    def _levels(self, page: Page) -> tuple[list[int], list[int], Read, int]:
+    def _levels(self, page: ColumnPage) -> tuple[list[int], list[int], Read, int]:
         """Repetition and definition levels, the page's content, and where its values start in that."""
         read, is_old = self._content(page, page.start + self._bare_bytes(page)), page.kind == _DATA_PAGE
         cursor, levels = Cursor(read) if is_old else Cursor(self._buffer.read, page.start), []
-        for most, size in (self._repeats, page.details.get(6)), (self._defined, page.details.get(5)):
+        for most, size in (
+            (self._repeats, page.details.get(_REPETITION_BYTES)),
+            (self._defined, page.details.get(_DEFINITION_BYTES)),
+        ):
             if is_old:
                 size = int.from_bytes(cursor.take(4), "little") if most else 0
-            levels.append(unpack_runs(cursor.take(size or 0), most.bit_length(), page.details[1]))
-        return levels[0], levels[1], read, cursor.position if is_old else 0
+            levels.append(unpack_runs(cursor.take(size or 0), most.bit_length(), page.details[_VALUES]))
+        repetitions, definitions = levels
+        return repetitions, definitions, read, cursor.position if is_old else 0
 
-    def _values(self, page: Page, read: Read, base: int) -> _LookUp:
-        """Each is a length and its bytes."""
-        starts = page.value_starts if page.size > _LEAST_MARKED_VALUE_BYTES * page.details[1] else array("q", [0])
+    def _values(self, page: ColumnPage, read: Read, base: int) -> _LookUp:
+        """A function from a value's number in a page to its bytes. The page holds a length before each."""
+        starts = page.value_starts if page.size > _LEAST_MARKED_VALUE_BYTES * page.details[_VALUES] else array("q", [0])
         limits = self._limits
 
         @lru_cache(1)  # Rows often repeat the image before them.

@@ -10,9 +10,10 @@ from typing import Any
 
 from flamingo_data.common import checks
 from flamingo_data.common.limits import MB
-from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
+from flamingo_data.errors import ConfigError, ShardError
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows.parquet.table import Table
+from flamingo_data.sources.rows.parquet.reader import parquet_errors
+from flamingo_data.sources.rows.parquet.table import ParquetShard
 from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.stores.streams import ByteSource, ReadContext, changed_error
 
@@ -31,18 +32,19 @@ class ParquetSource(RowSource):
     def __init__(self, *arguments: Any) -> None:
         checks.import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
         super().__init__(*arguments)
-        self._tables: dict[int, Table] = {}
-        #: The bytes and the rows of each shard that was opened.
-        self._sizes: dict[int, tuple[int, int]] = {}
+        self._tables: dict[int, ParquetShard] = {}
+        #: Of each shard that was opened.
+        self._file_bytes: dict[int, int] = {}
+        self._row_counts: dict[int, int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_tables": {}}
 
     def size(self, shard: int, reading: ReadContext) -> int:
-        if shard not in self._sizes:
+        if shard not in self._row_counts:
             with self._open(shard, reading):
                 pass
-        return self._sizes[shard][1]
+        return self._row_counts[shard]
 
     def grain(self, shard: int, reading: ReadContext) -> int:
         with self._open(shard, reading) as (_, table):
@@ -77,26 +79,18 @@ class ParquetSource(RowSource):
             return sum(pool.map(rows, range(len(self))))
 
     def _records(
-        self, shard: int, source: ByteSource, table: Table, start: int, end: int, reading: ReadContext
+        self, shard: int, source: ByteSource, table: ParquetShard, start: int, end: int, reading: ReadContext
     ) -> Iterator[Record]:
-        maker = self._maker(shard, reading, list(table.media))
+        maker = self._maker(shard, reading, table.byte_columns)
         for offset, (row, size) in enumerate(table.rows(source, start, end, reading.limits), start):
             yield maker.record(row, offset, size)
 
     @contextmanager
-    def _open(self, shard: int, reading: ReadContext) -> Iterator[tuple[ByteSource, Table]]:
-        import pyarrow
+    def _open(self, shard: int, reading: ReadContext) -> Iterator[tuple[ByteSource, ParquetShard]]:
+        with self._open_ranges(shard, reading) as source, parquet_errors():
+            yield source, self._table(shard, source)
 
-        with self._open_ranges(shard, reading) as source:
-            try:
-                yield source, self._table(shard, source)
-            except FlamingoDataError:
-                raise
-            except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-                cause = " ".join(str(error).split())[:200].rstrip(".")
-                raise ShardError("damaged", f"it is not a whole Parquet file ({cause}); copy it again") from None
-
-    def _table(self, shard: int, source: ByteSource) -> Table:
+    def _table(self, shard: int, source: ByteSource) -> ParquetShard:
         size = source.size()
         if size is None:
             raise ConfigError(
@@ -104,12 +98,12 @@ class ParquetSource(RowSource):
             )
         if not size:
             raise ShardError("empty", "it has zero bytes; write or copy it again")
-        if self._sizes.get(shard, (size,))[0] != size:
+        if self._file_bytes.get(shard, size) != size:
             raise changed_error(self.locations[shard])
-        table = self._tables.get(shard) or Table(source, size, self._mapping, _KEPT_BYTES // len(self))
+        table = self._tables.get(shard) or ParquetShard(source, size, self._mapping, _KEPT_BYTES // len(self))
         with _tables_lock:
             self._tables.pop(shard, None)
-            self._tables[shard], self._sizes[shard] = table, (size, table.starts[-1])
+            self._tables[shard], self._file_bytes[shard], self._row_counts[shard] = table, size, table.starts[-1]
             if len(self._tables) > _KEPT_FOOTERS:
                 del self._tables[next(iter(self._tables))]
         return table

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ShardError
 from flamingo_data.sources.rows.mapping import RowMapping
-from flamingo_data.sources.rows.parquet.encodings import Read
-from flamingo_data.sources.rows.parquet.pages import Buffer, Cell, ColumnStream, Page, can_stream
+from flamingo_data.sources.rows.parquet.pages import Buffer, Cell, ColumnPage, ColumnStream, can_stream
+from flamingo_data.sources.rows.parquet.reader import ParquetReader, rows_of
 from flamingo_data.sources.rows.parquet.unpacking import ReadAsFile
+from flamingo_data.sources.rows.records import ByteColumns
 from flamingo_data.sources.vocabulary import TEXT_FIELDS
 from flamingo_data.stores.local import LocalFile
 from flamingo_data.stores.streams import ByteSource
@@ -28,18 +28,28 @@ _MOST_PARTS_WITH_REREADING = 16
 _MANY_GROUPS = 64
 
 
-class Table:
-    """`keep_bytes` is how much it may keep of its small columns, which makes row groups cheap to enter."""
+class _Leaf(NamedTuple):
+    """The part of a column that holds its bytes."""
+
+    number: int
+    schema: Any
+
+
+class ParquetShard:
+    """Reads any range of a file's rows: images and texts from their pages, and the small columns through pyarrow.
+
+    `keep_bytes` is how much it may keep of its small columns, which makes row groups cheap to enter.
+    """
 
     def __init__(self, source: ByteSource, size: int, mapping: RowMapping, keep_bytes: int) -> None:
-        self._size, reader = size, _reader(Buffer(source, size, 0).read, size)
-        self._metadata, schema = reader.metadata, reader.schema_arrow
+        self._size, reader = size, ParquetReader(ReadAsFile(Buffer(source, size, 0).read, size))
+        self._metadata, schema = reader.metadata, reader.schema
         self._groups = [self._metadata.row_group(number) for number in range(self._metadata.num_row_groups)]
         self.starts = [0, *itertools.accumulate(group.num_rows for group in self._groups)]
         if not self.starts[-1]:
             raise ShardError("empty", "it has no rows")
         leaves = [self._metadata.schema.column(number) for number in range(self._metadata.num_columns)]
-        owners = [path[0] for path in reader.column_paths]
+        owners = reader.owners()
 
         #: The columns that hold files' bytes, each with the number of its leaf.
         places = {
@@ -54,10 +64,11 @@ class Table:
             if all(can_stream(leaves[leaf], group.column(leaf)) for group in self._groups)
         }
         wanted = mapping.needed(schema.names, self.media)
-        self._large = {name: (leaf, leaves[leaf]) for name, leaf in large.items() if name in wanted}
-        self._measured = self._large.keys() & mapping.of_the_task(schema.names, self.media)
+        self._large = {name: _Leaf(leaf, leaves[leaf]) for name, leaf in large.items() if name in wanted}
+        self._measured = self._large.keys() & mapping.measured(schema.names, self.media)
         self._small = [leaf for leaf, name in enumerate(owners) if name in wanted and leaf != large.get(name)]
-        self._json_types = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
+        nested = {each.name for each in schema if "binary" in str(each.type)} - self.media.keys()
+        self.byte_columns = ByteColumns(list(self.media), nested)
 
         # From all columns, so that the order does not depend on which are read.
         self.bytes = sum(group.total_byte_size for group in self._groups)
@@ -67,7 +78,7 @@ class Table:
         self._small_bytes = max(1, self.bytes - large_bytes)
         self._is_kept = self._small_bytes <= keep_bytes and len(self._groups) < _MANY_GROUPS
         self._kept: dict[int, Any] = {}
-        self._pages: dict[tuple[int, int], dict[int, Page]] = {}
+        self._pages: dict[tuple[int, int], dict[int, ColumnPage]] = {}
 
     def cut(self, row: int) -> int:
         """Where the ranges on either side of `row` meet."""
@@ -91,8 +102,6 @@ class Table:
                 share = self._unmeasured_bytes(number) // (top - base)
                 for _ in range(first, stop):
                     row, size = next(rows), share
-                    for name, kind in self._json_types.items():
-                        row.update({name: _with_json(row[name], kind)} if name in row else {})
                     for name, cells in streams.items():
                         row[name] = self._joined(name, row.get(name), cell := next(cells))
                         if name in self._measured:
@@ -100,7 +109,7 @@ class Table:
                     yield row, size
 
     def _unmeasured_bytes(self, number: int) -> int:
-        group, measured = self._groups[number], {self._large[name][0] for name in self._measured}
+        group, measured = self._groups[number], {self._large[name].number for name in self._measured}
         leaves = (leaf for leaf in range(group.num_columns) if leaf not in measured)
         return sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
 
@@ -117,7 +126,7 @@ class Table:
         """A column's value, from its bytes and from what pyarrow read of it, which is its paths."""
         if name not in self.media:
             return cell[0].decode(errors="surrogateescape") if isinstance(cell[0], bytes) else cell[0]
-        if not self._large[name][1].max_repetition_level:
+        if not self._large[name].schema.max_repetition_level:
             return rest if cell[0] is None else cell[0]
         if rest is None:
             return [] if cell == [None] else cell
@@ -134,22 +143,15 @@ class Table:
         for batch in batches:
             if base + batch.num_rows > first:
                 skipped = max(0, first - base)
-                yield from batch.slice(skipped, stop - base - skipped).to_pylist()
+                yield from rows_of(batch.slice(skipped, stop - base - skipped))
             base += batch.num_rows
 
     def _batches(self, source: ByteSource, number: int) -> Iterator[Any]:
-        reader = _reader(Buffer(source, self._size, _SMALL_READ_BYTES).read, self._size, self._metadata)
+        reader = ParquetReader(
+            ReadAsFile(Buffer(source, self._size, _SMALL_READ_BYTES).read, self._size), self._metadata
+        )
         rows = min(_MOST_BATCH_ROWS, max(1, MB // 4 * self.starts[-1] // self._small_bytes))
-        yield from reader.iter_batches(rows, [number], self._small, use_threads=False)
-
-
-def _reader(read: Read, size: int, metadata: Any = None) -> Any:
-    import pyarrow.parquet
-
-    # Arrow's own allocator keeps about 10 MB for each thread that has read.
-    reader, file = pyarrow.parquet.ParquetReader(pyarrow.system_memory_pool()), ReadAsFile(read, size)
-    reader.open(file, metadata=metadata, buffer_size=MB // 4, pre_buffer=False, arrow_extensions_enabled=True)
-    return reader
+        yield from reader.leaf_batches(rows, [number], self._small)
 
 
 def _is_bytes(leaf: Any) -> bool:
@@ -178,12 +180,3 @@ def _media_leaf(kind: Any) -> int:
 def _count_leaves(kind: Any) -> int:
     kind = getattr(kind, "storage_type", kind)
     return sum(_count_leaves(kind.field(number).type) for number in range(kind.num_fields)) or 1
-
-
-def _with_json(value: Any, kind: Any) -> Any:
-    """`datasets` stores values of mixed types, such as a turn's content, as JSON text."""
-    if isinstance(value, list):
-        return [_with_json(item, kind.value_type) for item in value]
-    if isinstance(value, dict):
-        return {name: _with_json(item, kind.field(name).type) for name, item in value.items()}
-    return json.loads(value) if value and getattr(kind, "extension_name", None) == "arrow.json" else value
