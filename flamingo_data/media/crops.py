@@ -26,9 +26,10 @@ def draws(seed: int) -> Iterator[float]:
 
 def anywhere(size: tuple[int, int], within: tuple[int, int], draw: Draw) -> Crop:
     """`RandomCrop`'s box."""
-    if size[0] > within[0] or size[1] > within[1]:
+    (height, width), (image_height, image_width) = size, within
+    if height > image_height or width > image_width:
         raise ValueError(f"a crop of {size} is larger than the image, {within}; put a Resize before RandomCrop")
-    return Crop(int(draw() * (within[0] - size[0] + 1)), int(draw() * (within[1] - size[1] + 1)), *size)
+    return Crop(int(draw() * (image_height - height + 1)), int(draw() * (image_width - width + 1)), height, width)
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class RandomArea:
         for _ in range(_TRIES):
             area = height * width * (least + (most - least) * draw())
             ratio = narrowest * (widest / narrowest) ** draw()
-            size = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < size[0] <= height and 0 < size[1] <= width:
-                return anywhere(size, (height, width), draw)
-        size = max(1, min(height, round(width / min(self.ratio)))), max(1, min(width, round(height * max(self.ratio))))
-        return Crop((height - size[0]) // 2, (width - size[1]) // 2, *size)
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                return anywhere((rows, columns), (height, width), draw)
+        rows = max(1, min(height, round(width / min(self.ratio))))
+        columns = max(1, min(width, round(height * max(self.ratio))))
+        return Crop((height - rows) // 2, (width - columns) // 2, rows, columns)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 import re
 import threading
@@ -104,11 +105,14 @@ class ImageFile:
             # With a gain map (`tmap`), the HDR tags are those of another picture, which Pillow does not make.
             if b"tmap" not in header and (match := _AVIF_CODE_POINTS.search(header)):
                 code_points = b"".join(match.groups())
-        return Colours(primaries=code_points[0], transfer=code_points[1]) if len(code_points) == 2 else Colours()
+        if len(code_points) != 2:
+            return Colours()
+        primaries, transfer = code_points
+        return Colours(primaries=primaries, transfer=transfer)
 
     def _upright_pixels(self, needed_side: int) -> NDArray[np.uint8]:
         orientation, size = self._orientation(), self.size()
-        area = size[0] * size[1]
+        area = math.prod(size)
         if area <= _LARGE_PIXELS:
             return np.asarray(upright(to_rgb(self._loaded()), orientation))
         scale = _OVERSAMPLING * needed_side / min(size)
@@ -190,7 +194,8 @@ class ImageFile:
 
 def _joined(strips: Iterable[Image.Image], size: tuple[int, int], orientation: int) -> NDArray[np.uint8]:
     out = np.empty((*size, 3), np.uint8)
-    rows, top = size[swaps_sides(orientation)], 0
+    height, width = size
+    rows, top = width if swaps_sides(orientation) else height, 0
     for strip in strips:
         start = rows - top - strip.height if reverses_rows(orientation) else top
         place = slice(start, start + strip.height)
@@ -213,4 +218,7 @@ def _shrunk(strips: Iterable[Image.Image], size: tuple[int, int], orientation: i
 def _is_faint(image: Any) -> bool:
     """Whether its colours or its opacity use so little of their range that they may have fewer bits."""
     highs = [high for _, high in image.getextrema()]
-    return bool((min(max(highs[:3]), highs[3]) if image.mode == "RGBA" else max(highs)) < 256 * TOO_DARK)
+    if image.mode == "RGBA":
+        *colours, alpha = highs
+        highs = [min(max(colours), alpha)]
+    return bool(max(highs) < 256 * TOO_DARK)

@@ -36,7 +36,7 @@ class LazyJpeg:
     def __init__(self, data: Bytes, size: tuple[int, int], limits: Limits, view: View, least_side: int = 0) -> None:
         self.data, self.size, self.limits, self.view = data, size, limits, view
         # A small box of the image needs more of its resolution.
-        self.least_side = least_side and -(-least_side * min(size) // min(view.box[2:]))
+        self.least_side = least_side and -(-least_side * min(size) // min(view.box.height, view.box.width))
         #: The kernel does not decode at a reduced scale, and has one try.
         self.suits_kernel = not 0 < 2 * self.least_side <= min(size)
         self.result: Pixels | None = None
@@ -74,6 +74,6 @@ def view_of(image: Decoded, view: View) -> Pixels:
     """`view` is in the image's own size, at which it may not have been decoded."""
     if is_checking():
         return np.zeros(view.shape, np.uint8)
-    reduced, size = image.pixels.shape, image[1:]
+    reduced, size = image.pixels.shape, (image.height, image.width)
     top, left, height, width = (value * reduced[axis % 2] // size[axis % 2] for axis, value in enumerate(view.box))
     return view._replace(box=Crop(top, left, height or 1, width or 1)).of(image.pixels)

@@ -82,7 +82,7 @@ class Png:
             # A row is stored as its difference from the row above, so each strip starts with that one, unfiltered.
             size = image.width, 1 + len(lines) // row_bytes
             strip = Image.frombytes(image.mode, size, zlib.compress(above + lines, 0), "zip", image.mode)
-            above = b"\0" + strip.crop((0, size[1] - 1, *size)).tobytes()
+            above = b"\0" + strip.crop((0, strip.height - 1, *size)).tobytes()
             if image.palette:
                 strip.putpalette(image.palette)
             strip.info = image.info

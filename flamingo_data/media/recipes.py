@@ -60,7 +60,8 @@ class Recipe:
         """The most pixels that the whole image's short side is resized to, or 0 if none of them may be lost."""
         if isinstance(self.region, RandomPlace):
             return 0
-        return math.ceil(np.max(self.size) / math.sqrt(max(self.region.scale[0], 1e-6) if self.region else 1))
+        least_area, _ = self.region.scale if self.region else (1, 1)
+        return math.ceil(np.max(self.size) / math.sqrt(max(least_area, 1e-6)))
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         """As an image processor of its own: (3, H, W)."""
@@ -73,10 +74,11 @@ class Recipe:
         if not self.is_random:
             return View(box, *self.geometry(height, width), self.filter, flip)
         draw = draws(next_seed()).__next__
-        mirrored, upside_down = draw() < self.flips[0], draw() < self.flips[1]
+        horizontal, vertical = self.flips
+        mirrored, upside_down = draw() < horizontal, draw() < vertical
         box = self.region.box(height, width, draw) if self.region else box
         size, crop = self.geometry(box.height, box.width)
-        crop = anywhere(crop[2:], size, draw) if self.random_crop else crop
+        crop = anywhere((crop.height, crop.width), size, draw) if self.random_crop else crop
         return View(box, size, crop, self.filter, flip != mirrored, upside_down)
 
     def geometry(self, height: int, width: int) -> tuple[tuple[int, int], Crop]:
@@ -101,9 +103,9 @@ def recognise(processor: Any) -> Recipe | None:
         return None
     if recipe is None:
         return None
-    least = (recipe.size, recipe.size) if isinstance(recipe.size, int) else recipe.size
-    kept = recipe.crop or least
-    return recipe if kept[0] <= least[0] and kept[1] <= least[1] else None
+    height, width = (recipe.size, recipe.size) if isinstance(recipe.size, int) else recipe.size
+    kept_height, kept_width = recipe.crop or (height, width)
+    return recipe if kept_height <= height and kept_width <= width else None
 
 
 def is_from_transformers(processor: Any) -> bool:
@@ -120,7 +122,8 @@ def pinned(processor: Any, view: View) -> Any:
         if _name(step) == "RandomResizedCrop":
             # The width first, as in torch and the kernel. Pillow 13 takes the height first for some shapes.
             resize = partial(tv.resize, interpolation=tv.InterpolationMode(_filter_name(step)), antialias=True)
-            sizes = [view.box.height, step.size[1]], list(step.size)
+            height, width = step.size
+            sizes = [view.box.height, width], [height, width]
             steps += [partial(tv.crop, **view.box._asdict()), *(partial(resize, size=size) for size in sizes)]
         elif _name(step) == "RandomCrop":
             steps.append(partial(tv.crop, **(view.crop if "Resize" in map(_name, steps) else view.box)._asdict()))
@@ -156,7 +159,7 @@ def _from_steps(processor: Any) -> Recipe | None:
         return None
     horizontal, vertical = (float(by_name[name].p) if name in by_name else 0.0 for name in _FLIPS)
     recipe = Recipe(
-        crop=(crop.size[0], crop.size[1]) if crop else None,
+        crop=_pair(crop.size) if crop else None,
         normalization=_normalization(normalize.mean, normalize.std) if normalize else Normalization(),
         flips=(horizontal, vertical),
     )
@@ -165,7 +168,7 @@ def _from_steps(processor: Any) -> Recipe | None:
     size = [scale.size] if isinstance(scale.size, int) else list(scale.size)
     return replace(
         recipe,
-        size=size[0] if len(size) == 1 else (size[0], size[1]),
+        size=size[0] if len(size) == 1 else _pair(size),
         cubic=_filter_name(scale) == "bicubic",
         region=None if "Resize" in by_name else RandomArea(tuple(scale.scale), tuple(scale.ratio)),
         random_crop="RandomCrop" in by_name,
@@ -186,6 +189,11 @@ def _from_transformers(processor: Any) -> Recipe | None:
         ),
         crop_rounds_down=True,
     )
+
+
+def _pair(size: Any) -> tuple[int, int]:
+    height, width = size
+    return height, width
 
 
 def _sides(size: Any) -> dict[str, int]:

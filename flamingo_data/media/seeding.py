@@ -164,7 +164,8 @@ def seeded_if_random(transform: Any, probes: Sequence[Any] | None = None, name: 
 def noise(size: tuple[int, int]) -> NDArray[np.uint8]:
     """(H, W, 3) pixels in which a shift by one pixel or another filter shows."""
     tile = (permutation(61 * 67 * 3, "probe") % 256).astype(np.uint8).reshape(61, 67, 3)
-    return np.ascontiguousarray(np.tile(tile, (size[0] // 61 + 1, size[1] // 67 + 1, 1))[: size[0], : size[1]])
+    height, width = size
+    return np.ascontiguousarray(np.tile(tile, (height // 61 + 1, width // 67 + 1, 1))[:height, :width])
 
 
 def _draws_from_shared(transform: Any, probes: Sequence[Any]) -> bool:

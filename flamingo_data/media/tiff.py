@@ -55,12 +55,19 @@ class Tiff(TiffImagePlugin.TiffImageFile):
 
 def raw_mode(tile: Any) -> str:
     """Pillow's name for how a part of any image file stores its pixels."""
-    arguments = tile[3]
+    _, _, _, arguments = tile
     return str(arguments[0] if isinstance(arguments, tuple) else arguments)
 
 
 def with_raw_mode(tile: Any, mode: str, widen: int = 1) -> Any:
-    arguments = (mode, *tile[3][1:]) if isinstance(tile[3], tuple) else mode
-    if widen > 1 and tile[0] == "raw":
-        arguments = (mode, tile[3][1] * widen, *tile[3][2:])  # The bytes in a row.
-    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)  # Before Pillow 11.
+    codec, box, offset, arguments = tile
+    if isinstance(arguments, tuple):
+        _, *rest = arguments
+        if widen > 1 and codec == "raw":
+            row_bytes, *others = rest
+            rest = [row_bytes * widen, *others]
+        arguments = (mode, *rest)
+    else:
+        arguments = mode
+    # A tile is a plain tuple before Pillow 11.
+    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (codec, box, offset, arguments)

@@ -115,9 +115,10 @@ def _stack(
     normalization: Normalization | None,
     blank: tuple[tuple[int, ...], np.dtype[Any]],
 ) -> torch.Tensor:
-    shapes = {image.shape for image in slots if image is not None} or {blank[0]}
+    blank_shape, blank_dtype = blank
+    shapes = {image.shape for image in slots if image is not None} or {blank_shape}
     shape = tuple(map(max, zip(*shapes)))
-    dtype = torch.float32 if normalization else torch.from_numpy(np.empty(0, blank[1])).dtype
+    dtype = torch.float32 if normalization else torch.from_numpy(np.empty(0, blank_dtype)).dtype
     out = pool.empty((len(slots), *shape), dtype)
     if normalization and len(shapes) == 1:
         normalization.fill(out, slots)
@@ -187,5 +188,6 @@ def _agrees(recipe: Recipe, processor: Any, size: tuple[int, int]) -> bool:
 
 def _beyond(recipe: Recipe | None, size: tuple[int, int]) -> tuple[int, int]:
     """A probe's size, with room for a crop that no resize comes before."""
-    height, width = recipe.region.size if recipe and isinstance(recipe.region, RandomPlace) else (0, 0)
-    return size[0] + height, size[1] + width
+    crop_height, crop_width = recipe.region.size if recipe and isinstance(recipe.region, RandomPlace) else (0, 0)
+    height, width = size
+    return height + crop_height, width + crop_width

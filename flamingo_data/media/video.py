@@ -41,6 +41,12 @@ class _Orientation(NamedTuple):
     column_step: int = 1
 
 
+class _Keyframe(NamedTuple):
+    shown_at: int
+    #: A time to seek to that is not past it.
+    seek_time: int
+
+
 class Clip:
     """An MP4, MOV, MKV, WebM or AVI file. Anything wrong with its content raises `BadSample`.
 
@@ -122,8 +128,7 @@ class Clip:
     def _list_frames(self, container: Any, stream: Any) -> None:
         """Headers misstate the number of frames and say nothing of a variable rate, so the packets are asked."""
         times: list[int] = []
-        #: For each keyframe: when it is shown, and a time to seek to that is not past it.
-        self._keyframes: list[tuple[int, int]] = []
+        self._keyframes: list[_Keyframe] = []
         # AVI stores no times, so FFmpeg makes them up in decoding order. Reordered frames can then only be counted.
         self._counted = container.format.name == "avi" and bool(stream.codec_context.has_b_frames)
         stated_frames = 0 if container.format.name == "avi" else stream.frames  # A live AVI states a billion.
@@ -136,9 +141,9 @@ class Clip:
             if time is None:
                 raise BadSample("corrupt_video", f"frame {number} has no time")
             if packet.is_keyframe:
-                self._keyframes.append((time, time if packet.dts is None else min(time, packet.dts)))
+                self._keyframes.append(_Keyframe(time, time if packet.dts is None else min(time, packet.dts)))
             # A cut made without re-encoding leaves frames that are hidden, or that lack their keyframe.
-            if self._keyframes and time >= self._keyframes[0][0] and not packet.is_discard:
+            if self._keyframes and time >= self._keyframes[0].shown_at and not packet.is_discard:
                 times.append(time)
         if not times:
             raise BadSample("corrupt_video", "it has no frames")

@@ -33,28 +33,33 @@ class BlockGrid(Grid):
     resampled: bool = False
 
     @cached_property
-    def _starts(self) -> tuple[list[int], list[int]]:
-        """The number of each run's first shard, and of its first block."""
-        shards = accumulate((count for count, _ in self.runs), initial=0)
-        return list(shards), list(accumulate((count * parts for count, parts in self.runs), initial=0))
+    def _first_shards(self) -> list[int]:
+        """The number of each run's first shard, and at the end the number of all shards."""
+        return list(accumulate((count for count, _ in self.runs), initial=0))
+
+    @cached_property
+    def _first_blocks(self) -> list[int]:
+        return list(accumulate((count * parts for count, parts in self.runs), initial=0))
 
     @property
     def shards(self) -> int:  # type: ignore[override]
-        return self._starts[0][-1]
+        return self._first_shards[-1]
 
     def __len__(self) -> int:
-        return self._starts[1][-1]
+        return self._first_blocks[-1]
 
     def slice_at(self, key: str, pass_number: int, place: int) -> ShardSlice:
-        first_shards, first_blocks = self._starts
+        first_shards, first_blocks = self._first_shards, self._first_blocks
         size = first_blocks[-1]
         block = hash64(key, pass_number, place) % size if self.resampled else permuted(place, size, key, pass_number)
         run = bisect.bisect(first_blocks, block) - 1
-        shard, part = divmod(block - first_blocks[run], parts := self.runs[run][1])
+        _, parts = self.runs[run]
+        shard, part = divmod(block - first_blocks[run], parts)
         return ShardSlice(first_shards[run] + shard, self.slots, self.window_samples, self.window_bytes, part, parts)
 
     def parts_of(self, shard: int) -> int:
-        return self.runs[bisect.bisect(self._starts[0], shard) - 1][1]
+        _, parts = self.runs[bisect.bisect(self._first_shards, shard) - 1]
+        return parts
 
     def over(self, shards: Sequence[int]) -> BlockGrid:
         return replace(self, runs=_runs([*map(self.parts_of, shards)]))

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from flamingo_data.common.randomness import permutation
-from flamingo_data.order.passes import Cursor, Order, open_slices
+from flamingo_data.order.passes import Cursor, Order, next_index, open_slices
 from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
 
 
@@ -80,7 +80,7 @@ class OnePass(Order):
         for lane, cursor in enumerate(cursors):
             slices = self._slices(lane)
             left += [slices[index].resumed_at(*numbers) for index, *numbers in open_slices(cursor)]
-            left += slices[cursor[0] :]
+            left += slices[next_index(cursor) :]
         left = [part._replace(shard=new) for part in left if (new := new_numbers[part.shard]) != REMOVED]
         kept, visits = set(new_numbers), max(self.first_visit, (len(self.grid) + 1) * self.lanes)
         blocks = (grid.slice_at(self.key, 0, place)._replace(visit=visits + place) for place in range(len(grid)))

@@ -22,7 +22,13 @@ Cursor = Sequence[int]
 START: Cursor = (0,)
 
 
+def next_index(cursor: Cursor) -> int:
+    """The index, among its lane's slices, of the next one to open."""
+    return cursor[0]
+
+
 def open_slices(cursor: Cursor) -> list[Sequence[int]]:
+    """The four numbers of each open slice."""
     return [cursor[start : start + 4] for start in range(1, len(cursor), 4)]
 
 
@@ -91,12 +97,16 @@ class Order:
 
         `new_numbers` holds each shard's number in `grid`. Those that are new join the current pass.
         """
-        ends = (lane + (cursor[0] - 1) * self.lanes + 1 for lane, cursor in enumerate(cursors) if cursor[0])
+        ends = (
+            lane + (next_index(cursor) - 1) * self.lanes + 1
+            for lane, cursor in enumerate(cursors)
+            if next_index(cursor)
+        )
         frontier = max(self.backlog_size, *ends, 0)
         left: list[tuple[int, Sequence[int]]] = []
         for lane, cursor in enumerate(cursors):
             left += [(lane + index * self.lanes, numbers) for index, *numbers in open_slices(cursor)]
-            left += [(place, ()) for place in range(lane + cursor[0] * self.lanes, frontier, self.lanes)]
+            left += [(place, ()) for place in range(lane + next_index(cursor) * self.lanes, frontier, self.lanes)]
         left.sort()
 
         def inherit(place: int, numbers: Sequence[int]) -> ShardSlice:
@@ -140,7 +150,7 @@ class Order:
         return self.first_pass, [*layers, Layer(dealt)] if layers else []
 
     def _slices_done(self, lane: int, cursor: Cursor) -> float:
-        done, backlog = float(cursor[0]), self.backlog.get(lane, ())
+        done, backlog = float(next_index(cursor)), self.backlog.get(lane, ())
         for index, offset, taken, size in open_slices(cursor):
             before = backlog[index].taken if index < len(backlog) else 0
             done -= (size - taken) / (size - before) if size > before and not offset else 1

@@ -15,8 +15,9 @@ def renumbering_of(new_numbers: Iterable[int]) -> list[list[int]]:
     """From each old shard's new number, or `REMOVED`."""
     runs: list[list[int]] = []
     for old, new in enumerate(new_numbers):
-        if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (old, new):
-            runs[-1][2] += 1
+        first_old, first_new, length = runs[-1] if runs else (0, 0, 0)
+        if runs and (first_old + length, first_new + length) == (old, new):
+            runs[-1] = [first_old, first_new, length + 1]
         elif new != REMOVED:
             runs.append([old, new, 1])
     return runs

@@ -87,9 +87,10 @@ class _Pickler(pickle.Pickler):
             while not (place := value.flags.carray and self._memory.find(value)):
                 private, value = value, self._memory.allocate(value.nbytes).view(value.dtype).reshape(value.shape)
                 value[...] = private
-            loan = self.loans.get(place[0]) or self.loans.setdefault(place[0], _Loan())
+            segment, offset = place
+            loan = self.loans.get(segment) or self.loans.setdefault(segment, _Loan())
             loan.arrays.append(value)
-            return np.ndarray, (value.shape, value.dtype, loan, place[1])
+            return np.ndarray, (value.shape, value.dtype, loan, offset)
         if kind is torch.Tensor and (array := as_array(value)) is not None:
             return as_tensor, (array, value.dtype)
         if isinstance(value, Skip):  # A user's subclass may take other arguments.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from flamingo_data.errors import ConfigError
 
@@ -19,19 +20,28 @@ _LAUNCHERS = (
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
-def launched_as() -> tuple[str, int | None, int | None]:
-    """The variable that holds the world size, the rank, and the world size; None where nothing says."""
+class Launch(NamedTuple):
+    """This process's rank and the world size, each None if nothing says."""
+
+    #: The variable or library that gave the world size, for messages.
+    origin: str
+    rank: int | None
+    world_size: int | None
+
+
+def launched_as() -> Launch:
+    """Read the rank and the world size from the variables of torchrun, Horovod, MPI or Slurm."""
     found = [
-        (size, _variable(rank), _variable(size))
+        Launch(size, _variable(rank), _variable(size))
         for rank, size in _LAUNCHERS
         if not (rank == "SLURM_PROCID" and _is_alone_in_slurm())
     ]
-    # Job scripts export WORLD_SIZE and leave the rank to Slurm or MPI. A rank among another number is not ours.
+    # Job scripts export WORLD_SIZE and leave the rank to Slurm or MPI. A rank that goes with another size is ignored.
     world_size = _variable("WORLD_SIZE")
-    ranked = [each for each in found if each[1] is not None and world_size in (None, each[2])]
+    ranked = [each for each in found if each.rank is not None and world_size in (None, each.world_size)]
     if not ranked:
-        return "WORLD_SIZE", None, world_size
-    return next((each for each in ranked if each[2] and each[1] == ranked[0][1]), ranked[0])
+        return Launch("WORLD_SIZE", None, world_size)
+    return next((each for each in ranked if each.world_size and each.rank == ranked[0].rank), ranked[0])
 
 
 def _is_alone_in_slurm() -> bool:

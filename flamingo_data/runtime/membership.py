@@ -55,7 +55,11 @@ class Membership:
             self._check_worker(layout, worker.id, worker.num_workers)
         elif ranks.has_process_group() or self._checked_in is None:
             self._check_rank(layout)
-            if layout.world_size > 1 and circumstances[1] and ranks.can_communicate(self.group, layout.world_size):
+            if (
+                layout.world_size > 1
+                and ranks.has_process_group()
+                and ranks.can_communicate(self.group, layout.world_size)
+            ):
                 self._compare(layout.rank, fingerprint)
         self._checked_in = circumstances
 

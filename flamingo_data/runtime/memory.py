@@ -20,12 +20,17 @@ from numpy.typing import NDArray
 from flamingo_data.common.limits import MB
 
 Memory = NDArray[np.uint8]
-#: The start and the size of a part of the file that one process has claimed. It is mapped as a whole.
-Segment = tuple[int, int]
 
 _ALIGNMENT = 64
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 _SMALLEST_SEGMENT_BYTES = 16 * MB
+
+
+class Segment(NamedTuple):
+    """A part of the shared file that one process has claimed. It is mapped as a whole."""
+
+    start: int
+    size: int
 
 
 class _Gap(NamedTuple):
@@ -60,7 +65,7 @@ class SharedMemory:
         """A new array over a whole segment."""
         with self._lock:
             if segment not in self._maps:
-                self._maps[segment] = mmap.mmap(self._descriptor, segment[1], offset=segment[0])
+                self._maps[segment] = mmap.mmap(self._descriptor, segment.size, offset=segment.start)
                 address = _address(np.frombuffer(self._maps[segment], np.uint8))
                 self._by_address = sorted([*self._by_address, (address, segment)])
             return np.frombuffer(self._maps[segment], np.uint8)
@@ -70,7 +75,7 @@ class SharedMemory:
         address, known = _address(array), self._by_address
         if index := bisect.bisect(known, (address + 1,)):
             start, segment = known[index - 1]
-            if address < start + segment[1]:
+            if address < start + segment.size:
                 return segment, address - start
         return None
 
@@ -101,15 +106,15 @@ class SharedMemory:
         for first in index, index - 1:
             if 0 <= first < len(self._gaps) - 1:
                 left, right = self._gaps[first : first + 2]
-                if (left.segment, left.offset + left.size) == right[:2]:
+                if (left.segment, left.offset + left.size) == (right.segment, right.offset):
                     self._gaps[first : first + 2] = [_Gap(left.segment, left.offset, left.size + right.size)]
 
     def _claim(self, least: int) -> _Gap:
         size = max(least + -least % mmap.ALLOCATIONGRANULARITY, self._claimed_bytes, _SMALLEST_SEGMENT_BYTES)
         fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
         try:
-            segment = os.fstat(self._descriptor).st_size, size
-            os.ftruncate(self._descriptor, sum(segment))
+            segment = Segment(os.fstat(self._descriptor).st_size, size)
+            os.ftruncate(self._descriptor, segment.start + size)
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         self._claimed_bytes += size

@@ -120,5 +120,5 @@ class ProcessProducer:
 
 
 def _finished(output: PositionedBatch, buffers: BufferPool) -> PositionedBatch:
-    filler_batch = output.filler_batch and (finish(output.filler_batch[0], buffers), output.filler_batch[1])
-    return output._replace(batch=finish(output.batch, buffers), filler_batch=filler_batch)
+    filler = output.filler_batch and output.filler_batch._replace(batch=finish(output.filler_batch.batch, buffers))
+    return output._replace(batch=finish(output.batch, buffers), filler_batch=filler)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from flamingo_data.errors import ConfigError, StateError
-from flamingo_data.runtime.launchers import launched_as
+from flamingo_data.runtime.launchers import Launch, launched_as
 
 _DATA_DIMENSIONS = ("dp", "dp_replicate", "dp_shard", "ddp", "fsdp", "replicate", "shard", "data", "data_parallel")
 _MODEL_DIMENSIONS = ("tp", "pp", "cp", "sp", "tensor_parallel")
@@ -70,7 +70,7 @@ def process_group(group: Any) -> Any:
 def can_communicate(group: Any, world_size: int) -> bool:
     """Whether a collective over `group` reaches exactly the `world_size` ranks of a loader."""
     # A DataLoader's worker has a copy of its parent's connections, which it must not use.
-    return _is_connected(group) and get_worker_info() is None and _found(group)[2] == world_size
+    return _is_connected(group) and get_worker_info() is None and _found(group).world_size == world_size
 
 
 def all_ranks(flag: bool, group: Any = None) -> bool:
@@ -91,7 +91,7 @@ def gather_states(state: Any, group: Any = None) -> list[Any]:
     group = getattr(state, "data_parallel_group", None) if group is None else group
     state = state.state_dict() if hasattr(state, "state_dict") else state
     if not _is_connected(group):
-        if len(state["lanes"]) < state["num_lanes"] if _is_loader_state(state) else (launched_as()[2] or 1) > 1:
+        if len(state["lanes"]) < state["num_lanes"] if _is_loader_state(state) else (launched_as().world_size or 1) > 1:
             raise StateError(
                 "gather_states cannot reach the other ranks: there is no process group. Initialise torch.distributed "
                 "or Horovod first, or let each rank save its own state_dict()."
@@ -141,12 +141,12 @@ def _is_loader_state(value: Any) -> bool:
     return isinstance(value, Mapping) and {"fingerprint", "lanes", "num_lanes"} <= value.keys()
 
 
-def _found(group: Any = None) -> tuple[str, int | None, int | None]:
+def _found(group: Any = None) -> Launch:
     if horovod := horovod_for(group):
-        return "Horovod", horovod.rank(), horovod.size()
+        return Launch("Horovod", horovod.rank(), horovod.size())
     if group is not None or has_process_group():
         group = process_group(group)
-        return "torch.distributed", dist.get_rank(group), dist.get_world_size(group)
+        return Launch("torch.distributed", dist.get_rank(group), dist.get_world_size(group))
     return launched_as()
 
 

@@ -56,7 +56,8 @@ def run_child(
     channels = [Channel(connection, memory) for connection in connections]
     try:
         if not isinstance(stream, StreamSpec):
-            stream = pickle.loads(memory.view(stream[0])[stream[1] :].data)
+            segment, offset = stream
+            stream = pickle.loads(memory.view(segment)[offset:].data)
         role(stream, channels)
     except BaseException as error:
         with suppress(OSError, EOFError):  # Then the trainer is gone.

@@ -144,7 +144,7 @@ class FileSource(Source):
             return None
         with self._open_bytes(shard, reading, facts) as source:
             source.size()
-        return (label_of(location), facts.version) if any(facts.version[1:]) else None
+        return (label_of(location), facts.version) if any(facts.change_marks) else None
 
     def stored_bytes(self, shard: int, reading: ReadContext) -> int | None:
         with self._open_ranges(shard, reading) as source:

@@ -6,7 +6,8 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Any
+from operator import eq
+from typing import Any, NamedTuple
 
 from flamingo_data.errors import StateError
 from flamingo_data.order.slices import REMOVED
@@ -14,23 +15,33 @@ from flamingo_data.order.slices import REMOVED
 _NUMBER = re.compile(r"[0-9]{1,18}")
 
 
+class _NumberedNames(NamedTuple):
+    """Consecutive names that differ only in a rising number. `first` is that number with its leading zeros."""
+
+    head: str
+    first: str
+    length: int
+    tail: str
+
+
 def catalog_of(paths: Sequence[str]) -> list[Any]:
     """The last folder that all share, and then their names below it. Numbered ones are [head, first, count, tail]."""
     folders = zip(min(paths).split("/")[:-1], max(paths).split("/")[:-1])
-    root = "/".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], folders))
+    root = "/".join(first for first, _ in takewhile(lambda pair: eq(*pair), folders))
     names, place = [path[len(root) + bool(root) :] for path in paths], 0
     catalog: list[Any] = [root.rpartition("/")[2]]
     while place < len(names):
         runs = (_run(names, place, number) for number in _NUMBER.finditer(names[place]))
-        longest = max(runs, key=lambda run: run[2], default=None)
-        catalog.append(longest if longest and longest[2] > 1 else names[place])
-        place += longest[2] if longest else 1
+        longest = max(runs, key=lambda run: run.length, default=None)
+        catalog.append(list(longest) if longest and longest.length > 1 else names[place])
+        place += longest.length if longest else 1
     return catalog
 
 
 def names_in(catalog: Sequence[Any]) -> list[str]:
     names: list[str] = []
-    for entry in catalog[1:]:
+    _, *entries = catalog
+    for entry in entries:
         if isinstance(entry, str):
             names.append(entry)
         else:
@@ -41,17 +52,17 @@ def names_in(catalog: Sequence[Any]) -> list[str]:
 
 def new_numbers(catalog: Sequence[Any], paths: Sequence[str]) -> list[int]:
     """For each shard of the catalog, its place in `paths`, or `REMOVED`. The data may have moved as well."""
-    folder, names = catalog[0], names_in(catalog)
+    (folder, *_), names = catalog, names_in(catalog)
     numbers = _matched([f"{folder}/{name}" for name in names], paths)
     return numbers if max(numbers) != REMOVED else _matched(names, paths)
 
 
-def _run(names: Sequence[str], start: int, number: re.Match[str]) -> list[Any]:
+def _run(names: Sequence[str], start: int, number: re.Match[str]) -> _NumberedNames:
     head, tail = names[start][: number.start()], names[start][number.end() :]
     first, width, count = int(number[0]), len(number[0]), 1
     while start + count < len(names) and names[start + count] == f"{head}{str(first + count).zfill(width)}{tail}":
         count += 1
-    return [head, number[0], count, tail]
+    return _NumberedNames(head, number[0], count, tail)
 
 
 def _matched(endings: Sequence[str], paths: Sequence[str]) -> list[int]:

@@ -44,7 +44,7 @@ class CountCache:
         earlier = self.read()
         if all(earlier.get(key) == own for key, own in counts.items()):
             return
-        others = (pair for pair in earlier.items() if pair[0] not in counts)
+        others = ((key, own) for key, own in earlier.items() if key not in counts)
         merged = {**counts, **dict(islice(others, _MOST_EARLIER_SHARDS))}
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 from flamingo_data import __version__
@@ -52,9 +51,11 @@ def count_blocks(source: Source, parts: Mapping[int, int], prober: ShardProber) 
     ]
     kept = CountCache(source.label(0))
     found = prober.together(_Counted, partial(_counted, kept.read()), wanted)
+    by_shard: dict[int, list[_Counted]] = {shard: [] for shard in parts}
+    for request, run in zip(wanted, found):
+        by_shard[request.shard].append(run)
     counts, valid = {}, {}
-    for shard, pairs in groupby(zip(wanted, found), lambda pair: pair[0].shard):
-        runs = [run for _, run in pairs]
+    for shard, runs in by_shard.items():
         counts[shard] = [count for run in runs for count in run.counts]
         if runs[0].key and all(run.key == runs[0].key and not run.error for run in runs):
             valid[runs[0].key] = counts[shard]

@@ -59,12 +59,14 @@ def read_phase(text: str, backlogs: Mapping[int, str], blank: Order) -> Phase:
             grid=_read_grid(grid),
             rest=[Layer(dropped, added and _read_grid(added), renumbering) for dropped, added, renumbering in rest],
             backlog={
-                lane: [*map(ShardSlice, *own[0][index])] if own[0][index] else [] for lane, own in by_lane.items()
+                lane: [*map(ShardSlice, *columns[index])] if columns[index] else []
+                for lane, (columns, _) in by_lane.items()
             },
             **dict(zip(("first_pass", "first_visit", "backlog_size", "passes_before"), numbers)),
         )
-        aside = {lane: own[1][index - len(active)] for lane, own in by_lane.items() if index >= len(active)}
-        cursors, held = ({lane: own[part] for lane, own in aside.items()} for part in (0, 1))
+        aside = {lane: own[index - len(active)] for lane, (_, own) in by_lane.items() if index >= len(active)}
+        cursors = {lane: cursor for lane, (cursor, _) in aside.items()}
+        held = {lane: addresses for lane, (_, addresses) in aside.items()}
         plans.append(SourcePlan(name, label, order, catalog, dict(zip(*marks)), settings, cursors, held))
     return Phase(number, shuffle, plans[: len(active)], plans[len(active) :])
 
@@ -81,4 +83,5 @@ def _grid(grid: Any) -> list[Any]:
 
 
 def _read_grid(values: Sequence[Any]) -> Grid:
-    return _GRIDS[values[0]](*values[1:])
+    kind, *fields = values
+    return _GRIDS[kind](*fields)

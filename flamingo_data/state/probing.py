@@ -88,14 +88,15 @@ class ShardProber:
         )
         results = [kind(*answer) for answer in answers]
         if failed := [(request, found.error) for request, found in zip(requests, results) if found.error]:
-            first = ShardError(*failed[0][1])
+            errors = [error for _, error in failed]
+            first = ShardError(*errors[0])
             if self._raises:
                 self._failed_rounds += 1  # So that a second try requests again.
                 raise first
             shards = {(request.source, request.shard) for request, _ in failed}
             logger.info(f"The order is planned around {len(shards):,} faulty shards. {first}")
             if not is_agreed:
-                self._unconfirmed.append((function, [request for request, _ in failed], [error for _, error in failed]))
+                self._unconfirmed.append((function, [request for request, _ in failed], errors))
         return results
 
     def confirm_errors(self) -> None:

@@ -47,8 +47,8 @@ class Resharder:
                 plans.append(self._continued(match, fresh[index]))
                 cursors.append(dict.fromkeys(own, START))
             elif match:
-                name, label, _, catalog, marks, *_ = self._saved[match.saved]
-                plans.append(SourcePlan(name, label, self._orders[match.saved], catalog, marks))
+                old = self._saved[match.saved]
+                plans.append(SourcePlan(old.name, old.label, self._orders[match.saved], old.catalog, old.marks))
                 cursors.append({lane: self._cursor(lane, match.saved) for lane in own})
         gone = sorted(set(range(len(self._saved))) - {match.saved for match in matches if match})
         set_aside = [self._set_aside(place)._replace(held=self._held({place: (0, None)})) for place in gone]
@@ -93,7 +93,7 @@ class Resharder:
         held: dict[int, list[SampleAddress]] = {lane: [] for lane in layout.own_lanes}
         dealt = 0
         for lane, parts in sorted(self._position.lanes.items()):
-            aside = [(place, *each[1:]) for place in sources for each in self._saved[place].held.get(lane, ())]
+            aside = [(place, *rest) for place in sources for _, *rest in self._saved[place].held.get(lane, ())]
             own = (*parts.get("held", ()), *self._reached[lane].get("carried", ()), *aside * self._position.inherits)
             split = {source for source, _, _, _, piece, *_ in own if piece}
             for source, visit, offset, shard, piece, *extent in own:

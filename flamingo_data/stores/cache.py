@@ -120,7 +120,7 @@ _disks = PerProcess[_Disk]()
 def cached(stream: RetryingStream, cache: Cache) -> ByteSource:
     """It asks the store for the object's version, unless the stream's facts already hold it."""
     disk = _disks.get(cache, lambda: _Disk(cache))
-    if stream.size() == 0 or any(stream.facts.version[1:]):
+    if stream.size() == 0 or any(stream.facts.change_marks):
         return _CachedBytes(stream, disk)
     disk.note_unversioned(stream.location)
     return stream
@@ -130,25 +130,26 @@ class _CachedBytes(ByteSource):
     def __init__(self, stream: RetryingStream, disk: _Disk) -> None:
         self._stream, self._disk = stream, disk
         self._identity = repr((stream.location, stream.facts.version)).encode()
-        self._last: tuple[int, bytes] = -1, b""  # Small reads come in runs.
+        self._last_number, self._last_chunk = -1, b""  # Small reads often fall in the same chunk.
 
     def size(self) -> int | None:
         return self._stream.size()
 
     def read(self, offset: int, size: int) -> bytes:
-        length = self._stream.facts.version[0]
+        length, *_ = self._stream.facts.version
         end, parts = min(offset + size, length) if isinstance(length, int) else offset + size, []
         while offset < end:
             first = offset // CHUNK_BYTES
             numbers = range(first, min(-(-end // CHUNK_BYTES), first + _MOST_CHUNKS_AT_ONCE))
             for number, chunk in zip(numbers, self._chunks(numbers)):
                 parts.append(chunk[offset - number * CHUNK_BYTES : end - number * CHUNK_BYTES])
-                offset, self._last = end if len(chunk) < CHUNK_BYTES else (number + 1) * CHUNK_BYTES, (number, chunk)
+                offset = end if len(chunk) < CHUNK_BYTES else (number + 1) * CHUNK_BYTES
+                self._last_number, self._last_chunk = number, chunk
         return b"".join(parts)
 
     def _chunks(self, numbers: range) -> list[bytes]:
         """Each run of chunks that the cache lacks is one read of the store."""
-        found = {n: self._last[1] if n == self._last[0] else self._disk.get(self._key(n)) for n in numbers}
+        found = {n: self._last_chunk if n == self._last_number else self._disk.get(self._key(n)) for n in numbers}
         chunks = []
         for is_missing, group in groupby(numbers, lambda number: found[number] is None):
             run = list(group)

@@ -75,7 +75,8 @@ def get(
 
 
 def origin_of(url: str) -> tuple[str, str]:
-    return urlsplit(url)[:2]
+    parts = urlsplit(url)
+    return parts.scheme, parts.netloc
 
 
 def finish(response: Response) -> bytes:

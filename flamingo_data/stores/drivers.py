@@ -55,6 +55,11 @@ class ListingPage(NamedTuple):
     token: str | None = None
 
 
+class _StoreKey(NamedTuple):
+    root: str
+    options: str
+
+
 class Store:
     """One location. Each request is tried once, and raises the errors in `errors`."""
 
@@ -63,7 +68,7 @@ class Store:
         self.driver = import_driver(location)
         self.options = {"use_listings_cache": False, **(storage_options or {})}
         #: Tells this store from others.
-        self.key = root_of(location), repr(self.options)
+        self.key = _StoreKey(root_of(location), repr(self.options))
         # fsspec takes `::` for a chain of file systems, which a name from a listing must not choose.
         self._url = location.partition("::")[0]
 
@@ -84,7 +89,8 @@ class Store:
     def _files(self) -> Any:
         import fsspec
 
-        return fsspec.core.url_to_fs(self._url, **self.options)[0]
+        files, _ = fsspec.core.url_to_fs(self._url, **self.options)
+        return files
 
     def open(self, reading: ReadContext, facts: ObjectFacts | None) -> RetryingStream:
         return BlockStream(self, reading, facts)
@@ -181,7 +187,7 @@ class SharedStore(Store):
 
     @cached_property
     def _client_key(self) -> tuple[object, ...]:
-        return type(self), self.key[1], repr(self._url_options)
+        return type(self), self.key.options, repr(self._url_options)
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

@@ -7,7 +7,7 @@ import os
 import stat
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from flamingo_data.common.limits import MB
 from flamingo_data.errors import ShardError, StoreError
@@ -19,27 +19,37 @@ _MOST_OPEN_FILES = 64
 _TRANSIENT_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN)
 
 
+class FileVersion(NamedTuple):
+    size: int
+    changed_ns: int
+    inode: int
+
+    @property
+    def content(self) -> tuple[int, int]:
+        """What shows a change of the bytes. The inode is left out, since some mounts renumber theirs."""
+        return self.size, self.changed_ns
+
+
 class LocalFile(ByteSource):
     """Any thread or process may read any part, so members stay on disk until a task wants them."""
 
-    def __init__(self, path: str, reading: ReadContext, version: tuple[int, int, int] | None = None) -> None:
+    def __init__(self, path: str, reading: ReadContext, version: FileVersion | None = None) -> None:
         self.path, self._reading, self._prefetched_to = path, reading, 0
-        #: Size, time of the last change, and inode.
         self.version = version or _version_of(path, reading)
-        self.prefetch_end = self.version[0]
+        self.prefetch_end = self.version.size
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalFile, (self.path, self._reading, self.version)
 
     def pin(self, facts: ObjectFacts) -> LocalFile:
         """Hold it to the version that was first opened with these facts."""
-        facts.size, facts.version = facts.size or self.size(), facts.version or self.version[:2]
-        if facts.version != self.version[:2]:
+        facts.size, facts.version = facts.size or self.size(), facts.version or self.version.content
+        if facts.version != self.version.content:
             raise changed_error(self.path)
         return self
 
     def size(self) -> int:
-        return self.version[0]
+        return self.version.size
 
     def read(self, offset: int, size: int) -> bytes:
         if self._prefetched_to < min(offset + _PREFETCH_BYTES // 2, self.prefetch_end) > offset and hasattr(
@@ -53,7 +63,7 @@ class LocalFile(ByteSource):
             with suppress(OSError):
                 file = _shared_file(self.path, self.version)
                 os.posix_fadvise(file.number, start, self._prefetched_to - start, os.POSIX_FADV_WILLNEED)
-        return self.fetch((offset, max(0, min(size, self.version[0] - offset))))
+        return self.fetch((offset, max(0, min(size, self.version.size - offset))))
 
     def fetch(self, address: tuple[int, int]) -> bytes:
         offset, size = address
@@ -65,7 +75,7 @@ class LocalFile(ByteSource):
                 return data
         except OSError:
             close_files()  # A stale handle stays stale.
-        return _ReopeningFile(self.path, self._reading, self.version).read(offset, size)
+        return _ReopeningFile(self.path, self._reading, self.version.content).read(offset, size)
 
 
 class _Descriptor:
@@ -89,23 +99,23 @@ class _Descriptor:
 
 
 @lru_cache(_MOST_OPEN_FILES)
-def _shared_file(path: str, version: tuple[int, int, int]) -> _Descriptor:
+def _shared_file(path: str, version: FileVersion) -> _Descriptor:
     file = _Descriptor(path)
     if not _is_unchanged(file.number, version):
         raise changed_error(path)
     return file
 
 
-def _is_unchanged(descriptor: int, version: tuple[object, ...]) -> bool:
+def _is_unchanged(descriptor: int, version: FileVersion) -> bool:
     """A write sets the time before the bytes, so this vouches for all that was read before it."""
     status = os.fstat(descriptor)
-    return (status.st_size, status.st_mtime_ns) == version[:2]  # Some mounts number their inodes anew.
+    return (status.st_size, status.st_mtime_ns) == version.content
 
 
 close_files = _shared_file.cache_clear
 
 
-def _version_of(path: str, reading: ReadContext) -> tuple[int, int, int]:
+def _version_of(path: str, reading: ReadContext) -> FileVersion:
     try:
         try:
             file = _Descriptor(path)
@@ -124,7 +134,7 @@ def _version_of(path: str, reading: ReadContext) -> tuple[int, int, int]:
         raise _cannot_open(path, error) from None
     if not stat.S_ISREG(status.st_mode):
         raise ShardError("damaged", "it is not a regular file; read a stream with 'pipe:cat NAME'")
-    return status.st_size, status.st_mtime_ns, status.st_ino
+    return FileVersion(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 def _cannot_open(path: str, error: OSError) -> StoreError:
@@ -136,7 +146,7 @@ class _ReopeningFile(RetryingStream):
 
     def __init__(self, path: str, reading: ReadContext, version: tuple[int, ...]) -> None:
         super().__init__(path, reading)
-        self._check_version(*version[:2])
+        self._check_version(*version)
 
     def wait_for_status(self) -> os.stat_result:
         self._next_piece(1)

@@ -67,7 +67,7 @@ class Ring:
         os.pwrite(self._file, _CURSOR.pack(position + length), 0)
         offset, bucket = self._bucket(key)
         if (place := bucket.find(key)) % _ENTRY.size:
-            ages = [(entry[1], entry[2]) for entry in _ENTRY.iter_unpack(bucket)]
+            ages = [(start, size) for _, start, size, _ in _ENTRY.iter_unpack(bucket)]
             place = ages.index(min(ages)) * _ENTRY.size
         os.pwrite(self._file, _ENTRY.pack(key, position, length, checksum), offset + place)
         return position

@@ -53,6 +53,11 @@ class ObjectFacts:
     #: Whether the server in its location has sent its bytes, and no address on another.
     is_direct: bool = False
 
+    @property
+    def change_marks(self) -> tuple[object, ...]:
+        """The parts of `version` after the length, such as an ETag or a time. A part that the store omits is None."""
+        return self.version[1:]
+
 
 class AccessDenied(StoreError):
     """Also what a store that may not be listed says of an object that does not exist."""

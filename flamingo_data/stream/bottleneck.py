@@ -32,7 +32,7 @@ class Bottleneck:
         self._by_stage.update(stage_seconds)
         elapsed = now - self._began
         if elapsed >= _FEWEST_SECONDS and self._batches >= _FEWEST_BATCHES and self._waited > _MOST_WAITING * elapsed:
-            stage, seconds = max(self._by_stage.items(), key=lambda item: item[1], default=("finish", 0))
+            stage, seconds = next(iter(self._by_stage.most_common(1)), ("finish", 0))
             advice = _ADVICE[stage if seconds > self._waited / 2 else "finish"]
             share, self._has_spoken = 100 * self._waited / elapsed, True
             logger.warning("The trainer has waited for batches %.0f%% of its time, mostly for %s.", share, advice)

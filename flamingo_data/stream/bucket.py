@@ -33,7 +33,7 @@ class _Group(NamedTuple):
 
 class _ByBucket(dict[Bucket, list[Item]]):
     def pop_full(self, bucket: Bucket) -> list[Item] | None:
-        size = bucket[1]
+        _, size = bucket
         if len(self.get(bucket, ())) < size:
             return None
         full, self[bucket] = self[bucket][:size], self[bucket][size:]
@@ -42,7 +42,7 @@ class _ByBucket(dict[Bucket, list[Item]]):
         return full
 
     def addresses(self) -> list[SampleAddress]:
-        return [item.origins[0].address[:5] for items in self.values() for item in items]
+        return [item.origins[0].address_without_extent for items in self.values() for item in items]
 
 
 class Bucketer:
@@ -129,7 +129,8 @@ class Bucketer:
             self._keep(decoded, fetch().items[0])
         jobs = [(self._start_finishing(item), bucket) for bucket, items in decoded.items() for item in items]
         for job, bucket in jobs:
-            self._keep(self._finished, job()[0], bucket)
+            item, _ = job()
+            self._keep(self._finished, item, bucket)
         self._is_restored = True
 
     def _bucket(self, item: Item) -> Bucket:

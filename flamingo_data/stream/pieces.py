@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Callable, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import FlamingoDataError, Skip
@@ -12,28 +12,34 @@ from flamingo_data.task import PackableTask, Part, Pieces, Result, Task, lost_pi
 
 #: Prepares one sample with a task: all of it, or a part.
 Run = Callable[[Task, Optional[Part]], Result]
-#: An example, the number of its piece, and what it has of its sample.
-Piece = tuple[Any, int, Extent]
 
 _WHOLE: Extent = {}
 
 
-def pieces_of(task: Task, value: Any) -> list[Piece]:
+class SamplePiece(NamedTuple):
+    """One of the examples that a sample gave, with its number among them and the part of the sample that it covers."""
+
+    example: Any
+    number: int
+    extent: Extent
+
+
+def pieces_of(task: Task, value: Any) -> list[SamplePiece]:
     """The examples in what `task` made of a whole sample."""
     if not isinstance(value, Pieces):
-        return [(value, 0, _WHOLE)]
+        return [SamplePiece(value, 0, _WHOLE)]
     if len(value) == 1:
-        return [(value[0], 0, _WHOLE)]
+        return [SamplePiece(value[0], 0, _WHOLE)]
     if value.parts:
         return _with_parts(value, 0)
     assert isinstance(task, PackableTask)
     costs = (cost if isinstance(cost, Sequence) else [cost] for cost in map(task.cost, value))
     extent = {"costs": digest([[*map(int, amounts)] for amounts in costs], 4)}
-    return [(example, number, extent) for number, example in enumerate(value)]
+    return [SamplePiece(example, number, extent) for number, example in enumerate(value)]
 
 
 def made_again(task: Task, number: int, extent: Extent | None, run: Run) -> Result:
-    """What `task` makes of an example that a stage held. The value is a list of `Piece`, a `Skip` or an error."""
+    """What `task` makes of an example that a stage held. The value is a list of `SamplePiece`, a `Skip` or an error."""
     is_changed = extent is not None and "changed" in extent
     if extent and "unknown" in extent:
         before = extent["changed"]
@@ -51,20 +57,22 @@ def made_again(task: Task, number: int, extent: Extent | None, run: Run) -> Resu
     return Result(_wanted(task, result.value, number, extent) or lost_piece(), result.notes if is_changed else ())
 
 
-def _wanted(task: Task, value: Any, number: int, extent: Extent | None) -> list[Piece]:
+def _wanted(task: Task, value: Any, number: int, extent: Extent | None) -> list[SamplePiece]:
     if extent and "part" in extent:
         return _with_parts(value, number) if isinstance(value, Pieces) and value.parts else []
     pieces = pieces_of(task, value)
     if extent is None:
         return pieces[number : number + 1]
     if "costs" in extent:
-        return [piece for piece in pieces[number : number + 1] if piece[2].get("costs") == extent["costs"]]
+        return [piece for piece in pieces[number : number + 1] if piece.extent.get("costs") == extent["costs"]]
     return [] if "unknown" in extent and len(pieces) > 1 else pieces
 
 
-def _with_parts(examples: Pieces, first: int) -> list[Piece]:
+def _with_parts(examples: Pieces, first: int) -> list[SamplePiece]:
     extents: Iterable[Extent] = ({"part": [*map(int, part)]} for part in examples.parts)
-    return [(example, number, extent) for number, (example, extent) in enumerate(zip(examples, extents), first)]
+    return [
+        SamplePiece(example, number, extent) for number, (example, extent) in enumerate(zip(examples, extents), first)
+    ]
 
 
 def _has_failed(result: Result) -> bool:

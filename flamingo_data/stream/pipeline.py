@@ -25,8 +25,22 @@ from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
 
-#: The source, shard, key and row of each example of a batch.
-Samples = list[tuple[int, int, str, int]]
+
+class SampleInBatch(NamedTuple):
+    """Where one example of a batch came from, and the row that holds it."""
+
+    source: int
+    shard: int
+    key: str
+    row: int
+
+
+Samples = list[SampleInBatch]
+
+
+class CollatedBatch(NamedTuple):
+    batch: Any
+    samples: Samples
 
 
 class StreamSpec(NamedTuple):
@@ -51,7 +65,7 @@ class PositionedBatch(NamedTuple):
     real_rows: int
     ends_pass: bool = False
     #: At the end of a pass, a batch of filler for the steps that other ranks have left.
-    filler_batch: tuple[Any, Samples] | None = None
+    filler_batch: CollatedBatch | None = None
 
 
 def produce(stream: StreamSpec, workers: Workers) -> Generator[PositionedBatch, None, None]:
@@ -97,7 +111,8 @@ class _Pipeline:
             preparers.append(Preparer(reader, spec, index, self._layout, workers, self._watchdogs[index]))
 
         def fetch(address: SampleAddress) -> Callable[[], Fetched]:
-            return preparers[address[0]].fetch(address)
+            source, *_ = address
+            return preparers[source].fetch(address)
 
         lane = Lane(spec, self._layout, self._orders, workers, saved, fetch, self._late_watchdog, self.step)
         self._preparers.append(preparers)
@@ -158,11 +173,15 @@ class _Pipeline:
         batch, samples = stats.timed("collate", partial(self._batch, rows, self._last_row))
         return PositionedBatch(batch, position, stats, samples, len(rows))
 
-    def _batch(self, rows: list[Item], filler: Item | None) -> tuple[Any, Samples]:
+    def _batch(self, rows: list[Item], filler: Item | None) -> CollatedBatch:
         full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows
-        samples = [(each.source, each.shard, each.key, index) for index, row in enumerate(full) for each in row.origins]
+        samples = [
+            SampleInBatch(each.source, each.shard, each.key, index)
+            for index, row in enumerate(full)
+            for each in row.origins
+        ]
         batch = self._collate(full)
-        return without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch, samples
+        return CollatedBatch(without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch, samples)
 
     def _collate(self, rows: list[Item]) -> Any:
         try:

@@ -65,15 +65,16 @@ class Preparer:
         """If the next step of the stream is a skip or the end of a slice, count it and return True."""
         if not (self._steps or self._refill()):
             return False
-        step = self._steps[0][0]
+        step, _, _, _ = self._steps[0]
         if type(step) is SliceEnd:
             self._end_slice(step)
-        elif isinstance(self._results[0][0], Skip):
+        else:
+            value, _, _ = self._results[0]
+            if not isinstance(value, Skip):
+                return False
             skipped = self._counted_result(), self._spec.label(step), step.key
             self.stats.skip(*skipped)
             self._watchdog.skipped(*skipped)
-        else:
-            return False
         self._pass_step()
         return True
 

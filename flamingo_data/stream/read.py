@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple, Optional
 
 from flamingo_data.errors import ShardError
-from flamingo_data.order.passes import Cursor, Order, open_slices
+from flamingo_data.order.passes import Cursor, Order, next_index, open_slices
 from flamingo_data.order.slices import REMOVED, ShardSlice
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition
@@ -25,7 +25,8 @@ Mark = tuple[Any, ...]
 
 
 def cursor_at(mark: Mark) -> Cursor:
-    return mark[0], *chain.from_iterable(mark[1:])
+    following, *slices = mark
+    return following, *chain.from_iterable(slices)
 
 
 class SliceEnd(NamedTuple):
@@ -48,7 +49,7 @@ class _Slot:
 class Reader:
     def __init__(self, order: Order, lane: int, cursor: Cursor, ahead: ReadAhead, stats: Stats) -> None:
         self.order, self._lane, self._ahead, self.stats = order, lane, ahead, stats
-        self._next = self._next_to_start = cursor[0]
+        self._next = self._next_to_start = next_index(cursor)
         self._open: deque[_Slot] = deque()
         self._upcoming: deque[_Slot] = deque()
         #: The cursor's numbers for the open slices. They turn as `_open` does.

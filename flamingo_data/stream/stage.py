@@ -42,7 +42,12 @@ class Provenance(NamedTuple):
 
     @property
     def address(self) -> SampleAddress:
-        return self[:5] if self.extent is None else (*self[:5], self.extent)
+        """All that is needed to prepare the example again, as plain data for a state."""
+        return self.address_without_extent if self.extent is None else (*self.address_without_extent, self.extent)
+
+    @property
+    def address_without_extent(self) -> SampleAddress:
+        return self.source, self.visit, self.offset, self.shard, self.piece
 
 
 class Item(NamedTuple):

@@ -139,7 +139,8 @@ def _tiles(planes: Pixels, overview: Pixels, overview_first: bool) -> Pixels:
 
 def _centred(planes: Pixels, size: tuple[int, ...], fill: Any) -> Pixels:
     _, height, width = planes.shape
-    top, left = (size[0] - height) // 2, (size[1] - width) // 2
+    rows, columns = size
+    top, left = (rows - height) // 2, (columns - width) // 2
     out = np.full((3, *size), fill, np.uint8)
     out[:, top : top + height, left : left + width] = planes
     return out

@@ -111,7 +111,7 @@ class Inputs:
                 file.size()
         except ShardError as error:
             return error.reason
-        return facts.version if any(mark is not None for mark in facts.version[1:]) else None
+        return facts.version if any(mark is not None for mark in facts.change_marks) else None
 
 
 def fetch_and_sum(record: Record) -> int:
