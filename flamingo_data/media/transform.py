@@ -60,7 +60,7 @@ class ImageTransform:
         #: Whether the processor draws from generators that threads share, so that only one at a time can call it.
         self.takes_turns = isinstance(self._processor, Seeded)
         with _probing():
-            probe = self.probe(noise(_beyond(self.recipe, _PROBE_SIZES[0])))
+            probe = self.probe(noise(_probe_size(self.recipe, _PROBE_SIZES[0])))
         if probe.ndim < 3 or probe.shape[-3] not in (1, 3, 4):
             raise ConfigError(
                 f"The image processor must return (channels, height, width), not the shape {probe.shape}. "
@@ -158,7 +158,7 @@ def _checked_recipe(processor: Any) -> Recipe | None:
         raise ConfigError(f"image_processor must be a callable from a PIL image to a tensor, not {processor!r}.")
     recipe = recognise(processor)
     with _probing():
-        if recipe and all(_agrees(recipe, processor, size) for size in _PROBE_SIZES):
+        if recipe and all(_matches_processor(recipe, processor, size) for size in _PROBE_SIZES):
             return recipe
     logger.info("The image processor is not a plain resize, crop and normalise, so it is called as it is.")
     return None
@@ -175,8 +175,8 @@ def _probing() -> Iterator[None]:
         raise ConfigError(f"The image processor fails on an RGB PIL image: {type(error).__name__}: {error}") from error
 
 
-def _agrees(recipe: Recipe, processor: Any, size: tuple[int, int]) -> bool:
-    pixels = noise(_beyond(recipe, size))
+def _matches_processor(recipe: Recipe, processor: Any, size: tuple[int, int]) -> bool:
+    pixels = noise(_probe_size(recipe, size))
     view = recipe.view(*pixels.shape[:2])
     theirs = _call(pinned(processor, view) if recipe.is_random else _as_function(processor), pixels)
     ours = recipe.normalization(torch.from_numpy(view.of(pixels))).numpy()
@@ -186,7 +186,7 @@ def _agrees(recipe: Recipe, processor: Any, size: tuple[int, int]) -> bool:
     return bool(grey_levels.max() <= _MOST_GREY_LEVELS_APART)
 
 
-def _beyond(recipe: Recipe | None, size: tuple[int, int]) -> tuple[int, int]:
+def _probe_size(recipe: Recipe | None, size: tuple[int, int]) -> tuple[int, int]:
     """A probe's size, with room for a crop that no resize comes before."""
     crop_height, crop_width = recipe.region.size if recipe and isinstance(recipe.region, RandomPlace) else (0, 0)
     height, width = size

@@ -12,7 +12,7 @@ from flamingo_data.state.epochs import Progress
 from flamingo_data.state.phases import Phase
 from flamingo_data.state.run_state import RunState
 
-_GROWTH_OF_THE_GAP_BETWEEN_LOOKS = 8
+_RECHECK_BACK_OFF = 8
 
 
 class Agreement:
@@ -21,18 +21,18 @@ class Agreement:
         self._run_state, self._compares_length = run_state, compares_length
         self._phase: Phase | None = None
         self._phases = self._batches = self._first_epoch = 0
-        self._next_look = 1
+        self._next_recheck = 1
 
     def before_batch(self, progress: Progress) -> None:
         if self._phase is not (phase := self._run_state.phase):
             if not self._run_state.planner.evaluates:
                 self._compare(phase, progress)
             self._phases += 1
-            self._phase, self._batches, self._next_look, self._first_epoch = phase, 0, 1, progress.epoch
+            self._phase, self._batches, self._next_recheck, self._first_epoch = phase, 0, 1, progress.epoch
         # Ranks that cannot ask each other look again at faulty shards: ever more seldom, and after the first epoch.
-        if self._batches + 1 == self._next_look:
+        if self._batches + 1 == self._next_recheck:
             self._run_state.planner.prober.confirm_errors()
-            self._next_look *= _GROWTH_OF_THE_GAP_BETWEEN_LOOKS
+            self._next_recheck *= _RECHECK_BACK_OFF
         self._batches += 1
 
     def after_batch(self, progress: Progress) -> None:

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 
 from flamingo_data.errors import WorkerError
+from flamingo_data.runtime.child import Role, run_child
+from flamingo_data.runtime.coordinator import coordinate
 from flamingo_data.runtime.logs import LogPipe
 from flamingo_data.runtime.memory import SharedMemory
-from flamingo_data.runtime.worker import CHANNELS_PER_WORKER, Role, coordinate, run_child, work
+from flamingo_data.runtime.worker import CHANNELS_PER_WORKER, work
 from flamingo_data.stores.retries import answered_stores
 from flamingo_data.stream.pipeline import StreamSpec
 

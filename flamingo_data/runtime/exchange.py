@@ -37,7 +37,7 @@ class DistributedExchange:
         self.size, self._group, self._limits, self._is_one_pass = size, group, limits, is_one_pass
         self._name = name_by_caller() if size > 1 else ""
         #: Horovod allows one pending operation of a name.
-        self._gathers: dict[str, _Gather] = {}
+        self._gathers: dict[str, _HorovodExchange] = {}
 
     def share(self, question: str, count: int, work: Work) -> tuple[list[Any], bool]:
         if self.size == 1:
@@ -46,10 +46,10 @@ class DistributedExchange:
             if not ranks.horovod_for(self._group):
                 # Also across groups, whose ranks hold parts of one model and must get the same batches.
                 parts = _parts(count, min(-(-count // THREADS), _PARTS_PER_RANK * self.size, _MOST_PARTS))
-                return _Board(store_key(self._name, question), self._limits.outage_seconds).share(parts, work)
+                return _StoreExchange(store_key(self._name, question), self._limits.outage_seconds).share(parts, work)
             if self._is_one_pass:  # Otherwise the others may never come, and Horovod would complain for ever.
                 if question not in self._gathers:
-                    self._gathers[question] = _Gather(f"flamingo_data/{self._name}/{question}")
+                    self._gathers[question] = _HorovodExchange(f"flamingo_data/{self._name}/{question}")
                 return self._gathers[question].share(_parts(count, self.size), work)
         return work(range(count)), False
 
@@ -64,19 +64,19 @@ class DistributedExchange:
         return []
 
 
-class _Board:
+class _StoreExchange:
     """In torch.distributed's store. Ranks draw parts by number, and the first answer for a part holds for all."""
 
-    def __init__(self, key: str, patience: float) -> None:
-        self._store, self._patience = dist.PrefixStore(key, dist.distributed_c10d._get_default_store()), patience
-        self._is_gone = False
+    def __init__(self, key: str, timeout_seconds: float) -> None:
+        self._store = dist.PrefixStore(key, dist.distributed_c10d._get_default_store())
+        self._timeout_seconds, self._is_gone = timeout_seconds, False
 
     def share(self, parts: list[range], work: Work) -> tuple[list[Any], bool]:
         answers: dict[int, list[Any]] = {}
         began = time.monotonic()
         while (drawn := self._ask("add", "drawn", 1)) and drawn <= len(parts):
             answers[drawn - 1] = self._answer(drawn - 1, parts[drawn - 1], work)
-        self._patience += time.monotonic() - began
+        self._timeout_seconds += time.monotonic() - began
         for number, part in enumerate(parts):
             if number not in answers:
                 answers[number] = self._awaited(number) or self._answer(number, part, work)
@@ -95,7 +95,7 @@ class _Board:
         began, has_logged = time.monotonic(), False
         while not self._ask("check", [str(number)]):
             waited = time.monotonic() - began
-            if self._is_gone or waited > self._patience or self._ask("check", [f"{number}/dropped"]):
+            if self._is_gone or waited > self._timeout_seconds or self._ask("check", [f"{number}/dropped"]):
                 return None
             if waited > _SECONDS_BEFORE_A_WAIT_IS_LOGGED and not has_logged:
                 has_logged = True
@@ -113,7 +113,7 @@ class _Board:
         return None
 
 
-class _Gather:
+class _HorovodExchange:
     """Under Horovod. A rank offers its own part, and takes on the others' while the offers are incomplete."""
 
     def __init__(self, name: str) -> None:

@@ -20,7 +20,7 @@ from flamingo_data.stores.local import close_files
 from flamingo_data.stream.pipeline import PositionedBatch, StreamSpec, produce
 
 _BATCHES_SENT_AHEAD = 2
-_SECONDS_OF_COURTESY = 0.002
+_YIELD_SECONDS = 0.002
 # Normalising an image takes about a twelfth of the time that decoding it does.
 _WORKERS_PER_RECEIVER = 6
 
@@ -86,7 +86,7 @@ class ProcessProducer:
         buffers = BufferPool(pinned=device is not None)
         while self._wanted.get():
             if self._is_ahead:  # Let the trainer leave `next()` and drop its last batch before taking the GIL.
-                time.sleep(_SECONDS_OF_COURTESY)
+                time.sleep(_YIELD_SECONDS)
             self._finish_next(buffers, device)
             self._ask()
 

@@ -20,7 +20,7 @@ from flamingo_data.runtime.launchers import Launch, launched_as
 
 _DATA_DIMENSIONS = ("dp", "dp_replicate", "dp_shard", "ddp", "fsdp", "replicate", "shard", "data", "data_parallel")
 _MODEL_DIMENSIONS = ("tp", "pp", "cp", "sp", "tensor_parallel")
-_gloo_twins: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None, group: Any = None) -> tuple[int, int]:
@@ -75,11 +75,11 @@ def can_communicate(group: Any, world_size: int) -> bool:
 
 def all_ranks(flag: bool, group: Any = None) -> bool:
     """Whether `flag` is true on every rank. All ranks must call it."""
-    dissent = torch.tensor([int(not flag)])
+    false_count = torch.tensor([int(not flag)])
     if horovod := horovod_for(group):
-        return not horovod.allreduce(dissent, op=horovod.Sum).item()
-    dist.all_reduce(dissent, group=_on_cpu(group))
-    return not dissent.item()
+        return not horovod.allreduce(false_count, op=horovod.Sum).item()
+    dist.all_reduce(false_count, group=_on_cpu(group))
+    return not false_count.item()
 
 
 def gather_states(state: Any, group: Any = None) -> list[Any]:
@@ -155,11 +155,11 @@ def _on_cpu(group: Any) -> Any:
     group = process_group(group) or dist.group.WORLD
     if "gloo" in dist.get_backend_config(group):
         return group
-    if group not in _gloo_twins:
+    if group not in _gloo_groups:
         ranks = dist.get_process_group_ranks(group)
         is_part = len(ranks) < dist.get_world_size()
-        _gloo_twins[group] = dist.new_group(ranks, _timeout_of(group), "gloo", use_local_synchronization=is_part)
-    return _gloo_twins[group]
+        _gloo_groups[group] = dist.new_group(ranks, _timeout_of(group), "gloo", use_local_synchronization=is_part)
+    return _gloo_groups[group]
 
 
 def _timeout_of(group: Any) -> timedelta:

@@ -55,7 +55,7 @@ def match_sources(saved: Sequence[SourcePlan], fields: Sequence[Fields], planner
         raise error
     for index, match in enumerate(matches):
         is_cut = match and saved[match.saved].order.grid.slice_at("", 0, 0).parts
-        if is_cut and not planner.can_enter(index, [*marks[index], 0][:1]):
+        if is_cut and not planner.can_seek(index, [*marks[index], 0][:1]):
             raise StateError(
                 f"Cannot resume: the run read {planner.sources[index].name} in blocks, and its shards can now only be "
                 "read from their start. Read them as plain tars, and not through a pipe or gzip."

@@ -43,7 +43,7 @@ def trying_shards(plan: SourcePlan, source: Source) -> Iterator[None]:
 
 
 @contextmanager
-def cutting_manifests_anew(planner: Planner) -> Iterator[None]:
+def resetting_manifest_cuts(planner: Planner) -> Iterator[None]:
     """Within it they forget the shards of a state that was loaded earlier. After an error they have those again."""
     manifests = [(each.shards, each.shards.ends) for each in planner.sources if isinstance(each.shards, ManifestSource)]
     try:

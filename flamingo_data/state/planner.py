@@ -55,8 +55,8 @@ class Planner:
         for index, probes in self._probed(wanted, is_shared=True).items():
             name, shards, _ = self.sources[index]
             grid = self._blocks(index, probes, layout) if shuffle == "blocks" else None
-            namesakes = sum(other.name == name for other in self.sources[:index])
-            label = f"{name}/{namesakes}" if grid else str(index)
+            same_named = sum(other.name == name for other in self.sources[:index])
+            label = f"{name}/{same_named}" if grid else str(index)
             grid = grid or self.whole_shards(len(shards), layout.lanes, self.window_samples, self.window_bytes)
             grid = self._counted(index, grid, layout.lanes, probes) if self.counts else grid
             marks = {shard: mark for shard, found in probes.items() if (mark := _mark(found))}
@@ -99,7 +99,7 @@ class Planner:
                     )
         return None
 
-    def can_enter(self, index: int, shards: Iterable[int]) -> bool:
+    def can_seek(self, index: int, shards: Iterable[int]) -> bool:
         """Whether these shards, if they can be read at all, can be read from anywhere."""
         probes = self._probed({index: dict.fromkeys(shards, False)})[index]
         return all(found.length is not None for found in probes.values())

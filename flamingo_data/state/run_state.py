@@ -15,7 +15,7 @@ from flamingo_data.state.changes import Match, differences, earlier_task_options
 from flamingo_data.state.codec import SavedRun, State, count, encode, phase_of_whole_shards, reading_a_state
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.fingerprint import Fields, split_fingerprint
-from flamingo_data.state.manifests import cutting_manifests_anew
+from flamingo_data.state.manifests import resetting_manifest_cuts
 from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Position
@@ -78,9 +78,9 @@ class RunState:
 
     def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
         """Nothing changes unless all of it succeeds. With `any_layout`, other ranks or batches need no `on_change`."""
-        with reading_a_state(), cutting_manifests_anew(self.planner):
+        with reading_a_state(), resetting_manifest_cuts(self.planner):
             saved = SavedRun(given, self.planner)
-            phase, layout, (position, start) = self._fitted(saved, any_layout)
+            phase, layout, (position, start) = self._restored(saved, any_layout)
             own = saved.by_lane.get(layout.rank, saved.first)
             done = count(own["batches_done"])
             finished = done == own["epoch_length"]
@@ -91,14 +91,14 @@ class RunState:
         self._phase, self.layout = phase, layout
         return progress
 
-    def _fitted(self, saved: SavedRun, any_layout: bool) -> tuple[Phase | None, Layout, list[Position]]:
+    def _restored(self, saved: SavedRun, any_layout: bool) -> tuple[Phase | None, Layout, list[Position]]:
         settings, fields = split_fingerprint(self.fingerprint)
         changes = [*differences(saved.settings, settings)]
         mismatch = self._lane_mismatch(saved.lanes)
         layout = self.given_layout if mismatch else replace(self.given_layout, lanes=saved.lanes)
         begun = saved.phase(())
         last = begun or replace(saved.phase_of_whole_shards(), shuffle=self.shuffle or "blocks")
-        plans = _with_settings(last, saved)
+        plans = _saved_plans(last, saved)
         matches, shuffle = match_sources(plans, fields, self.planner), self.shuffle or last.shuffle
         names = [source.name for source in self.planner.sources]
         changes += source_differences(plans, len(last.sources), matches, fields, names)
@@ -108,7 +108,7 @@ class RunState:
             changes.append(f"packing.split_documents: the state has {saved.splits}, this loader has {splits}")
         if not (changes or saved.is_whole):
             changes.append("a setting that the state has, and this loader lacks")
-        self._allow(changes, mismatch, any_layout)
+        self._check_allowed(changes, mismatch, any_layout)
         if not begun:  # Nothing was read, so nothing can repeat.
             _check_lanes(saved, range(0) if mismatch else layout.own_lanes, layout)
             return self._first_phase(saved, layout, shuffle), layout, saved.positions([min(saved.by_lane)], None)
@@ -123,7 +123,7 @@ class RunState:
             positions = [position, position]
         else:
             _check_lanes(saved, layout.own_lanes, layout)
-            phase = self._completed(saved.phase(layout.own_lanes), layout)
+            phase = self._with_names_and_catalogs(saved.phase(layout.own_lanes), layout)
             positions = saved.positions(layout.own_lanes, phase)
         if changes or resized:
             level = logging.WARNING if layout.rank == 0 and (changes or mismatch) else logging.INFO
@@ -150,11 +150,11 @@ class RunState:
         _check_lanes(saved, lanes, layout)
         last = saved.phase(lanes)
         assert last
-        [position], plans = saved.positions(lanes, last, fields=1), _with_settings(last, saved)
+        [position], plans = saved.positions(lanes, last, fields=1), _saved_plans(last, saved)
         orders = last.orders(saved.settings["seed"], position, plans)
         resharder = Resharder(plans, orders, position, layout, self._changed_options(saved, plans, matches))
         phase, position = resharder.next_phase(last.number + 1, shuffle, matches, self.planner, recut)
-        return self._completed(phase, layout), position
+        return self._with_names_and_catalogs(phase, layout), position
 
     def _changed_options(
         self, saved: SavedRun, plans: Sequence[SourcePlan], matches: Sequence[Match | None]
@@ -170,7 +170,7 @@ class RunState:
         }
         return {place: options for place, options in earlier.items() if options or is_repacked}
 
-    def _completed(self, phase: Phase | None, layout: Layout) -> Phase:
+    def _with_names_and_catalogs(self, phase: Phase | None, layout: Layout) -> Phase:
         """Under the sources' present names, and with the record of their shards that format 1 lacks."""
         assert phase
         plans = [plan._replace(name=source.name) for plan, source in zip(phase.sources, self.planner.sources)]
@@ -197,7 +197,7 @@ class RunState:
             )
         return ""
 
-    def _allow(self, changes: list[str], mismatch: str, any_layout: bool) -> None:
+    def _check_allowed(self, changes: list[str], mismatch: str, any_layout: bool) -> None:
         may_change = not self.planner.evaluates
         other_way = ", or set on_change: continue (--data_on_change for get_data) to go on with what is left"
         other_way = other_way if may_change else ""
@@ -207,7 +207,7 @@ class RunState:
             raise StateError(f"Cannot resume{mismatch}{other_way}.")
 
 
-def _with_settings(phase: Phase, saved: SavedRun) -> list[SourcePlan]:
+def _saved_plans(phase: Phase, saved: SavedRun) -> list[SourcePlan]:
     """A source's fields are empty if a checkpoint library has left them out."""
     fields = [*saved.sources, *[{}] * len(phase.sources)]
     return [*(plan._replace(settings=own) for plan, own in zip(phase.sources, fields)), *phase.set_aside]

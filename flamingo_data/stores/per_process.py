@@ -17,7 +17,7 @@ class PerProcess(Generic[T]):
         self._values: dict[Hashable, T] = {}
         self._inherited: list[dict[Hashable, T]] = []
         self._lock = threading.RLock()
-        os.register_at_fork(after_in_child=self._start_anew)
+        os.register_at_fork(after_in_child=self._reset_after_fork)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         if (value := self._values.get(key)) is not None:
@@ -31,6 +31,6 @@ class PerProcess(Generic[T]):
         with self._lock:
             self._values.pop(key, None)
 
-    def _start_anew(self) -> None:
+    def _reset_after_fork(self) -> None:
         self._inherited.append(self._values)  # Their finalizers would close the parent's connections.
         self._values, self._lock = {}, threading.RLock()

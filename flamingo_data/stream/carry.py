@@ -14,7 +14,7 @@ from flamingo_data.stream.stage import Fetched, Item, Stage
 _SAMPLES_AHEAD = 32
 
 
-class Carrier:
+class CarryOver:
     def __init__(self, examples: Stage[Item], lane: Lane) -> None:
         self._examples, self._lane, self.stats = examples, lane, examples.stats
         self._addresses: deque[SampleAddress] = deque(lane.saved["carried"])

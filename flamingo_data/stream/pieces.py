@@ -38,13 +38,13 @@ def pieces_of(task: Task, value: Any) -> list[SamplePiece]:
     return [SamplePiece(example, number, extent) for number, example in enumerate(value)]
 
 
-def made_again(task: Task, number: int, extent: Extent | None, run: Run) -> Result:
+def prepare_held_piece(task: Task, number: int, extent: Extent | None, run: Run) -> Result:
     """What `task` makes of an example that a stage held. The value is a list of `SamplePiece`, a `Skip` or an error."""
     is_changed = extent is not None and "changed" in extent
     if extent and "unknown" in extent:
         before = extent["changed"]
         if isinstance(task, PackableTask) and (earlier := task.cutting_as(before)):
-            if _has_failed(found := made_again(earlier, number, None, run)):
+            if _has_failed(found := prepare_held_piece(earlier, number, None, run)):
                 return found
             [(_, _, extent)] = found.value
         elif before.get("splits") is False:

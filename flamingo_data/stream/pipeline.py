@@ -15,7 +15,7 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import START
 from flamingo_data.state.phases import Phase
 from flamingo_data.state.positions import LanePosition, Position, SampleAddress
-from flamingo_data.stream.carry import Carrier
+from flamingo_data.stream.carry import CarryOver
 from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
 from flamingo_data.stream.read import Reader
@@ -118,14 +118,14 @@ class _Pipeline:
         self._preparers.append(preparers)
         self._lanes.append(lane)
         stage: Stage[Any] = spec.mixer(preparers, lane, number)
-        for make_stage in (*[Carrier] * ("carried" in saved), *spec.batching.stages):
+        for make_stage in (*[CarryOver] * ("carried" in saved), *spec.batching.stages):
             stage = make_stage(stage, lane)
         return stage
 
     def endless(self) -> Generator[PositionedBatch, None, None]:
         # Lanes take turns until one finds a usable sample, so that one bad shard is not mistaken for bad data.
         for watchdog, preparers in zip(self._watchdogs, zip(*self._preparers)):
-            while watchdog.starting and all(preparer.pass_unusable() for preparer in preparers):
+            while watchdog.starting and all(preparer.drop_unusable() for preparer in preparers):
                 pass
             watchdog.starting = False
         while True:

@@ -13,7 +13,7 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.pieces import made_again
+from flamingo_data.stream.pieces import prepare_held_piece
 from flamingo_data.stream.read import Mark, Reader, SliceEnd, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Fetched, Item, Provenance, Workers
@@ -35,33 +35,33 @@ class Preparer:
     ) -> None:
         self._reader, self._spec, self._source, self._order = reader, spec, source, reader.order
         self._workers, self._watchdog, self.stats = workers, watchdog, reader.stats
-        self._job_size, self._jobs_ahead = spec.look_ahead(source, layout)
+        self._job_size, self._jobs_ahead = spec.prefetch_jobs(source, layout)
         self._mark = reader.mark()
         self._jobs: deque[tuple[deque[_Step], Callable[[], list[_Result]]]] = deque()
         self._steps: deque[_Step] = deque()
         self._results: deque[_Result] = deque()
-        self._fruitful: set[int] = set()  # The open visits that have given an example.
+        self._non_empty: set[int] = set()  # The open visits that have given an example.
 
     def take(self) -> Item | None:
-        while self.pass_unusable():
+        while self.drop_unusable():
             pass
         if not self._steps:
             return None
-        origin, is_block = self._pass_step()
+        origin, is_block = self._pop_step()
         value = self._counted_result()
         if isinstance(value, FlamingoDataError):
             raise value
-        self._fruitful.add(origin.visit)
+        self._non_empty.add(origin.visit)
         self._watchdog.accepted()
         # Going on to a whole shard's next good sample puts its last skips, and its fault, in the account on time.
-        while not is_block and origin.visit in self._fruitful and self.pass_unusable():
+        while not is_block and origin.visit in self._non_empty and self.drop_unusable():
             pass
         return Item(value, (origin,))
 
     def position(self) -> LanePosition:
         return {"read": cursor_at(self._mark)}
 
-    def pass_unusable(self) -> bool:
+    def drop_unusable(self) -> bool:
         """If the next step of the stream is a skip or the end of a slice, count it and return True."""
         if not (self._steps or self._refill()):
             return False
@@ -75,7 +75,7 @@ class Preparer:
             skipped = self._counted_result(), self._spec.label(step), step.key
             self.stats.skip(*skipped)
             self._watchdog.skipped(*skipped)
-        self._pass_step()
+        self._pop_step()
         return True
 
     def fetch(self, address: SampleAddress) -> Callable[[], Fetched]:
@@ -97,7 +97,7 @@ class Preparer:
         wait_for_record = self._workers.read(read)
         return lambda: wait_for_record()()
 
-    def _pass_step(self) -> tuple[Any, bool]:
+    def _pop_step(self) -> tuple[Any, bool]:
         step, is_block, self._mark, traffic = self._steps.popleft()
         if traffic:
             self.stats.add(traffic)
@@ -115,9 +115,9 @@ class Preparer:
             if self._spec.on_shard_error == "raise":
                 raise end.error
             self.stats.shard_error(end.error)
-        if not (end.was_resumed or end.part.visit in self._fruitful):
-            self._watchdog.barren(end.part, end.error, end.part.pass_number < self._order.first_pass)
-        self._fruitful.discard(end.part.visit)
+        if not (end.was_resumed or end.part.visit in self._non_empty):
+            self._watchdog.slice_was_empty(end.part, end.error, end.part.pass_number < self._order.first_pass)
+        self._non_empty.discard(end.part.visit)
 
     def _refill(self) -> bool:
         self._submit(may_wait=not self._jobs)
@@ -163,7 +163,7 @@ def _prepare_again(spec: LoaderSpec, record: Record, origin: Provenance, random_
         given = TaskInput(record, spec.label(origin), f"{random_key}/{record.offset}", part)
         return _run(spec, origin.source, task, [given])[0]
 
-    value, notes, _ = made_again(spec.sources[origin.source].task, origin.piece, origin.extent, run)
+    value, notes, _ = prepare_held_piece(spec.sources[origin.source].task, origin.piece, origin.extent, run)
     if not isinstance(value, list):
         return Fetched([Item(value, (origin,))])
     items = [Item(example, (origin._replace(piece=number, extent=extent),)) for example, number, extent in value]

@@ -69,7 +69,7 @@ class LoaderSpec:
     def label(self, origin: Provenance) -> str:
         return self.sources[origin.source].shards.label(origin.shard)
 
-    def look_ahead(self, source: int, layout: Layout) -> tuple[int, int]:
+    def prefetch_jobs(self, source: int, layout: Layout) -> tuple[int, int]:
         """The samples in a job, and the jobs that each lane has under way.
 
         That is enough for the lane's part of the next batch if half is filtered, and to keep all workers busy.

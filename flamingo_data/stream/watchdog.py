@@ -15,7 +15,7 @@ from flamingo_data.task import Task
 _SKIPS_BEYOND_CHANCE = 64
 # A failing pipe takes seconds to give up, so counting up to `limits.shards_in_a_row` would look like a hang.
 _SLOW_FAILURES = 16
-_PATIENCE_AT_START_SECONDS = 5
+_WAIT_AT_START_SECONDS = 5
 
 
 class Watchdog:
@@ -30,13 +30,13 @@ class Watchdog:
 
     def _reset(self) -> None:
         self._stats = Stats()
-        self._skips = self._barren_count = 0
-        self._barren: set[tuple[int, int, int]] = set()
+        self._skips = self._empty_shards = 0
+        self._empty_slices: set[tuple[int, int, int]] = set()
         self._first_failure = 0.0
 
     def accepted(self) -> None:
         self.starting = False
-        if self._skips or self._barren or self._barren_count:
+        if self._skips or self._empty_slices or self._empty_shards:
             self._reset()
 
     def skipped(self, skip: Skip, shard: str, key: str) -> None:
@@ -46,26 +46,26 @@ class Watchdog:
         if self._slices_per_pass and self._skips >= getattr(self._limits, limit):
             self._give_up(f"{self._skips:,} samples in a row (limits.{limit})")
 
-    def barren(self, part: ShardSlice, fault: ShardError | None, is_inherited: bool) -> None:
+    def slice_was_empty(self, part: ShardSlice, error: ShardError | None, is_inherited: bool) -> None:
         """A slice has ended without one accepted sample.
 
         An inherited one was cut before the run was changed, perhaps far finer, so it is no measure of a pass.
         """
         if not is_inherited:
-            self._barren.add((part.shard, part.part, part.first))
-        self._barren_count += bool(fault) or not (part.part or is_inherited)  # One block of each shard stands for it.
-        if fault:
-            self._stats.shard_error(fault)
+            self._empty_slices.add((part.shard, part.part, part.first))
+        self._empty_shards += bool(error) or not (part.part or is_inherited)  # One block of each shard stands for it.
+        if error:
+            self._stats.shard_error(error)
             self._first_failure = self._first_failure or time.monotonic()
         if not self._slices_per_pass:
             return
-        if len(self._barren) >= self._slices_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
+        if len(self._empty_slices) >= self._slices_per_pass and not 0 < self._skips < _SKIPS_BEYOND_CHANCE:
             self._give_up("a whole pass")
-        if self._barren_count >= self._limits.shards_in_a_row:
-            self._give_up(f"{self._barren_count:,} shards in a row (limits.shards_in_a_row)")
-        patience = _PATIENCE_AT_START_SECONDS if self.starting else self._limits.stall_seconds
-        if len(self._stats.shard_errors) >= _SLOW_FAILURES and time.monotonic() > self._first_failure + patience:
-            self._give_up(f"{self._barren_count:,} shards in a row")
+        if self._empty_shards >= self._limits.shards_in_a_row:
+            self._give_up(f"{self._empty_shards:,} shards in a row (limits.shards_in_a_row)")
+        most_seconds = _WAIT_AT_START_SECONDS if self.starting else self._limits.stall_seconds
+        if len(self._stats.shard_errors) >= _SLOW_FAILURES and time.monotonic() > self._first_failure + most_seconds:
+            self._give_up(f"{self._empty_shards:,} shards in a row")
 
     def pass_ended(self, is_only_rank: bool) -> None:
         """One of several ranks may rightly get nothing from a small data set."""

@@ -38,14 +38,14 @@ class ReadAhead:
         self._changed, self._cancelled = threading.Condition(), threading.Event()
         #: In the order of need.
         self._scans: list[Scan] = []
-        self._held_bytes = self._freed_bytes = self._bytes_between_looks = 0
+        self._held_bytes = self._freed_bytes = self._bytes_between_updates = 0
 
     def start(self, part: ShardSlice) -> Scan:
         reading = ReadContext(self._spec.limits, cancelled=self._cancelled)
         scan = Scan(part, read_windows(self._spec, self._source, self._order, part, reading, self._workers))
         with self._changed:
             self._scans.append(scan)
-            self._bytes_between_looks = scan.piece_bytes // 2
+            self._bytes_between_updates = scan.piece_bytes // 2
             self._schedule()
         return scan
 
@@ -71,7 +71,7 @@ class ReadAhead:
     def free(self, size: int) -> None:
         """A record of this size has been handed on."""
         self._freed_bytes += size
-        if self._freed_bytes >= self._bytes_between_looks:
+        if self._freed_bytes >= self._bytes_between_updates:
             with self._changed:
                 self._held_bytes, self._freed_bytes = self._held_bytes - self._freed_bytes, 0
                 self._schedule()

@@ -1,0 +1,17 @@
+"""The coordinator process. It runs the stages, so that they do not compete with the trainer for the GIL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from flamingo_data.runtime.channel import Channel
+from flamingo_data.runtime.pool import Pool
+from flamingo_data.stream.pipeline import StreamSpec, produce
+
+
+def coordinate(stream: StreamSpec, channels: Sequence[Channel]) -> None:
+    """Send a batch on the first channel for each message that comes back on it."""
+    trainer, *workers = channels
+    for output in produce(stream, Pool(stream.spec, workers)):
+        trainer.receive()
+        trainer.send(output)
