@@ -11,12 +11,12 @@ from typing import Any, Callable
 import webdataset
 
 from flamingo_data.common import checks
-from flamingo_data.common.checks import Count, Flag, NonNegative, Number, Probability
+from flamingo_data.common.checks import NonNegative
 from flamingo_data.common.limits import Limits
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
-from flamingo_data.integrations.openflamingo.arguments import Arguments
+from flamingo_data.integrations.openflamingo.arguments import Arguments, LaionArguments, Mmc4Arguments
 from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches
 from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.loader import Loader, LoaderControl
@@ -81,6 +81,8 @@ class FlamingoLoader(webdataset.WebLoader):
 
 @dataclass
 class DataInfo:
+    """What `get_data` returns: OpenFlamingo's three fields, and the loader's methods for resuming and statistics."""
+
     dataloader: Any
     sampler: Any = None
     shared_epoch: SharedEpoch | None = None
@@ -119,24 +121,24 @@ def get_dataset_fn(dataset_type: str) -> Callable[..., DataInfo]:
 
 
 def get_laion_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: int = 0, floor: bool = False) -> DataInfo:
-    given = Arguments(args)
+    given = LaionArguments.of(args)
     task = LaionBatches(
         _context(given, image_processor, tokenizer),
-        max_tokens=given.checked("laion_max_tokens", Count),
-        flip_probability=given.checked("data_flip_probability", Probability),
+        max_tokens=given.laion_max_tokens,
+        flip_probability=given.data_flip_probability,
     )
     return _data_info(given, "laion", "image_text", task, epoch, floor)
 
 
 def get_mmc4_dataset(args: Any, image_processor: Any, tokenizer: Any, epoch: int = 0, floor: bool = False) -> DataInfo:
-    given = Arguments(args)
+    given = Mmc4Arguments.of(args)
     task = Mmc4Batches(
         _context(given, image_processor, tokenizer),
-        sim_threshold=given.checked("mmc4_textsim_threshold", Number),
-        min_num_images=given.checked("mmc4_min_num_images", NonNegative, default=1),
-        max_num_images=given.checked("mmc4_max_num_images", Count, default=6),
-        max_tokens=given.checked("mmc4_max_tokens", Count),
-        flip_probability=given.checked("data_flip_probability", Probability),
+        sim_threshold=given.mmc4_textsim_threshold,
+        min_num_images=given.mmc4_min_num_images,
+        max_num_images=given.mmc4_max_num_images,
+        max_tokens=given.mmc4_max_tokens,
+        flip_probability=given.data_flip_probability,
     )
     return _data_info(given, "mmc4", "mmc4", task, epoch, floor)
 
@@ -148,19 +150,18 @@ def get_dataset_size(shards: ShardSpec) -> tuple[int | None, int]:
 
 
 def _context(given: Arguments, image_processor: Any, tokenizer: Any) -> TaskContext:
-    return TaskContext(tokenizer, image_processor, fast_decode=given.checked("data_fast_decode", Flag))
+    return TaskContext(tokenizer, image_processor, fast_decode=given.data_fast_decode)
 
 
 def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, epoch: int, floor: bool) -> DataInfo:
     task.encoder.required_pad_id()  # Fails now, and not at the first batch.
-    source = TarSourceConfig(name=f"{name}_shards", shards=given.required(f"{name}_shards"), task=task)
-    batch_size = given.checked(f"batch_size_{name}", Count)
-    config = LoaderConfig.of({"workers": 1, **given.loader_keys(), "sources": source, "batch_size": batch_size})
+    source = TarSourceConfig(name=f"{name}_shards", shards=getattr(given, f"{name}_shards"), task=task)
+    batch_size = getattr(given, f"batch_size_{name}")
+    config = LoaderConfig.of({**given.loader_keys(), "sources": source, "batch_size": batch_size})
     _, world_size = find_rank(config.rank, config.world_size)
 
-    if given.get(flag := f"train_num_samples_{name}"):
-        samples = given.checked(flag, Count)
-    else:
+    flag = f"train_num_samples_{name}"
+    if not (samples := getattr(given, flag)):
         samples = source.open(config.limits, config.storage).count_samples(ReadContext(config.limits))
     if samples is None:
         raise ConfigError(

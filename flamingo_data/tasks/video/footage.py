@@ -110,14 +110,12 @@ def fields_of(sample: Sample) -> dict[str, Any]:
 def stated_measures(media: FootageFile, fields: Mapping[str, Any]) -> Measures | None:
     """What a manifest's row says, if it says all. A shard's `json` often describes the clip before it was cut."""
     size = fields["resolution"] if isinstance(fields.get("resolution"), dict) else fields
-    frames: Any
-    fps: Any
     frames, fps = (1, IMAGE_FPS) if media.is_image else (fields.get("num_frames"), fields.get("fps"))
     stated: list[Any] = [frames, size.get("height"), size.get("width"), fps]
     if "file" not in fields or not all(is_number(value) and value >= 1 for value in stated):
         return None
-    frames, height, width, fps = stated
-    return Measures(int(frames), *_cropped_size(int(height), int(width), _crop_of(fields)), fps)
+    count, height, width, rate = stated
+    return Measures(int(count), *_cropped_size(int(height), int(width), _crop_of(fields)), rate)
 
 
 def is_number(value: Any) -> bool:
