@@ -1,4 +1,4 @@
-"""What happens to an image that is not square."""
+"""Handles images that are not square: by the processor's own crop, by padding, or by keeping their shape."""
 
 from __future__ import annotations
 

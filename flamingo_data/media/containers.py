@@ -25,7 +25,7 @@ class Length(Enum):
 
 
 def check_length(file: BinaryIO, most_parts: int) -> Length:
-    """Looks at the headers of up to `most_parts` parts, and leaves the file at its start."""
+    """Compare the file's size with its headers, reading up to `most_parts` of them. The file is left at its start."""
     size, head = file.seek(0, io.SEEK_END), _header(file, 0)
     check = _check_matroska if head.startswith(_EBML_MAGIC) else _check_avi if head.startswith(b"RIFF") else _check_mp4
     length = check(file, size, most_parts)

@@ -19,13 +19,14 @@ _WORDS = struct.Struct("<16I")
 
 
 def draws(seed: int) -> Iterator[float]:
+    """An endless sequence of numbers in [0, 1) that depends only on `seed`."""
     for block in count():
         for bits in _WORDS.unpack(blake2b(b"%d/%d" % (seed, block)).digest()):
             yield bits / 2**32
 
 
 def anywhere(size: tuple[int, int], within: tuple[int, int], draw: Draw) -> Crop:
-    """`RandomCrop`'s box."""
+    """A random box of `size` inside an image of size `within`, as `RandomCrop` draws it."""
     (height, width), (image_height, image_width) = size, within
     if height > image_height or width > image_width:
         raise ValueError(f"a crop of {size} is larger than the image, {within}; put a Resize before RandomCrop")

@@ -51,7 +51,7 @@ def plain_jpeg_size(data: Bytes, limits: Limits) -> tuple[int, int] | None:
 
 
 def decode_sized(data: Bytes, size: tuple[int, int] | None, limits: Limits, least_side: int) -> Decoded:
-    """The second step, which for a plain JPEG runs next to no Python."""
+    """The second step of `decode_image`, given the result of `plain_jpeg_size`. A plain JPEG runs almost no Python."""
     try:
         if size:
             return Decoded(_reduced(data, *size, least_side) if least_side else simplejpeg.decode_jpeg(data), *size)
@@ -69,7 +69,10 @@ def _reduced(data: Bytes, height: int, width: int, least_side: int) -> Pixels:
 
 
 def decode_reduced(data: Bytes, limits: Limits, needed_side: int, *, page: int = 0) -> Decoded:
-    """Any format, with Pillow. Given the side that it will be resized to, a giant image comes at a reduced scale."""
+    """Decode any format with Pillow.
+
+    Given the side that it will be resized to, a giant image comes at a reduced scale.
+    """
     with _as_bad_sample():
         file = ImageFile(bytes(data), page)
         height, width = file.size()

@@ -94,7 +94,10 @@ def from_16_bits(
 
 
 def scaled(values: NDArray[Any], clear: NDArray[np.bool_], white: float | None = None) -> NDArray[np.uint8]:
-    """Bytes of the same shape. Values that are `clear` have no say in the range."""
+    """Scale values to uint8, with `white` as 255 or else a guessed range.
+
+    Pixels that are `clear` are left out of the guess.
+    """
     black = 0.0
     if not white:
         black, white = _range(values[~clear] if clear.any() else values)

@@ -31,7 +31,7 @@ _FULL_RANGE = 2
 
 
 class RgbConverter:
-    """For the frames of one decoder. Make it before the first is decoded, while the container's tags still show."""
+    """Converts one decoder's frames to RGB. Make it before decoding, which overwrites the container's colour tags."""
 
     def __init__(self, av: Any, decoder: Any) -> None:
         self._decoder, self._stated = decoder, (decoder.color_trc, decoder.color_primaries)
@@ -44,7 +44,7 @@ class RgbConverter:
             raise _unsupported("Dolby Vision's own")
 
     def _colours(self, frame: Any) -> Colours:
-        """Those of the frame that was just decoded."""
+        """The transfer and primaries of the frame that was just decoded. Raises `BadSample` if they are unsupported."""
         decoded = self._decoder.color_trc, self._decoder.color_primaries
         transfer, primaries = (int(old if new == UNSPECIFIED else new) for old, new in zip(self._stated, decoded))
         name = _UNCONVERTIBLE_MATRICES.get(int(frame.colorspace))
@@ -54,7 +54,7 @@ class RgbConverter:
         return Colours(transfer, primaries)
 
     def __call__(self, frame: Any, height: int, width: int, peak: float) -> Pixels:
-        """(height, width, 3)"""
+        """The frame as (height, width, 3) RGB. `peak` is the clip's brightest light, in nits."""
         colours = self._colours(frame)
         if colours.is_hdr and frame.colorspace == UNSPECIFIED:
             frame.colorspace = BT2020

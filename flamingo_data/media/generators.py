@@ -72,6 +72,7 @@ def reseed(generator: Generator, seed: int) -> Callable[[], object]:
 
 
 def _parts(value: Any, package: str) -> Iterator[tuple[object, Any]]:
+    """Yield the name and value of each object that `value` refers to."""
     kind = type(value)  # Proxies give another `__class__`, and may load a library to find it.
     if issubclass(kind, np.random.Generator):
         yield "bits", value.bit_generator

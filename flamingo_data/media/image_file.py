@@ -55,7 +55,7 @@ os.register_at_fork(after_in_child=_unlock_in_child)
 
 
 class ImageFile:
-    """Raises whatever Pillow does."""
+    """An image file whose header has been read. Errors are Pillow's own, and `decoding.py` makes them `BadSample`."""
 
     def __init__(self, data: bytes, page: int = 0) -> None:
         self._png = png.Png(data) if data.startswith(png.MAGIC) else None
@@ -67,7 +67,7 @@ class ImageFile:
 
     @property
     def pages(self) -> int:
-        """The frames of an animation are no pages."""
+        """The number of pages of a TIFF. Any other file has one, also an animation."""
         return int(self._image.n_frames) if self.format == "TIFF" else 1
 
     def size(self) -> tuple[int, int]:
@@ -81,7 +81,10 @@ class ImageFile:
         return (width, height) if swaps_sides(orientation) else (height, width)
 
     def pixels(self, needed_side: int = 0) -> NDArray[np.uint8]:
-        """Upright RGB, once. A giant comes smaller if it is going to be resized to `needed_side` anyway."""
+        """Decode to upright RGB.
+
+        Call it only once. A giant image comes smaller if it will be resized to `needed_side`.
+        """
         if self._is_animated():
             note("first_frame_only", self._data)
         colours, pixels = self._colours(), self._upright_pixels(needed_side)
@@ -98,7 +101,7 @@ class ImageFile:
             return True
 
     def _colours(self) -> Colours:
-        """Only PNG and AVIF can say that they are HDR."""
+        """The image's colour tags. Only PNG and AVIF can say that they are HDR."""
         code_points = self._png.code_points() if self._png else b""
         if self.format == "AVIF":
             header = self._data[: self._data.find(b"mdat")]
@@ -140,7 +143,7 @@ class ImageFile:
         raise BadSample("corrupt_image", f"it is {kind} ({len(self._data):,} bytes)")
 
     def _orientation(self) -> int:
-        """What is left to do once Pillow has decoded it. It turns a TIFF itself."""
+        """The EXIF orientation to apply after decoding. Pillow turns a TIFF itself."""
         if self._png:
             return self._png.orientation()
         if self.format == "TIFF":
@@ -151,7 +154,7 @@ class ImageFile:
         return orientation_of([self._image.info.get("exif") or b""], [self._image.info.get("xmp") or b""])
 
     def _loaded(self) -> Image.Image:
-        """With 8 bits for each channel."""
+        """The decoded image, with 8 bits for each channel."""
         image, self._image = self._image, None  # Its pixels are freed as soon as the caller is done with them.
         stored = raw_mode(image.tile[0]) if image.tile else ""
         image.load()
@@ -182,7 +185,7 @@ class ImageFile:
         return read(str) << 8 | read(lambda mode: mode[:-1] + ("L" if mode[-1] == "B" else "B"))
 
     def _strips(self) -> Iterator[Image.Image]:
-        """As stored, from the top, in RGB."""
+        """Yield the image in RGB strips from the top, before any rotation."""
         if self._png and self._png.can_stream():
             yield from map(to_rgb, self._png.strips(self._image, max(1, _STRIP_PIXELS // self._image.width)))
             return
@@ -193,6 +196,7 @@ class ImageFile:
 
 
 def _joined(strips: Iterable[Image.Image], size: tuple[int, int], orientation: int) -> NDArray[np.uint8]:
+    """Join strips into one upright array."""
     out = np.empty((*size, 3), np.uint8)
     height, width = size
     rows, top = width if swaps_sides(orientation) else height, 0
@@ -205,7 +209,7 @@ def _joined(strips: Iterable[Image.Image], size: tuple[int, int], orientation: i
 
 
 def _shrunk(strips: Iterable[Image.Image], size: tuple[int, int], orientation: int, scale: float) -> NDArray[np.uint8]:
-    """Each strip across, and then the whole down, so that no seam shows."""
+    """Join strips at a reduced scale. Each is shrunk in width, and the whole in height, so that no seam shows."""
     height, width = size[::-1] if swaps_sides(orientation) else size
     narrow, top = Image.new("RGB", (round(width * scale), height)), 0
     for strip in strips:

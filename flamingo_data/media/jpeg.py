@@ -1,4 +1,4 @@
-"""From a plain JPEG's bytes to a view of it. The kernel and libjpeg-turbo give the same pixels."""
+"""Decodes and resizes a baseline JPEG, in the C kernel or else with libjpeg-turbo. Both give the same pixels."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ is_checking = _checking.get
 
 @contextmanager
 def checking_only() -> Iterator[None]:
-    """For batches that nobody will see: on this thread, fused images are judged as ever, but come out black."""
+    """For skipped batches: on this thread, fused transforms still reject bad images, but return black ones."""
     token = _checking.set(True)
     try:
         yield
@@ -31,13 +31,16 @@ def checking_only() -> Iterator[None]:
 
 
 class LazyJpeg:
-    """A call gives the (3, h, w) view, or raises `BadSample`. `size` is from `plain_jpeg_size`."""
+    """A JPEG that is not decoded yet.
+
+    Calling it returns the (3, h, w) pixels of `view`, or raises `BadSample`. `size` comes from `plain_jpeg_size`.
+    """
 
     def __init__(self, data: Bytes, size: tuple[int, int], limits: Limits, view: View, least_side: int = 0) -> None:
         self.data, self.size, self.limits, self.view = data, size, limits, view
         # A small box of the image needs more of its resolution.
         self.least_side = least_side and -(-least_side * min(size) // min(view.box.height, view.box.width))
-        #: The kernel does not decode at a reduced scale, and has one try.
+        #: Whether to try the kernel. It cannot decode at a reduced scale, and is tried only once.
         self.suits_kernel = not 0 < 2 * self.least_side <= min(size)
         self.result: Pixels | None = None
 
@@ -57,7 +60,7 @@ class LazyJpeg:
 
 
 def decode_together(images: Iterable[object]) -> None:
-    """Do the work of these images now, without taking the GIL in between, and in memory that need not be copied."""
+    """Decode the `LazyJpeg`s among `images` in one kernel call, without the GIL and straight into shared memory."""
     jpegs = [image for image in images if isinstance(image, LazyJpeg) and image.suits_kernel]
     if pixels.kernel is None or not jpegs:
         return
@@ -71,7 +74,7 @@ def decode_together(images: Iterable[object]) -> None:
 
 
 def view_of(image: Decoded, view: View) -> Pixels:
-    """`view` is in the image's own size, at which it may not have been decoded."""
+    """Apply `view` to a decoded image. The view is in the image's full size, even if it was decoded smaller."""
     if is_checking():
         return np.zeros(view.shape, np.uint8)
     reduced, size = image.pixels.shape, (image.height, image.width)

@@ -9,7 +9,7 @@ _current: ContextVar[dict[tuple[str, int], str] | None] = ContextVar("notes", de
 
 
 class Noting:
-    """What this thread's decoders note while it is entered is then added to `notes`."""
+    """A context manager that collects this thread's calls of `note`, and adds them to `notes` when it exits."""
 
     def __init__(self, notes: list[str]) -> None:
         self._notes = notes

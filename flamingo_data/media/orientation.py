@@ -1,4 +1,4 @@
-"""Which way up a picture is stored. Only that one tag is read, so no fault in the other metadata can hide it."""
+"""Reads which way up a picture is stored. Only that tag is parsed, so errors in other metadata cannot hide it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A PNG's chunks: its pixels apart from its metadata, which Pillow refuses when it is large or faulty."""
+"""Splits a PNG into its pixels and its metadata, since Pillow refuses a file whose metadata is large or damaged."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Png:
         return self._data if sum(map(len, kept)) == len(self._data) else b"".join(kept)
 
     def names_colour_space(self) -> bool:
-        """If so, it is a picture to look at and no measurement, and white is the largest value of its bits."""
+        """Whether it has a colour chunk. If so it is a picture, not a measurement, and white is its largest value."""
         return any(kind in _OF_THE_COLOURS for kind, _ in self._chunks)
 
     def code_points(self) -> bytes:

@@ -30,6 +30,8 @@ _USUAL_STEPS = re.compile("(Resize( CenterCrop| RandomCrop)?|RandomResizedCrop|R
 
 @dataclass(frozen=True)
 class Recipe:
+    """The steps of an image processor that only resizes, crops, flips and normalises, which can then run fused."""
+
     #: The short side, or height and width.
     size: int | tuple[int, int] = 224
     crop: tuple[int, int] | None = (224, 224)
@@ -96,7 +98,10 @@ class Recipe:
 
 
 def recognise(processor: Any) -> Recipe | None:
-    """What `processor` claims to do, if it is of a known kind. The claim still needs checking."""
+    """Read a `Recipe` from the settings of a known kind of processor, or return None.
+
+    The caller still has to check that both give the same pixels.
+    """
     try:
         recipe = _from_transformers(processor) if is_from_transformers(processor) else _from_steps(processor)
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -113,7 +118,7 @@ def is_from_transformers(processor: Any) -> bool:
 
 
 def pinned(processor: Any, view: View) -> Any:
-    """A recognised random processor with the draws of `view` in place of its own, so that the two can be compared."""
+    """A copy of a random processor that makes the choices in `view`, so that its pixels can be compared with ours."""
     from torchvision.transforms import Compose
     from torchvision.transforms import functional as tv
 

@@ -1,4 +1,4 @@
-"""Gives random image transforms their draws from the sample that is being prepared."""
+"""Seeds random image transforms from the sample that is being prepared, so that a run can be repeated."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class DrawingFrom:
-    """While it is entered, this thread's transforms take their seeds from `draw`, a sample's `random`."""
+    """A context manager in which this thread's transforms get their seeds from `draw`, a sample's `random`."""
 
     def __init__(self, draw: Callable[[str, int], float] = uniform) -> None:
         self._draw, self._taken = draw, 0
@@ -54,7 +54,10 @@ class DrawingFrom:
 
 
 def next_seed() -> int:
-    """Another for each image of a sample. Outside a loader it comes from torch, as torchvision's draws do."""
+    """A new seed for each image of the current sample.
+
+    Outside a loader it comes from torch, as torchvision's draws do.
+    """
     draws = _current.get()
     return draws.seed() if draws else int(torch.randint(2**53, (), device="cpu"))
 
@@ -82,13 +85,13 @@ class _ByIdentity:
 
 @lru_cache(maxsize=32)
 def _generators_of(transform: _ByIdentity) -> dict[str, Generator]:
-    """The search takes milliseconds, which is too long to repeat for each sample."""
+    """`private_generators`, cached, since the search takes milliseconds."""
     return private_generators(transform.value)
 
 
 @contextmanager
 def _seeded(seed: int, private: Mapping[str, Generator]) -> Iterator[None]:
-    """Threads take turns."""
+    """Seed the global generators and `private`, and restore them afterwards. A lock lets one thread in at a time."""
     with _lock:
         python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
         # All three are Mersenne twisters, so equal seeds could give equal draws.

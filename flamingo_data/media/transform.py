@@ -1,4 +1,4 @@
-"""A user's image processor, run fused where that gives the same pixels, and as it is otherwise."""
+"""Runs a user's image processor: fused with decoding where that gives the same pixels, and otherwise unfused."""
 
 from __future__ import annotations
 
@@ -37,7 +37,10 @@ _PROBE_SIZES = ((251, 340), (398, 263), (97, 120), (240, 243))
 
 
 class ImageTransform:
-    """`processor` is a callable from a PIL image to a tensor, a Hugging Face processor, or a `Recipe`."""
+    """Turns image bytes into processed pixels, and those into a batch.
+
+    `processor` is a callable from a PIL image to a tensor, a Hugging Face processor, or a `Recipe`.
+    """
 
     def __init__(self, processor: Any, *, uint8: bool = False, fast_decode: bool = False) -> None:
         processor = getattr(processor, "image_processor", processor)
@@ -73,7 +76,10 @@ class ImageTransform:
         return self.load_lazily(data, limits, flip)()
 
     def load_lazily(self, data: Bytes, limits: Limits, flip: bool = False) -> Callable[[], Processed]:
-        """`load` in two steps: reading the header, and then the work on pixels, which `decode_together` speeds up."""
+        """Check the header now, and return a function that decodes and transforms.
+
+        `decode_together` can run several of those in one go.
+        """
         size, recipe = plain_jpeg_size(data, limits), self.recipe
         if not recipe:
             return lambda: self.apply(decode_sized(data, size, limits, 0).pixels, flip)
@@ -89,7 +95,7 @@ class ImageTransform:
         return np.ascontiguousarray(_call(self._processor, pixels[:, ::-1] if flip else pixels))
 
     def probe(self, pixels: Pixels) -> Processed:
-        """`apply`, for an image that belongs to no sample."""
+        """Like `apply`, with a fixed seed, for a test image that belongs to no sample."""
         with DrawingFrom():
             return self.apply(pixels)
 
@@ -99,7 +105,7 @@ class ImageTransform:
         return Deferred(_stack, list(slots), tuple(leading_shape or [len(slots)]), normalization, self._blank)
 
     def stack(self, slots: Slots) -> torch.Tensor:
-        """`batch`, at once."""
+        """Like `batch`, but returns the tensor now."""
         deferred = self.batch(slots)
         return deferred.function(BufferPool(), *deferred.arguments)
 
@@ -154,6 +160,7 @@ def _call(processor: Any, pixels: Pixels) -> Processed:
 
 
 def _checked_recipe(processor: Any) -> Recipe | None:
+    """The processor's `Recipe`, if it has one that gives the same pixels on test images."""
     if not callable(processor):
         raise ConfigError(f"image_processor must be a callable from a PIL image to a tensor, not {processor!r}.")
     recipe = recognise(processor)

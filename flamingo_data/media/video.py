@@ -126,7 +126,7 @@ class Clip:
             raise StoreError(f"Cannot read {source!s}: {error}. Check its permissions and its mount.") from None
 
     def _list_frames(self, container: Any, stream: Any) -> None:
-        """Headers misstate the number of frames and say nothing of a variable rate, so the packets are asked."""
+        """List the frames' times from the packets. Headers misstate their number, and do not show a variable rate."""
         times: list[int] = []
         self._keyframes: list[_Keyframe] = []
         # AVI stores no times, so FFmpeg makes them up in decoding order. Reordered frames can then only be counted.

@@ -1,4 +1,4 @@
-"""Shards cut into blocks, which a pass permutes: the order of state format 2."""
+"""Cuts shards into blocks, which each pass shuffles. This is the order of `shuffle: blocks`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _BYTES_WORTH_A_REQUEST = 1 * MB
 
 @dataclass(frozen=True)
 class BlockGrid(Grid):
-    #: Runs of shards, as how many they are and the blocks of each.
+    #: Runs of consecutive shards, each as [number of shards, blocks in each shard].
     runs: Sequence[Sequence[int]]
     slots: int
     window_samples: int
@@ -78,7 +78,9 @@ class SourceSize(NamedTuple):
 
 
 class LaneBudget(NamedTuple):
-    """What one lane may hold of the source, and what it takes of it for each batch."""
+    """The samples and bytes of the source that one lane may hold, its share of the mixture, and the lane's rows in a
+    batch.
+    """
 
     samples: int
     bytes: float
@@ -87,7 +89,11 @@ class LaneBudget(NamedTuple):
 
 
 def choose_grid(size: SourceSize, lanes: int, budget: LaneBudget, resampled: bool) -> BlockGrid:
-    """Blocks as large as memory allows: smaller when data is scarce, but not so small that bytes are wasted."""
+    """Choose the size of the blocks and how many a lane keeps open.
+
+    Blocks are as large as the budget allows, and smaller when data is scarce, but not so small that reading them wastes
+    bytes.
+    """
     readable = [length for length in size.lengths.values() if length]
     is_exact = len(size.lengths) == size.shards
     length = sum(readable) if is_exact else sum(readable) / len(readable) * size.shards
@@ -119,7 +125,7 @@ def choose_grid(size: SourceSize, lanes: int, budget: LaneBudget, resampled: boo
 
 
 def _apportioned(lengths: Sequence[int], blocks: int) -> list[int]:
-    """In proportion, by largest remainder, and at least one each."""
+    """Divide `blocks` among shards in proportion to their lengths, by largest remainder, with at least one each."""
     total = sum(lengths)
     parts = [max(1, length * blocks // total) for length in lengths]
     shortest = sorted(range(len(parts)), key=lambda shard: parts[shard] * total - lengths[shard] * blocks)

@@ -11,6 +11,8 @@ _MOST_DEFAULT_LANES_PER_RANK = 4
 
 @dataclass(frozen=True)
 class Layout:
+    """One rank's place in the job: lane `n` belongs to rank `n % world_size`."""
+
     lanes: int
     rank: int
     world_size: int
@@ -27,7 +29,7 @@ class Layout:
 
     @classmethod
     def chosen(cls, lanes: int | None, rank: int, world_size: int, batch_size: int | None) -> Layout:
-        """With the default lanes unless given."""
+        """A layout with the given lanes, or by default up to four for each rank."""
         own = max(count for count in range(1, _MOST_DEFAULT_LANES_PER_RANK + 1) if (batch_size or 1) % count == 0)
         return cls(lanes or own * world_size, rank, world_size, batch_size)
 
@@ -37,7 +39,7 @@ class Layout:
 
     @property
     def global_batch(self) -> int:
-        """In rows, or else in batches."""
+        """The rows of one step on all ranks. Without a batch size, the batches."""
         return self.world_size * (self.batch_size or 1)
 
     @property
@@ -47,7 +49,7 @@ class Layout:
 
 
 def divisors(number: int) -> list[int]:
-    """Of a number of lanes, these are the world sizes that its state can resume on."""
+    """The divisors of `number`. For a number of lanes, these are the world sizes that its state can resume on."""
     return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
 
 

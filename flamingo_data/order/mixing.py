@@ -15,13 +15,13 @@ _WHOLE = 720_720_000  # Halves, thirds and so on up to sixteenths, and thousandt
 
 
 def shares_of(weights: Sequence[float]) -> list[int]:
-    """The same for 3:1 as for 0.75:0.25."""
+    """Weights as integers with a fixed total, so that 3:1 and 0.75:0.25 give the same."""
     total = sum(weights)
     return [max(1, round(weight / total * _WHOLE)) if weight else 0 for weight in weights]
 
 
 def weight_at(weight: Weight, step: int) -> float:
-    """In a line between a schedule's points, and level beyond its ends."""
+    """The weight at `step`. A schedule is interpolated linearly, and is constant beyond its ends."""
     if not isinstance(weight, Mapping):
         return weight
     steps = sorted(weight)
@@ -31,6 +31,7 @@ def weight_at(weight: Weight, step: int) -> float:
 
 
 def turning_points(weights: Sequence[Weight]) -> list[int]:
+    """Step 0 and every step at which a schedule has a point."""
     return sorted({0, *(step for weight in weights if isinstance(weight, Mapping) for step in weight)})
 
 
@@ -70,7 +71,7 @@ class Schedule:
 
 
 class Credits:
-    """For weights that move, or examples that differ in cost: the source that is owed the most goes next."""
+    """Chooses the source that is furthest behind its share, for weights that change or examples that differ in cost."""
 
     def __init__(self, weights: Sequence[Weight], owed: Sequence[int]) -> None:
         self._weights, self.owed = weights, list(owed)
@@ -78,7 +79,7 @@ class Credits:
 
     @staticmethod
     def staggered(sources: int, lane: int, lanes: int) -> list[int]:
-        """Where a lane starts, so that a rare source does not come on all lanes at once."""
+        """A lane's starting credits. They differ by lane, so that a rare source does not come on all lanes at once."""
         return [(lane + source) % lanes * _WHOLE // lanes for source in range(sources)]
 
     def source_at(self, step: int) -> int:

@@ -1,4 +1,4 @@
-"""An epoch that is exactly one pass. Its blocks have been counted, so every lane gets as many samples, but for one."""
+"""The order of an epoch that is exactly one pass. Blocks are counted, so lanes differ by one sample at most."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
 
 @dataclass(frozen=True)
 class CountedGrid(Grid):
+    """A grid that knows the number of samples in each block."""
+
     #: For each shard, the samples of each of its blocks.
     counts: Sequence[Sequence[int]]
     slots: int
@@ -49,7 +51,10 @@ class CountedGrid(Grid):
 
 @dataclass(frozen=True)
 class OnePass(Order):
-    """After a change, all that is left of the pass is its backlog, and `first_pass` is 1."""
+    """Shuffles the blocks once, and gives each lane an equal run of their samples.
+
+    After resharding, the rest of the pass is in `backlog`, and `first_pass` is 1.
+    """
 
     grid: CountedGrid
 
@@ -96,7 +101,7 @@ class OnePass(Order):
             return self._dealt[lane]
         parts, starts = self._shuffled
         first, stop = (-(-starts[-1] * each // self.lanes) for each in (lane, lane + 1))
-        # A block without samples is read too, by one lane, for its fault.
+        # One lane also reads each block without samples, so that its error is reported.
         begin = min(bisect.bisect_left(starts, first), bisect.bisect(starts, first) - 1)
         end = len(parts) if stop == starts[-1] else bisect.bisect_left(starts, stop)
         self._dealt[lane] = [

@@ -1,7 +1,7 @@
-"""One source's slices, dealt to lanes, and dealt anew when the run changes.
+"""Deals one source's slices to lanes, and reshards them when the run changes.
 
-The slices stand in one endless row, and lane `l` of `L` takes places `l, l + L, l + 2L, ...`. The row holds what lanes
-of an earlier phase had been dealt and not finished, then the rest of that phase's pass, and then whole passes.
+The slices form one endless sequence, and lane `l` of `L` takes places `l, l + L, l + 2L, ...`. First comes the backlog,
+which an earlier phase's lanes had not finished, then the rest of that phase's pass, and then whole passes.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from flamingo_data.common.randomness import permutation, permuted
 from flamingo_data.order.renumbering import Renumbering, followed_by, renumbered, renumbering_of
 from flamingo_data.order.slices import REMOVED, Grid, ShardSlice
 
-#: Where a lane stands: the index of the next slice to open, and four numbers for each open one, whose turn it is first.
-#: Those are its index, the offset of its window, the samples taken from that, and all that it has, or 0.
+#: Where a lane stands: the index of the next slice to open, then four numbers for each open slice, next one first:
+#: its index, its window's offset, the samples taken from that window, and the window's size, or 0 if unknown.
 Cursor = Sequence[int]
 START: Cursor = (0,)
 
@@ -33,7 +33,9 @@ def open_slices(cursor: Cursor) -> list[Sequence[int]]:
 
 
 class Layer(NamedTuple):
-    """One step in the history of a pass: its first slices leave, and others are shuffled in among the rest."""
+    """One change to a pass that was under way: its first `dropped` slices are done, and `added` is shuffled into the
+    rest.
+    """
 
     dropped: int
     added: Grid | None = None
@@ -43,29 +45,31 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
+    """Which slices of one source each lane reads, and how their samples are shuffled. `key` seeds both."""
+
     key: str
     lanes: int
     grid: Grid
     #: The number of the first whole pass, and of the first visit after the backlog.
     first_pass: int = 0
     first_visit: int = 0
-    #: What is left of the pass before it.
+    #: What is left of the pass before `first_pass`.
     rest: Sequence[Layer] = ()
-    #: The unfinished slices of all lanes, as a number, and those of the lanes that this rank knows of.
+    #: How many unfinished slices all lanes inherited, and the slices of the lanes that this rank knows.
     backlog_size: int = 0
     backlog: Mapping[int, Sequence[ShardSlice]] = field(default_factory=dict)
     passes_before: float = 0
 
     @cached_property
     def _sizes(self) -> list[int]:
-        """Of the rest of the pass, before the first layer and after each."""
+        """The number of slices in the rest of the pass, before the first layer and after each."""
         sizes = [0]
         for layer in self.rest:
             sizes.append(sizes[-1] - layer.dropped + len(layer.added or ()))
         return sizes
 
     def slice_at(self, lane: int, index: int) -> ShardSlice | None:
-        """None past the end of a finite order."""
+        """The lane's slice with this index, or None past the end of a finite order."""
         place = lane + index * self.lanes - self.backlog_size
         if place < 0:
             return self.backlog[lane][index]
@@ -79,11 +83,11 @@ class Order:
         return permutation(size, self.key, "window", part.visit, offset).tolist()
 
     def random_key(self, visit: int, shard: int) -> str:
-        """With a sample's offset, what its random choices depend on."""
+        """The key that, with a sample's offset, seeds its random choices."""
         return f"{self.key}/{visit}"
 
     def passes_made(self, cursors: Mapping[int, Cursor]) -> float:
-        """As far as these lanes tell."""
+        """The passes over the source so far, estimated from the cursors of these lanes."""
         dealt = self.lanes * statistics.fmean(self._slices_done(lane, cursor) for lane, cursor in cursors.items())
         inherited = self.backlog_size + self._sizes[-1]
         if dealt < inherited:
@@ -93,9 +97,10 @@ class Order:
     def resharded(
         self, cursors: Sequence[Cursor], grid: Grid, new_numbers: Sequence[int], lanes: int, own: range
     ) -> Order:
-        """The order that gives `lanes` lanes what all of this one's have left, and then passes over `grid`.
+        """Deal what this order's lanes have left to `lanes` new lanes, followed by passes over `grid`.
 
-        `new_numbers` holds each shard's number in `grid`. Those that are new join the current pass.
+        `cursors` has every old lane's position, and `own` names the new lanes of this rank. `new_numbers` maps each old
+        shard to its number in `grid`. New shards join the current pass.
         """
         ends = (
             lane + (next_index(cursor) - 1) * self.lanes + 1
@@ -124,6 +129,7 @@ class Order:
         return Order(self.key, lanes, grid, first_pass, self.first_visit + dealt, rest, len(left), backlog, made)
 
     def afresh(self, key: str) -> Order:
+        """The same grid from its first pass, without anything inherited, under another key."""
         return type(self)(key, self.lanes, self.grid)
 
     def keyed(self, key: str) -> Order:

@@ -1,4 +1,4 @@
-"""Follows shards from an earlier list to a later one."""
+"""Maps shard numbers from an earlier list of shards to a later one, in a form that is small to save."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ Renumbering = Sequence[Sequence[int]]
 
 
 def renumbering_of(new_numbers: Iterable[int]) -> list[list[int]]:
-    """From each old shard's new number, or `REMOVED`."""
+    """Compress a list that has each old shard's new number, or `REMOVED`."""
     runs: list[list[int]] = []
     for old, new in enumerate(new_numbers):
         first_old, first_new, length = runs[-1] if runs else (0, 0, 0)
@@ -24,6 +24,7 @@ def renumbering_of(new_numbers: Iterable[int]) -> list[list[int]]:
 
 
 def renumbered(renumbering: Renumbering, shard: int) -> int:
+    """The shard's new number, or `REMOVED`."""
     if index := bisect.bisect(renumbering, [shard + 1]):  # type: ignore[type-var]
         old, new, length = renumbering[index - 1]
         if shard < old + length:
@@ -32,6 +33,7 @@ def renumbered(renumbering: Renumbering, shard: int) -> int:
 
 
 def followed_by(renumbering: Renumbering, new_numbers: Sequence[int]) -> list[list[int]]:
+    """Compose two changes: first `renumbering`, and then `new_numbers`."""
     numbers: list[int] = []
     for old, new, length in renumbering:
         numbers += [REMOVED] * (old - len(numbers))

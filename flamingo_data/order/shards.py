@@ -1,4 +1,4 @@
-"""Whole shards dealt to lanes: the order of state format 1, of pipes and gzip, and of evaluation."""
+"""Deals whole shards to lanes: the order of `shuffle: shards`, of pipes and gzip, and of evaluation."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ class ShardGrid(Grid):
 
     @property
     def stripes(self) -> int:
-        """With fewer shards than lanes, so many lanes share a shard."""
+        """How many lanes share a shard, each taking every n-th sample.
+
+        It is above 1 only with fewer shards than lanes.
+        """
         shared_by_all = self.shards < self.lanes <= _MOST_LANES_SHARING_A_SHARD
         return self.lanes if shared_by_all else -(-self.lanes // self.shards)
 

@@ -48,8 +48,9 @@ class Grid(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def slice_at(self, key: str, pass_number: int, place: int) -> ShardSlice: ...
+    def slice_at(self, key: str, pass_number: int, place: int) -> ShardSlice:
+        """The slice at `place` in this pass. `key` seeds the shuffle."""
 
     @abstractmethod
     def over(self, shards: Sequence[int]) -> Grid:
-        """The same cuts for only these shards, which it numbers from 0."""
+        """A grid with the same cuts for only these shards, which it numbers from 0."""

@@ -1,4 +1,4 @@
-"""Stops a rank that has planned another order than the rest, with which samples would repeat and go missing."""
+"""Checks that all ranks have planned the same order. Otherwise samples would repeat and go missing."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ _RECHECK_BACK_OFF = 8
 
 
 class Agreement:
+    """Call `before_batch` and `after_batch` around each batch. They raise if this rank's plan may differ."""
+
     def __init__(self, run_state: RunState, compares_length: bool) -> None:
-        """An epoch's length is compared if it follows from the data."""
+        """Set `compares_length` if the epoch's length follows from the data, and so must agree too."""
         self._run_state, self._compares_length = run_state, compares_length
         self._phase: Phase | None = None
         self._phases = self._batches = self._first_epoch = 0
@@ -29,7 +31,7 @@ class Agreement:
                 self._compare(phase, progress)
             self._phases += 1
             self._phase, self._batches, self._next_recheck, self._first_epoch = phase, 0, 1, progress.epoch
-        # Ranks that cannot ask each other look again at faulty shards: ever more seldom, and after the first epoch.
+        # Ranks that cannot communicate recheck the shards that failed, at growing intervals and after the first epoch.
         if self._batches + 1 == self._next_recheck:
             self._run_state.planner.prober.confirm_errors()
             self._next_recheck *= _RECHECK_BACK_OFF

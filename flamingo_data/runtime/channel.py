@@ -29,13 +29,14 @@ class WorkerTraceback(Exception):
 
 
 class Unpicklable(Exception):
-    pass
+    """A value could not be sent to another process."""
 
 
 class Channel:
-    """An array is copied into shared memory once, however often it is sent on.
+    """One end of a connection that sends pickled objects, and large arrays through shared memory.
 
-    The sender keeps it until the receiver has dropped it, and has said so with its next message.
+    An array is copied into shared memory once, however often it is sent on. The sender keeps it alive until the
+    receiver has dropped it and has reported that with its next message.
     """
 
     def __init__(self, connection: Connection, memory: SharedMemory) -> None:

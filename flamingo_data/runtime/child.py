@@ -41,7 +41,10 @@ def run_child(
     logs: LogPipe,
     stores: set[Hashable],
 ) -> None:
-    """Unless the process was forked, its stream waits pickled in shared memory."""
+    """The entry point of a child process: set it up, run `role`, and send back any error.
+
+    A forked child gets `stream` itself. Any other gets the segment and offset of its pickle in shared memory.
+    """
     _set_up_process(handled_signals)
     logs.take_over()
     buffers.allocate = memory.allocate
@@ -62,6 +65,7 @@ def run_child(
 
 
 def reportable(error: BaseException) -> FlamingoDataError:
+    """The error as one that can be pickled and shown to the user."""
     if isinstance(error, FlamingoDataError):
         return error
     hint = "Set workers to 0 to debug it in this process."
@@ -82,7 +86,7 @@ def _set_up_process(handled_signals: list[int]) -> None:
 
 
 def _watch_trainer(parent_pid: int, heap: Heap) -> None:
-    """Leave with the trainer, and until then keep the heap small."""
+    """Exit when the trainer does, and until then trim the heap."""
     trainer = multiprocessing.parent_process()
     assert trainer
     # The trainer's other children may hold its end of the sentinel open, so the process number is watched too.

@@ -26,6 +26,8 @@ SECONDS_TO_EXIT = 5
 
 
 class Children:
+    """The coordinator and, with `processes` above 1, the worker processes of one stream."""
+
     def __init__(self, stream: StreamSpec, memory: SharedMemory, start_method: str | None) -> None:
         # Asking for the default context would fix it for the whole program.
         method = start_method or multiprocessing.get_start_method(allow_none=True)
@@ -60,6 +62,7 @@ class Children:
             process.join(SECONDS_TO_EXIT)
 
     def cause_of_death(self) -> WorkerError:
+        """The error to raise after a child has died, with the likely reason."""
         coordinator = self._processes[-1]
         if self.are_alive():
             coordinator.join(SECONDS_TO_EXIT)
@@ -73,7 +76,10 @@ class Children:
         return WorkerError(f"The loader's worker process {cause} Iterating again continues after the last batch.")
 
     def _pickled(self, stream: StreamSpec) -> Any:
-        """As an argument, a large one would block `start` for ever if a spawned child died before reading it."""
+        """Put the pickled stream in shared memory, and return its place.
+
+        As a process argument, a large one would block `start` for ever if a spawned child died before reading it.
+        """
         try:
             pickled = np.frombuffer(pickle.dumps(stream), np.uint8)
         except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -10,7 +10,10 @@ from flamingo_data.stream.pipeline import StreamSpec, produce
 
 
 def coordinate(stream: StreamSpec, channels: Sequence[Channel]) -> None:
-    """Send a batch on the first channel for each message that comes back on it."""
+    """Make batches, and send one each time the trainer asks.
+
+    The first channel is the trainer's; the rest lead to worker processes.
+    """
     trainer, *workers = channels
     for output in produce(stream, Pool(stream.spec, workers)):
         trainer.receive()

@@ -1,4 +1,4 @@
-"""Makes a pass last equally many steps on all ranks. One that has run dry repeats a batch of filler."""
+"""Makes a pass take equally many steps on all ranks. A rank whose data is exhausted repeats a batch of filler."""
 
 from __future__ import annotations
 
@@ -19,16 +19,21 @@ class EqualSteps:
         self._last: PositionedBatch | None = None
 
     def is_exhausted_at(self, position: Position) -> bool:
+        """Whether this rank has no more data in the pass at `position`."""
         return bool(self._last and self._last.position.lanes is position.lanes)
 
     def forget_filler(self) -> None:
-        """Have the next batch of filler made anew."""
+        """Drop the kept batch of filler, so that the stream makes a new one."""
         self._last = None
 
     def next(
         self, progress: Progress, receive: Callable[[], PositionedBatch], most_steps: Callable[[], int | None]
     ) -> PositionedBatch:
-        """It `ends_pass` only if it does on all ranks. Those that cannot ask each other all take `most_steps`."""
+        """Return the next batch from `receive`, or filler.
+
+        It has `ends_pass` only when the pass ends on all ranks. Ranks that cannot communicate all take `most_steps()`
+        steps.
+        """
         position, done = progress.position, progress.done
         most = None if can_communicate(self._group, self._world_size) else most_steps() or _refuse()
         if self._last and self.is_exhausted_at(position):

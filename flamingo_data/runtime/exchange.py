@@ -33,6 +33,8 @@ _SECONDS_FOR_LATE_RANKS = 3
 
 
 class DistributedExchange:
+    """The `RankExchange` for torch.distributed and Horovod. Without either, each rank does all the work itself."""
+
     def __init__(self, group: Any, size: int, limits: Limits, is_one_pass: bool) -> None:
         self.size, self._group, self._limits, self._is_one_pass = size, group, limits, is_one_pass
         self._name = name_by_caller() if size > 1 else ""
@@ -65,7 +67,10 @@ class DistributedExchange:
 
 
 class _StoreExchange:
-    """In torch.distributed's store. Ranks draw parts by number, and the first answer for a part holds for all."""
+    """Shares work through torch.distributed's key-value store.
+
+    Ranks claim parts by number, and the first answer for a part is used by all.
+    """
 
     def __init__(self, key: str, timeout_seconds: float) -> None:
         self._store = dist.PrefixStore(key, dist.distributed_c10d._get_default_store())
@@ -91,7 +96,7 @@ class _StoreExchange:
         return _unpacked(self._ask("compare_set", str(number), "", to_text(own))) or own
 
     def _awaited(self, number: int) -> list[Any] | None:
-        """None if the rank that drew the part has failed, or seems to hang."""
+        """Wait for another rank's answer. Return None if that rank has failed, or seems to hang."""
         began, has_logged = time.monotonic(), False
         while not self._ask("check", [str(number)]):
             waited = time.monotonic() - began
@@ -104,7 +109,7 @@ class _StoreExchange:
         return _unpacked(self._ask("get", str(number)))
 
     def _ask(self, method: str, *arguments: Any) -> Any:
-        """None once the store is gone. Without torchrun it ends with rank 0, which waits for nobody."""
+        """Call a method of the store, or return None if it is gone. Without torchrun it ends when rank 0 exits."""
         if not self._is_gone:
             try:
                 return getattr(self._store, method)(*arguments)
@@ -114,7 +119,7 @@ class _StoreExchange:
 
 
 class _HorovodExchange:
-    """Under Horovod. A rank offers its own part, and takes on the others' while the offers are incomplete."""
+    """Shares work by an asynchronous allgather. A rank does its own part, and the others' too if they are late."""
 
     def __init__(self, name: str) -> None:
         self._name = name

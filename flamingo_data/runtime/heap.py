@@ -16,14 +16,20 @@ _GROWTH_BETWEEN_TRIMS = 48 * MB
 
 class Heap:
     def __init__(self) -> None:
-        """By default glibc hands each image's memory back to the system, and pays in page faults for the next."""
+        """Make glibc keep freed memory.
+
+        By default it returns each image's to the system, and page faults slow the next.
+        """
         self._libc, self._trimmed_to = ctypes.CDLL(None), 0
         with suppress(AttributeError):
             self._libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
             self._libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
 
     def trim_if_grown(self) -> None:
-        """A streamed window is freed in shuffled order, which leaves holes that glibc would keep for good."""
+        """Return free memory to the system.
+
+        Windows are freed in shuffled order, which leaves holes that glibc would keep.
+        """
         with suppress(AttributeError, OSError):
             if _resident_bytes() > self._trimmed_to + _GROWTH_BETWEEN_TRIMS:
                 self._libc.malloc_trim(0)

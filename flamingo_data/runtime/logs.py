@@ -15,19 +15,20 @@ _MOST_BYTES = 4000  # So short a write to a pipe never mixes with another proces
 
 
 class LogPipe(NamedTuple):
-    """The children's end."""
+    """The end of the log pipe that the child processes write to, and the trainer's log level."""
 
     connection: Connection
     level: int
 
     @classmethod
     def open(cls) -> tuple[LogPipe, threading.Thread]:
-        """Also the thread that logs what comes, until all have closed the connection. It is not started."""
+        """Return a pipe, and an unstarted thread that logs its lines until all writers have closed it."""
         ours, theirs = Pipe(duplex=False)
         thread = threading.Thread(target=_relay, args=(ours,), name="flamingo_data.logs", daemon=True)
         return cls(theirs, logger.getEffectiveLevel()), thread
 
     def take_over(self) -> None:
+        """In a child, send this package's log lines through the pipe."""
         logger.handlers, logger.propagate = [_Sender(self.connection)], False
         logger.setLevel(self.level)
 

@@ -1,4 +1,4 @@
-"""Refuses a loader whose place among the ranks would make it repeat samples in silence."""
+"""Checks a loader's rank and settings against the job's, since a wrong one would silently repeat samples."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _made_at: Counter[int] = Counter()
 
 
 def name_by_caller() -> str:
-    """Loaders are matched across ranks by the calls that made them, so one that a single rank makes upsets nothing."""
+    """A name from the call stack, which is the same for a loader on all ranks.
+
+    A counter would not be, if one rank makes an extra loader.
+    """
     calls = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
     place = zlib.crc32(repr(calls).encode())
     _made_at[place] += 1
@@ -35,6 +38,7 @@ def name_by_caller() -> str:
 
 
 def store_key(*parts: str) -> str:
+    """A key in torch.distributed's store for this attempt of the job."""
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # torchrun's store outlives a restart.
     return "/".join(["flamingo_data", str(attempt), *parts])
 

@@ -55,7 +55,7 @@ class SharedMemory:
         return _inherited, (reduction.DupFd(self._descriptor),)
 
     def allocate(self, size: int) -> Memory:
-        """Room that is reused once the array and all views of it are gone."""
+        """An array of `size` bytes in shared memory. The room is reused once it and all its views are gone."""
         gap = self._reserve(size + -size % _ALIGNMENT)
         array = np.frombuffer(self._maps[gap.segment], np.uint8, size, gap.offset)
         weakref.finalize(array, self._returned.append, gap).atexit = False
@@ -80,12 +80,12 @@ class SharedMemory:
         return None
 
     def close(self) -> None:
-        """Arrays that are still held keep their segments."""
+        """Close the file. Arrays that are still held stay valid."""
         self._maps, self._by_address = {}, []
         os.close(self._descriptor)
 
     def _reserve(self, size: int) -> _Gap:
-        """First fit, which keeps the touched pages few."""
+        """Take `size` bytes from the first gap that fits, which keeps the touched pages few."""
         with self._lock:
             while self._returned:
                 self._merge(self._returned.popleft())
@@ -123,7 +123,10 @@ class SharedMemory:
 
 
 def _nameless_file() -> int:
-    """It does not count against a container's small /dev/shm. conda's Python lacks `os.memfd_create`."""
+    """Open a file in memory that does not count against a container's small /dev/shm.
+
+    It calls libc, since conda's Python lacks `os.memfd_create`.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     if hasattr(libc, "memfd_create"):
         if (descriptor := int(libc.memfd_create(b"flamingo_data", _CLOSE_ON_EXEC))) < 0:

@@ -1,4 +1,4 @@
-"""The workers: threads of this process, or of others."""
+"""Runs the stages' jobs on threads of this process, or in worker processes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _READERS = 16
 
 
 class _Future:
-    """A `Future` with nothing but its result, and without the Python that one runs under the GIL."""
+    """A job and its result. It runs less Python under the GIL than `concurrent.futures.Future`."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
         self._outcome: Any = work
@@ -40,7 +40,7 @@ class _Future:
 
 
 class _Threads:
-    """Unlike an executor's, these threads never hold up the program's exit."""
+    """A thread pool whose threads, unlike an executor's, never delay the program's exit."""
 
     def __init__(self, most: int, name: str) -> None:
         self._most, self._name, self._started = most, name, 0
@@ -69,7 +69,7 @@ class _Threads:
 
 
 class Pool:
-    """Given channels to worker processes, its own threads only carry jobs there and wait for the results."""
+    """The `Workers` of a stream. Given channels to worker processes, its threads only forward jobs and wait."""
 
     def __init__(self, spec: LoaderSpec, channels: Sequence[Channel] = ()) -> None:
         self.count, self._spec, self._is_remote = spec.workers, spec, bool(channels)

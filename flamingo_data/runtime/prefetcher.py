@@ -1,4 +1,4 @@
-"""Keeps a producer running at the place where the trainer is."""
+"""Keeps a producer of batches running ahead of the trainer."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from flamingo_data.stream.pipeline import PositionedBatch, StreamSpec
 
 
 class Prefetcher:
-    """To go anywhere but forward, it ends its producer and starts another. So there is no stale batch to discard."""
+    """Starts a producer when a batch is asked for, and reuses it while the loader moves forward.
+
+    For any other position it starts a new one, so no stale batch has to be discarded.
+    """
 
     def __init__(self, pinned: bool, start_method: str | None) -> None:
         self._pinned, self._start_method = pinned, start_method
@@ -24,7 +27,7 @@ class Prefetcher:
         self._stop: Any = None
 
     def next(self, stream: StreamSpec) -> PositionedBatch:
-        """The first batch of `stream`."""
+        """Return the first batch of `stream`."""
         if self._producer is None or self._place != (os.getpid(), stream):  # A fork loses a producer's threads.
             self.close()
             pinned = self._pinned and _may_pin()
@@ -38,7 +41,7 @@ class Prefetcher:
         return self._producer.next()
 
     def set_next_stream(self, stream: StreamSpec | None) -> None:
-        """Say what the producer's next batch is the first of, if that is known."""
+        """Record where the producer's next batch starts. If `next` asks for another stream, the producer restarts."""
         self._place = os.getpid(), stream
 
     def close(self) -> None:
@@ -48,5 +51,5 @@ class Prefetcher:
 
 
 def _may_pin() -> bool:
-    """CUDA does not survive a fork, and a DataLoader's worker sends on only a copy, which is not pinned."""
+    """Whether pinning works here. CUDA does not survive a fork, and a DataLoader's worker sends unpinned copies."""
     return get_worker_info() is None and not torch.cuda._is_in_bad_fork()

@@ -26,6 +26,8 @@ _WORKERS_PER_RECEIVER = 6
 
 
 class InlineProducer:
+    """Makes each batch in the trainer's process, when it is asked for."""
+
     def __init__(self, stream: StreamSpec, pinned: bool) -> None:
         self._pool, self._buffers = Pool(stream.spec), BufferPool(pinned)
         self._outputs = produce(stream, self._pool)
@@ -40,7 +42,7 @@ class InlineProducer:
 
 
 class ProcessProducer:
-    """Each of its threads finishes one batch ahead of the trainer."""
+    """Receives batches from the coordinator. Each of its threads finishes one batch ahead of the trainer."""
 
     def __init__(self, stream: StreamSpec, pinned: bool, start_method: str | None) -> None:
         self._memory = SharedMemory()

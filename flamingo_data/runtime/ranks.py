@@ -24,7 +24,10 @@ _gloo_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None, group: Any = None) -> tuple[int, int]:
-    """Complete what was given from the group, or else Horovod, torch.distributed or a launcher's variables."""
+    """Return the rank and the world size.
+
+    What is not given comes from `group`, or else from Horovod, torch.distributed or a launcher's variables.
+    """
     if group is not None:
         _, own, size = _found(group)
         if rank not in (None, own) or world_size not in (None, size):
@@ -109,7 +112,7 @@ def gather_states(state: Any, group: Any = None) -> list[Any]:
 
 
 def refuse_disagreement(rank: int, fingerprint: Mapping[str, Any], other_rank: int, other: Mapping[str, Any]) -> None:
-    """Ranks split one order among them. With different orders, samples would repeat and go missing."""
+    """Raise `ConfigError` if two ranks' fingerprints differ, since samples would then repeat and go missing."""
     for name in {**fingerprint, **other}:
         if "task." not in name and fingerprint.get(name) != other.get(name):
             raise ConfigError(
@@ -151,7 +154,7 @@ def _found(group: Any = None) -> Launch:
 
 
 def _on_cpu(group: Any) -> Any:
-    """The same ranks over gloo, since reading NCCL's answer would wait for all the work queued on the GPU."""
+    """A gloo group of the same ranks. Reading NCCL's answer would wait for all the work queued on the GPU."""
     group = process_group(group) or dist.group.WORLD
     if "gloo" in dist.get_backend_config(group):
         return group
@@ -163,7 +166,7 @@ def _on_cpu(group: Any) -> Any:
 
 
 def _timeout_of(group: Any) -> timedelta:
-    """torch has no public way to ask. A backend without options, such as MPI, has no timeout to pass on."""
+    """The group's timeout, which torch does not expose. A backend without options, such as MPI, has none."""
     backends = map(group._get_backend, group._device_types)
     timeouts = [backend.options._timeout for backend in backends if hasattr(backend, "options")]
     return max(timeouts, default=dist.constants.default_pg_timeout)

@@ -16,7 +16,7 @@ NUMERIC_KINDS = "biufc"
 
 
 def finish(batch: Any, pool: BufferPool) -> Any:
-    """A batch whose tensors are in the pool's memory."""
+    """Run a batch's `Deferred` parts, and turn its arrays into tensors in the pool's memory."""
 
     def visit(value: Any, keeps_arrays: bool) -> Any:
         kind = type(value)
@@ -44,7 +44,7 @@ def finish(batch: Any, pool: BufferPool) -> Any:
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any] | None:
-    """Its memory, or None if NumPy cannot see that. NumPy has no bfloat16, so those come as integers."""
+    """A NumPy view of the tensor, or None if there can be none. NumPy has no bfloat16, so that comes as int16."""
     try:
         return (tensor.detach().view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor.detach()).numpy()
     except (TypeError, RuntimeError):

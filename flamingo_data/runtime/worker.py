@@ -17,6 +17,7 @@ CHANNELS_PER_WORKER = 2
 
 
 def work(stream: StreamSpec, channels: Sequence[Channel]) -> None:
+    """Serve each channel on its own thread: receive a job, run it, and send back the result or the error."""
     running = threading.Semaphore(len(channels) // CHANNELS_PER_WORKER)
     for channel in channels[1:]:
         threading.Thread(target=_serve, args=(stream.spec, channel, running), daemon=True).start()

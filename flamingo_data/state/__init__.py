@@ -1,1 +1,1 @@
-"""Positions in the stream, the formats that they are saved in, and the state folder."""
+"""Plans a run's order, saves its position, and resumes it, also after a change."""

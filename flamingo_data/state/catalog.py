@@ -1,4 +1,4 @@
-"""A source's list of shards, small enough to save, and matched against a later list."""
+"""A source's shard names in a compact form for the state, and how they are matched to a later list."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ class _NumberedNames(NamedTuple):
 
 
 def catalog_of(paths: Sequence[str]) -> list[Any]:
-    """The last folder that all share, and then their names below it. Numbered ones are [head, first, count, tail]."""
+    """Compress shard paths for a state.
+
+    The first entry is the name of the deepest folder that all share, and the rest are names below it. A run of numbered
+    names is one entry: [head, first, count, tail].
+    """
     folders = zip(min(paths).split("/")[:-1], max(paths).split("/")[:-1])
     root = "/".join(first for first, _ in takewhile(lambda pair: eq(*pair), folders))
     names, place = [path[len(root) + bool(root) :] for path in paths], 0
@@ -39,6 +43,7 @@ def catalog_of(paths: Sequence[str]) -> list[Any]:
 
 
 def names_in(catalog: Sequence[Any]) -> list[str]:
+    """Expand a catalog into its shards' names below their common folder."""
     names: list[str] = []
     _, *entries = catalog
     for entry in entries:
@@ -66,7 +71,10 @@ def _run(names: Sequence[str], start: int, number: re.Match[str]) -> _NumberedNa
 
 
 def _matched(endings: Sequence[str], paths: Sequence[str]) -> list[int]:
-    """A shard that is listed twice is matched twice."""
+    """For each ending, the place of the path that has it, or `REMOVED`.
+
+    A shard that is listed twice is matched twice.
+    """
     places: dict[str, deque[int]] = {}
     wanted, depths = set(endings), sorted({ending.count("/") + 1 for ending in endings}, reverse=True)
     for place, path in enumerate(paths):

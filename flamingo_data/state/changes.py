@@ -1,4 +1,4 @@
-"""Finds out what differs between a saved run and the loader that is to go on with it."""
+"""Finds out what differs between a saved run and the loader that resumes it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _FIXED_FOR_A_RUN = ("seed", "resampled", "epoch_mode")
 
 
 class Match(NamedTuple):
-    """The saved source that one of the loader's continues."""
+    """Which saved source one of the loader's sources continues."""
 
     saved: int
     #: Each saved shard's number in the loader's list; None if the list is the same.
@@ -27,7 +27,11 @@ class Match(NamedTuple):
 
 
 def match_sources(saved: Sequence[SourcePlan], fields: Sequence[Fields], planner: Planner) -> list[Match | None]:
-    """By name. Sources without one, or with a new one, are known by their shards, and failing that by their place."""
+    """For each of the loader's sources, find the saved source that it continues, or None if it is new.
+
+    Sources are matched by name, then by their shards, then by their place in the list. It raises `StateError` if
+    matched shards hold other data now.
+    """
     matches: list[Match | None] = [None] * len(fields)
 
     def is_named(index: int, plan: SourcePlan) -> bool:
@@ -64,7 +68,10 @@ def match_sources(saved: Sequence[SourcePlan], fields: Sequence[Fields], planner
 
 
 def differences(saved: Fields, now: Fields, prefix: str = "", is_lenient: bool = False) -> Iterator[str]:
-    """An option that a task has gained since a state of an earlier release is not held against that state."""
+    """Yield a description of each field that differs, and raise for one that can never change.
+
+    With `is_lenient`, a task option that the state lacks is no difference, since an earlier release did not have it.
+    """
     for name in {**saved, **now}:
         then, value = saved.get(name), now.get(name)
         if then == value or (is_lenient and name not in saved and name.startswith("task.")):
@@ -87,7 +94,10 @@ def source_differences(
     fields: Sequence[Fields],
     names: list[str],
 ) -> Iterator[str]:
-    """`saved` holds `active` sources that were in use, and then those that were set aside."""
+    """Yield a description of each source that is new, gone or changed.
+
+    The first `active` of `saved` were in use, and the rest were set aside.
+    """
     for index, match in enumerate(matches):
         if not match or match.saved >= active:
             yield f"{names[index]} is {'back' if match else 'new'}"
@@ -103,7 +113,7 @@ def source_differences(
 
 
 def earlier_task_options(saved: Fields, now: Fields) -> Fields:
-    """Those that have changed since."""
+    """The saved values of the task options that have changed."""
     names = (name for name in {**saved, **now} if name.startswith("task.") and saved.get(name) != now.get(name))
     return {name.removeprefix("task."): saved.get(name) for name in names}
 

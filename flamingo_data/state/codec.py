@@ -112,7 +112,7 @@ class SavedRun:
         return bool(self._header.splits) if self._header and self._header.splits is not None else None
 
     def phase(self, lanes: Iterable[int]) -> Phase | None:
-        """None if the run had not begun."""
+        """The saved phase with these lanes' backlogs, or None if the run had not begun."""
         if not self._header:
             return self.phase_of_whole_shards()
         if not (text := self._header.phase):
@@ -123,7 +123,7 @@ class SavedRun:
         return read_phase(text, backlogs, self._planner.order(self.lanes, self._planner.whole_shards(1, 1, 1, 1)))
 
     def positions(self, lanes: Sequence[int], phase: Phase | None, fields: int = 2) -> list[Position]:
-        """Where the lanes stand, and where they stood at the epoch's start."""
+        """The position of these lanes and, unless `fields` is 1, their position at the epoch's start."""
         own = self.by_lane[lanes[0]]
         saved = [{lane: self.by_lane[lane][field][str(lane)] for lane in lanes} for field in _POSITIONS[:fields]]
         if header := _header_of(own):
@@ -143,12 +143,13 @@ class SavedRun:
         ]
 
     def phase_of_whole_shards(self) -> Phase:
-        """From the fingerprint, which is all that format 1 and a run that has not begun record of the shards."""
+        """The phase for a state that records none: one of format 1, or of a run that had not begun."""
         return phase_of_whole_shards(self.first["fingerprint"], self.lanes, self._planner)
 
 
 @contextmanager
 def reading_a_state() -> Iterator[None]:
+    """Turn the errors that malformed data causes into a `StateError`."""
     try:
         yield
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, ArithmeticError, zlib.error) as error:
@@ -158,6 +159,7 @@ def reading_a_state() -> Iterator[None]:
 
 
 def count(value: Any) -> int:
+    """`value` as a non-negative integer, or raise `ValueError`."""
     if isinstance(value, (bool, str)) or int(value) != value or value < 0:
         raise ValueError(f"{value!r} is no count")
     return int(value)

@@ -1,6 +1,6 @@
-"""Keeps the counts of shards on this machine, so that the next job need not read them through again.
+"""Caches the shards' sample counts on this machine, so that the next job need not read the shards to count them.
 
-It only saves time. Whatever is wrong with a file here, the shards are counted anew.
+It only saves time: if a cache file is missing or damaged, the shards are counted again.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""How many samples each block of a source holds: as recorded beside the shards, as an earlier job found, or counted."""
+"""Finds the number of samples in each block: from recorded sizes, from the count cache, or by reading."""
 
 from __future__ import annotations
 
@@ -22,16 +22,16 @@ class _Recorded(NamedTuple):
 
 
 class _Counted(NamedTuple):
-    """A run of one shard's blocks."""
+    """The counts of some consecutive blocks of one shard."""
 
     counts: Sequence[int]
-    #: What the counts may be kept under; empty if the shard has no version.
+    #: Their key in the count cache; empty if the shard has no version.
     key: str
     error: ShardErrorArgs | None
 
 
 def recorded_counts(source: Source, prober: ShardProber) -> dict[int, int]:
-    """By shard, for those that have one."""
+    """The sample counts that are recorded beside the shards, by shard. Shards without one are left out."""
     if source.counts_from_footers:
         return {}
     [found] = prober.together(_Recorded, _recorded, [ProbeRequest(source, 0)])
@@ -39,7 +39,11 @@ def recorded_counts(source: Source, prober: ShardProber) -> dict[int, int]:
 
 
 def count_blocks(source: Source, parts: Mapping[int, int], prober: ShardProber) -> dict[int, list[int]]:
-    """For these shards, each cut into so many blocks, or with 0 read whole. Samples before a error count."""
+    """Count the samples in each block.
+
+    `parts` maps a shard to its number of blocks, or to 0 if it is read whole. In a damaged shard, the samples before
+    the damage count.
+    """
     if not parts:
         return {}
     # A few large shards must still give work to every thread of every rank.

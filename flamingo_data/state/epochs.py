@@ -8,6 +8,8 @@ from flamingo_data.state.positions import Position
 
 
 class Progress(NamedTuple):
+    """How far the trainer has come: its epoch, its position, and the position at which the epoch began."""
+
     epoch: int
     #: Batches received in this epoch, and whether they were all.
     done: int
@@ -17,8 +19,13 @@ class Progress(NamedTuple):
 
 
 class Epochs:
+    """Tracks a loader's `Progress` through iteration, `set_epoch` and loaded states."""
+
     def __init__(self, length: int | None, continues: bool, training: bool) -> None:
-        """Without a length, an epoch ends with its pass. Unless it `continues`, each in training has its own plan."""
+        """`length` is None if an epoch ends with its pass.
+
+        Unless it `continues` the last, each training epoch has an order of its own.
+        """
         self._training = training
         self._length, self._continues, fresh = length, continues, Position.fresh(0)
         self.progress = Progress(0, 0, False, fresh, fresh)
@@ -27,6 +34,7 @@ class Epochs:
         self._loaded_epoch: int | None = None
 
     def set(self, epoch: int) -> None:
+        """Move as `set_epoch` does. docs/reference/states.md lists the cases."""
         now = self.progress
         if self._loaded_epoch is not None and epoch == now.epoch:
             return
@@ -43,11 +51,11 @@ class Epochs:
             self.jumped = epoch != 0
 
     def upcoming(self) -> Progress:
-        """Where iterating would go on from."""
+        """The progress that the next batch starts from, which is in the next epoch if this one is finished."""
         return self._beginning(self.progress.epoch + 1) if self.progress.finished else self.progress
 
     def advance(self, position: Position, batches: int, ends_pass: bool) -> Progress:
-        """The progress after one more delivery."""
+        """The progress after `batches` more batches, 0 or 1, that end at `position`. Nothing is changed."""
         done, position = self.progress.done + batches, position._replace(step=self.progress.position.step + batches)
         finished = ends_pass or done == self._length
         return Progress(self.progress.epoch, done, finished, position, self.progress.start)

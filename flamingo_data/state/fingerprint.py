@@ -1,4 +1,4 @@
-"""What fixes the order of samples, as flat fields so that a mismatch can be named."""
+"""The settings that fix the order of samples, as flat fields so that a mismatch can be named."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def split_fingerprint(fields: Mapping[str, Any]) -> tuple[Fields, list[Fields]]:
 
 
 def mixture_of(weights: str | None) -> dict[int, list[int]]:
-    """What the field `weights` comes to, by step, whatever its scale."""
+    """The sources' shares at each turning point of the field `weights`, so that 3:1 equals 0.75:0.25."""
     given = [
         {int(step): value for step, value in weight.items()} if isinstance(weight, dict) else weight
         for weight in json.loads(weights or "[1]")

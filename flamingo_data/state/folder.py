@@ -33,7 +33,7 @@ class StateDir:
             self._run = run
 
     def take_over(self) -> None:
-        """A resumed run may have been changed, and rightly replaces the states of the epochs that it does again."""
+        """Allow overwriting the folder's states. A resumed run may have other settings, and repeats some epochs."""
         self._is_resumed = True
 
     def save(self, state: dict[str, Any], layout: Layout) -> None:

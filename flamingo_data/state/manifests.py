@@ -1,4 +1,4 @@
-"""Lets a manifest grow. Its earlier rows stay in the shards that the run made of them, and new rows make new shards."""
+"""Lets a manifest grow between runs. Its earlier rows keep their shards, and new rows form new shards."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LAST_ROW = re.compile(r"\(rows \d+-(\d+)\)$")
 
 
 def keep_shards(plan: SourcePlan, source: Source) -> int:
-    """If both are of a manifest, give `source` the saved run's shards as its first. Return how many those are."""
+    """Cut a manifest's first shards as the saved run did. Return how many those are, or 0 for any other source."""
     fingerprint = plan.settings.get("shards", "")
     if not (isinstance(source, ManifestSource) and plan.catalog and "/" in fingerprint):
         return 0
@@ -35,7 +35,7 @@ def keep_shards(plan: SourcePlan, source: Source) -> int:
 
 @contextmanager
 def trying_shards(plan: SourcePlan, source: Source) -> Iterator[None]:
-    """For a source that is not yet matched."""
+    """Apply `keep_shards` only inside the block, to test whether `source` continues `plan`."""
     keep_shards(plan, source)
     yield
     if isinstance(source, ManifestSource):
@@ -44,7 +44,7 @@ def trying_shards(plan: SourcePlan, source: Source) -> Iterator[None]:
 
 @contextmanager
 def resetting_manifest_cuts(planner: Planner) -> Iterator[None]:
-    """Within it they forget the shards of a state that was loaded earlier. After an error they have those again."""
+    """Make the manifests forget the cuts of a state that was loaded earlier. An error in the block restores them."""
     manifests = [(each.shards, each.shards.ends) for each in planner.sources if isinstance(each.shards, ManifestSource)]
     try:
         for source, _ in manifests:

@@ -11,14 +11,16 @@ from flamingo_data.state.positions import Position, SampleAddress
 
 
 class SourcePlan(NamedTuple):
+    """One source's order in a phase, and what is needed to recognise the source when a state is loaded."""
+
     #: None in a state that did not record it.
     name: str | None
-    #: What its order is keyed by, besides the seed and the plan. It outlasts a change of the source's name or place.
+    #: Keys its order, with the seed and `order_epoch`. It stays when the source is renamed or moved.
     label: str
     order: Order
     #: Its shards' names; empty in a state that did not record them.
     catalog: Sequence[Any] = ()
-    #: For some shards, a short text that other data would not give.
+    #: For some shards, a digest of their size and first sample, to notice other data under the same name.
     marks: Mapping[int, str] = {}
     #: Its part of the fingerprint, where its lanes stood, and what they held. Saved only once it is set aside.
     settings: Mapping[str, Any] = {}
@@ -37,5 +39,6 @@ class Phase:
     set_aside: Sequence[SourcePlan] = ()
 
     def orders(self, seed: int, position: Position, plans: Sequence[SourcePlan] | None = None) -> list[Order]:
+        """Each source's order, keyed by the seed and the position's `order_epoch`."""
         keyed = ((plan.order, f"{seed}/{position.order_epoch}/{plan.label}") for plan in plans or self.sources)
         return [order.keyed(key) if position.inherits else order.afresh(key) for order, key in keyed]

@@ -1,4 +1,4 @@
-"""Looks at a few shards of each source, and cuts it into slices."""
+"""Plans each source's order: it probes a few shards, and chooses how to cut the source into slices."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Planner:
     _shard_counts: dict[int, Sequence[Sequence[int]]] = field(default_factory=dict)
 
     def plans(self, indices: Sequence[int], layout: Layout, shuffle: str) -> list[SourcePlan]:
-        """For these sources, from their beginning."""
+        """Plan the sources with these indices, each from its beginning."""
         wanted = {index: {} if self.evaluates else shards_to_probe(self.sources[index].shards) for index in indices}
         plans = []
         for index, probes in self._probed(wanted, is_shared=True).items():
@@ -65,7 +65,10 @@ class Planner:
         return plans
 
     def whole_shards(self, shards: int, lanes: int, samples: int, size: int, sources: int | None = None) -> Grid:
-        """Sources share a window's bytes equally."""
+        """A grid that does not cut shards.
+
+        A window holds `samples`, and an equal share of `size` bytes for each source.
+        """
         size = max(1, size // (sources or len(self.sources)))
         return ShardGrid(shards, lanes, samples, size, self.resampled and not self.evaluates, not self.evaluates)
 
@@ -74,7 +77,7 @@ class Planner:
         return kind("", lanes, grid)
 
     def samples_by_lane(self, index: int, order: Order) -> list[int]:
-        """In an evaluation pass."""
+        """How many samples of this source each lane gets in an evaluation pass."""
         if index not in self._shard_counts:
             self._shard_counts[index] = self._counted(index, order.grid, order.lanes, {}).counts
         samples = [0] * order.lanes
@@ -86,7 +89,11 @@ class Planner:
         return samples
 
     def first_difference(self, marks: Mapping[int, Mapping[int, str]]) -> StateError | None:
-        """For a shard of these sources that no longer holds what it did. One that cannot be read is counted later."""
+        """Compare shards with their saved marks, given by source.
+
+        Return an error for the first that holds other data. An unreadable shard is no difference; it is counted when it
+        is read.
+        """
         wanted = {index: {shard: ":" in mark for shard, mark in own.items()} for index, own in marks.items()}
         for index, probes in self._probed(wanted).items():
             for shard, found in probes.items():
@@ -100,11 +107,15 @@ class Planner:
         return None
 
     def can_seek(self, index: int, shards: Iterable[int]) -> bool:
-        """Whether these shards, if they can be read at all, can be read from anywhere."""
+        """Whether these shards can be read from any offset.
+
+        One that cannot be read at all does not count against it.
+        """
         probes = self._probed({index: dict.fromkeys(shards, False)})[index]
         return all(found.length is not None for found in probes.values())
 
     def _blocks(self, index: int, probes: Mapping[int, Probe], layout: Layout) -> Grid | None:
+        """A grid of blocks for this source, or None if it can only be read in whole shards."""
         lengths = {shard: found.length for shard, found in probes.items() if found.length is not None}
         if len(lengths) < len(probes) or not any(lengths.values()):
             return None
@@ -119,6 +130,7 @@ class Planner:
         return choose_grid(SourceSize(len(shards), lengths, *sample, grain), layout.lanes, budget, self.resampled)
 
     def _counted(self, index: int, grid: Grid, lanes: int, probes: Mapping[int, Probe]) -> CountedGrid:
+        """The grid with the sample count of each block, for a pass."""
         shards, every = self.sources[index].shards, range(grid.shards)
         recorded = self._recorded(shards, grid, lanes, probes)
         if recorded and isinstance(grid, BlockGrid):  # A shard's count does not tell those of its blocks.
@@ -133,7 +145,10 @@ class Planner:
         return CountedGrid([counts[n] for n in every], slots, like.window_samples, like.window_bytes, like.parts > 0)
 
     def _recorded(self, shards: Source, grid: Grid, lanes: int, probes: Mapping[int, Probe]) -> dict[int, int]:
-        """The recorded counts to go by. Blocks mix better, so they are given up only to save a download."""
+        """The recorded counts to use in place of counting.
+
+        They force whole shards, which mix worse than blocks, so a source in blocks uses them only to save a download.
+        """
         is_cut = isinstance(grid, BlockGrid)
         saves_a_download = shards.is_remote(0) and lanes <= _MOST_LANES_TO_A_RECORDED_SHARD * len(shards)
         if not self.uses_recorded_sizes or (is_cut and not saves_a_download):
@@ -143,6 +158,7 @@ class Planner:
         return {} if is_cut and 2 * len(counts) < len(shards) - len(failed) else counts
 
     def _probed(self, wanted: Mapping[int, Mapping[int, bool]], is_shared: bool = False) -> dict[int, dict[int, Probe]]:
+        """Probe shards. `wanted` maps a source to its shards, each with whether to read its first samples."""
         requests = [
             ProbeRequest(self.sources[index].shards, n, (own[n],)) for index, own in wanted.items() for n in own
         ]
@@ -151,6 +167,9 @@ class Planner:
 
 
 def _mark(found: Probe) -> str:
-    """The mark of a compressed size is the longer, since it cannot be compared with that of a length."""
+    """A digest of a shard's size and first sample.
+
+    That of a compressed size has five characters and that of a length four, so that the two are never compared.
+    """
     length = digest(found.length)[:4] if found.length else digest(found.stored_bytes)[:5] if found.stored_bytes else ""
     return f"{length}:{found.digest}" if found.digest else length

@@ -1,4 +1,4 @@
-"""Places in the stream. They are a few integers, from which every buffer can be rebuilt."""
+"""Positions in the stream. They are a few integers, from which every buffer can be rebuilt."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 #: Each stage's part, under the stage's name, as plain data. A stage that finds none is at its start.
 LanePosition = Mapping[str, Any]
 
-#: What a packed example has of its sample. That is all of it, unless there is one of these keys:
+#: Which part of its sample a packed example covers. That is all of it, unless there is one of these keys:
 #: - `part`: the stretch that its task named.
 #: - `costs`: a digest of the costs of all its sample's pieces, if the task names no parts.
 #: - `unknown`: a state gave only the piece's number, and the task has changed since.
@@ -23,7 +23,7 @@ SampleAddress = Sequence[Any]
 class Position(NamedTuple):
     """Where one rank's lanes stand."""
 
-    #: With the seed, it selects the order: it is the epoch at which the stream began.
+    #: The epoch at which the stream began. With the seed, it selects the order.
     order_epoch: int
     lanes: Mapping[int, LanePosition]
     #: Batches since the run began.

@@ -1,4 +1,4 @@
-"""The looks at shards that planning takes: on threads, shared among the ranks, and with no error passed over."""
+"""Runs the small reads that planning needs, such as a shard's size: on threads, and split among the ranks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ THREADS = 16
 
 
 class ProbeResult(Protocol):
-    """A named tuple of plain data, so that it can reach other ranks as JSON."""
+    """A named tuple of plain data, so that it can be sent to other ranks as JSON."""
 
     @property
     def error(self) -> ShardErrorArgs | None: ...
@@ -37,29 +37,34 @@ class ProbeRequest(NamedTuple):
 
 
 class RankExchange(Protocol):
-    """The ranks of one loader. None of them can count on the others to turn up."""
+    """How a loader's ranks share planning. No method may block on a rank that might never call it."""
 
     size: int
 
     def share(self, question: str, count: int, work: Callable[[range], list[Any]]) -> tuple[list[Any], bool]:
-        """`work(range(count))`, done in parts by the ranks that ask. Also whether all of them get this very answer."""
+        """Return `work(range(count))`, split among the ranks that ask the same `question`.
+
+        Also return whether all ranks are sure to get this same answer.
+        """
 
     def others(self, topic: str, own: Any, is_first: bool) -> list[Any]:
-        """What some other ranks gave as `own` before a batch. `is_first` says that it is the loader's first."""
+        """Publish `own`, and return what some other ranks published for `topic`. `is_first` marks the first batch."""
 
 
 class ShardProber:
+    """Runs probe functions on shards, and keeps track of their traffic and errors."""
+
     def __init__(self, limits: Limits, exchange: RankExchange, raises: bool) -> None:
-        """If it `raises`, a faulty shard ends the planning."""
+        """With `raises`, a shard that cannot be read ends the planning with its error."""
         self.limits, self.exchange, self._raises = limits, exchange, raises
-        #: What the looks at stores have cost, until the statistics take it.
+        #: The traffic of remote probes, until the loader moves it to its stats.
         self.readings: list[ReadContext] = []
         self._failed_rounds = 0
         #: The errors that went into this rank's plan, and perhaps not into the others'.
         self._unconfirmed: list[tuple[Callable[..., ProbeResult], list[ProbeRequest], list[ShardErrorArgs]]] = []
 
     def alone(self, function: Callable[..., T], requests: Sequence[ProbeRequest]) -> list[T]:
-        """`function(source, shard, *arguments, reading)` for each."""
+        """Return `function(source, shard, *arguments, reading)` for each request, all run on this rank."""
         cancelled = ReadContext().cancelled
 
         def take(request: ProbeRequest) -> T:
@@ -77,7 +82,7 @@ class ShardProber:
             close_files()
 
     def together(self, kind: type[T], function: Callable[..., T], requests: Sequence[ProbeRequest]) -> list[T]:
-        """The same, for what an order depends on."""
+        """Like `alone`, but split among the ranks, so that all plan with the same results. `kind` is their type."""
         if not requests:
             return []
         sources = [source.fingerprint() for source in dict.fromkeys(request.source for request in requests)]
@@ -100,7 +105,11 @@ class ShardProber:
         return results
 
     def confirm_errors(self) -> None:
-        """A error that lasts is one that all ranks have met. One that has passed may have been this rank's alone."""
+        """Probe the failed shards again, and raise if one can be read now.
+
+        An error that lasts was seen by all ranks. One that has passed may have been this rank's alone, and then the
+        ranks' plans differ.
+        """
         for function, requests, errors in self._unconfirmed:
             for found, error in zip(self.alone(function, requests), errors):
                 if not found.error:

@@ -1,4 +1,4 @@
-"""Starts the next phase from what the lanes of the last one have left."""
+"""Resharding: starts the next phase of a changed run from what the last phase's lanes have left."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _RESAVE = "Resume once with the run's own settings, save a state, and make the c
 
 
 class Resharder:
-    """`position` holds this rank's lanes, and all lanes if anything is to be dealt anew."""
+    """Makes the next phase and its position.
+
+    `position` must hold all lanes if any source is resharded, and otherwise this rank's.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,7 @@ class Resharder:
         layout: Layout,
         changed_options: Mapping[int, Fields],
     ) -> None:
-        """For each saved source whose samples may now be cut otherwise, `changed_options` has its task's old ones."""
+        """`changed_options` has the old task options of each saved source whose samples may now be split otherwise."""
         self._changed_options = changed_options
         self._saved, self._orders, self._position, self._layout = saved, orders, position, layout
         self._reached = {lane: _reached(parts) for lane, parts in position.lanes.items()}
@@ -37,7 +40,7 @@ class Resharder:
     def next_phase(
         self, number: int, shuffle: str, matches: Sequence[Match | None], planner: Planner, recut: Sequence[int]
     ) -> tuple[Phase, Position]:
-        """The sources in `recut` are dealt anew. Any other keeps its order and its cursors."""
+        """Return the new phase and its first position. Sources in `recut` are resharded; others keep their order."""
         layout, own = self._layout, self._layout.own_lanes
         wanted = [index for index, match in enumerate(matches) if not match or index in recut]
         fresh = dict(zip(wanted, planner.plans(wanted, layout, shuffle)))
@@ -60,6 +63,7 @@ class Resharder:
         return Phase(number, shuffle, plans, set_aside), self._position._replace(lanes=lanes, inherits=True)
 
     def _continued(self, match: Match | None, fresh: SourcePlan) -> SourcePlan:
+        """The plan for a new or resharded source, given the plan that a new run would make for it."""
         if not match:  # Its place in the list may be an older source's label.
             return fresh._replace(label=f"{fresh.name}/new")
         if match.new_numbers == []:
@@ -68,6 +72,7 @@ class Resharder:
         return fresh._replace(label=self._saved[match.saved].label, order=order)
 
     def _set_aside(self, place: int) -> SourcePlan:
+        """The plan for a removed source, with its cursors, so that it can go on if it comes back."""
         plan, order = self._saved[place], self._orders[place]
         if order.lanes != self._layout.lanes:
             return plan._replace(order=self._resharded(place, order.grid, None), cursors={})
@@ -85,9 +90,10 @@ class Resharder:
         return self._saved[place].cursors.get(lane, START) if self._position.inherits else START
 
     def _held(self, sources: Mapping[int, tuple[int, Sequence[int] | None]]) -> dict[int, list[SampleAddress]]:
-        """The samples of these saved sources that stages held, under the new numbers of each source and its shards.
+        """The addresses of the samples that stages held, by new lane.
 
-        They stay in their lanes, unless the lanes have changed.
+        `sources` maps each saved source to its new index and its shards' new numbers. A sample stays in its lane,
+        unless the number of lanes has changed.
         """
         layout, stays = self._layout, self._layout.lanes == self._orders[0].lanes
         held: dict[int, list[SampleAddress]] = {lane: [] for lane in layout.own_lanes}
@@ -107,7 +113,10 @@ class Resharder:
         return held
 
     def _changed(self, source: int, shows_pieces: bool, extent: Extent = _UNKNOWN) -> Extent:
-        """Not all tasks have `splits` among their options, but a later piece shows it too."""
+        """Mark a held piece's extent as cut under other task options.
+
+        For a task without a `splits` option, `shows_pieces` says that the source was seen to split.
+        """
         if "unknown" not in extent:
             return {**extent, "changed": {}}
         splits = self._saved[source].settings.get("task.splits", shows_pieces or None)
@@ -116,6 +125,7 @@ class Resharder:
 
 
 def _reached(parts: LanePosition) -> LanePosition:
+    """A lane's position after the samples that its stages hold."""
     if parts.get("pack") and "reached" not in parts:
         raise StateError(f"Cannot change the run: this state does not list the examples that wait for a row. {_RESAVE}")
     return parts.get("reached", parts)

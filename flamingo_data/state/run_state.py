@@ -1,4 +1,4 @@
-"""Holds a loader's lanes and phase, saves them with its progress, and fits a saved run to them."""
+"""`RunState`: a loader's lanes and phase, and how they are saved and loaded."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _MOST_CHANGES_NAMED = 8
 
 @dataclass
 class RunState:
+    """Holds the current layout and phase. `encode` saves them with a `Progress`, and `load` resumes a saved run."""
+
     fingerprint: State
     planner: Planner
     #: As the config has it. A state brings its own number of lanes, if that fits.
@@ -45,14 +47,17 @@ class RunState:
 
     @property
     def phase(self) -> Phase:
-        """A new run's is planned at its first batch, since that asks the store."""
+        """The current phase. A new run's is planned on first use, since that reads from the store."""
         if not self._phase:
             shuffle = self.shuffle or "blocks"
             self._phase = Phase(0, shuffle, self.planner.plans(range(len(self.planner.sources)), self.layout, shuffle))
         return self._phase
 
     def steps_in_a_pass(self, position: Position | None = None) -> int | None:
-        """If no sample is skipped, and each is a row. None in a pass that was dealt anew or has lost a source."""
+        """The steps of a pass if no sample is skipped and each is one row.
+
+        None if the pass was resharded or has lost a source.
+        """
         layout, orders = self.layout, [plan.order for plan in self.phase.sources]
         if position and position.inherits and (self.phase.set_aside or any(order.first_pass for order in orders)):
             return None
@@ -63,6 +68,7 @@ class RunState:
         return max(1, -(-most // layout.rows_per_lane))
 
     def passes_made(self, seed: int, position: Position) -> list[float]:
+        """For each source, the passes over it so far, as far as this rank's lanes tell."""
         if position.is_fresh:
             return [0.0] * len(self.planner.sources)
         lanes, orders = self.layout.own_lanes, self.phase.orders(seed, position)
@@ -77,7 +83,10 @@ class RunState:
         return encode(progress, phase, self.layout, self.fingerprint, self.epoch_length, self.splits_documents)
 
     def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
-        """Nothing changes unless all of it succeeds. With `any_layout`, other ranks or batches need no `on_change`."""
+        """Resume from one rank's state or from all ranks', and return the progress.
+
+        Nothing changes if it fails. With `any_layout`, another world size or batch size needs no `on_change`.
+        """
         with reading_a_state(), resetting_manifest_cuts(self.planner):
             saved = SavedRun(given, self.planner)
             phase, layout, (position, start) = self._restored(saved, any_layout)
@@ -92,6 +101,7 @@ class RunState:
         return progress
 
     def _restored(self, saved: SavedRun, any_layout: bool) -> tuple[Phase | None, Layout, list[Position]]:
+        """The phase, the layout, and the current and epoch-start positions to go on from, resharded if need be."""
         settings, fields = split_fingerprint(self.fingerprint)
         changes = [*differences(saved.settings, settings)]
         mismatch = self._lane_mismatch(saved.lanes)
@@ -133,7 +143,10 @@ class RunState:
         return phase, layout, positions
 
     def _first_phase(self, saved: SavedRun, layout: Layout, shuffle: str) -> Phase | None:
-        """A state that does not say whether it splits is of a release whose passes never went by recorded sizes."""
+        """The phase for a pass that was saved before its first batch, or None to plan it as usual.
+
+        A state without `splits` is from a release that counted every shard, so its order must ignore recorded sizes.
+        """
         if not self.planner.counts or saved.splits is not None:
             return None
         planner = replace(self.planner, uses_recorded_sizes=False)
@@ -171,7 +184,7 @@ class RunState:
         return {place: options for place, options in earlier.items() if options or is_repacked}
 
     def _with_names_and_catalogs(self, phase: Phase | None, layout: Layout) -> Phase:
-        """Under the sources' present names, and with the record of their shards that format 1 lacks."""
+        """The phase with the sources' current names, and with the shard lists that a state of format 1 lacks."""
         assert phase
         plans = [plan._replace(name=source.name) for plan, source in zip(phase.sources, self.planner.sources)]
         bare = [index for index, plan in enumerate(plans) if not plan.catalog]
@@ -180,7 +193,7 @@ class RunState:
         return replace(phase, sources=plans)
 
     def _lane_mismatch(self, lanes: int) -> str:
-        """Why the loader cannot go on with the state's lanes, if it cannot."""
+        """Why the loader cannot use the state's number of lanes, as the end of a message; empty if it can."""
         layout = self.given_layout
         if lanes == layout.lanes:
             return ""
@@ -208,7 +221,10 @@ class RunState:
 
 
 def _saved_plans(phase: Phase, saved: SavedRun) -> list[SourcePlan]:
-    """A source's fields are empty if a checkpoint library has left them out."""
+    """The phase's sources with their saved settings, and then those set aside.
+
+    Settings are empty if a checkpoint library has dropped them.
+    """
     fields = [*saved.sources, *[{}] * len(phase.sources)]
     return [*(plan._replace(settings=own) for plan, own in zip(phase.sources, fields)), *phase.set_aside]
 

@@ -1,1 +1,1 @@
-"""Places to bytes: local files, HTTP, the hub, object stores and pipes, with their retries. It imports no torch."""
+"""Reads bytes from local files, HTTP, the hub, object stores and pipes, with retries. It imports no torch."""

@@ -1,4 +1,4 @@
-"""Reads an object through a driver, which gives each range whole."""
+"""Reads an object in ranges, for stores whose driver returns each range whole and cannot stream."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class RangeStore(Protocol):
 
 
 class BlockStream(RetryingStream):
+    """Fetches one range at a time, each larger than the last, and checks that the object has not changed."""
+
     _renews_credentials = True
 
     def __init__(self, store: RangeStore, reading: ReadContext, facts: ObjectFacts | None) -> None:
@@ -78,5 +80,5 @@ class BlockStream(RetryingStream):
         return int(size)
 
     def close(self) -> None:
-        """After a error, look at the object again, and ask for little in case the link is merely slow."""
+        """Called after an error. The next read checks the size again, and asks for little in case the link is slow."""
         self._size, self._block_bytes = None, _FIRST_BLOCK_BYTES

@@ -1,4 +1,4 @@
-"""Keeps remote bytes on a local disk, in aligned chunks, so that it does not matter how reads are cut."""
+"""Caches remote bytes on a local disk. Chunks are aligned, so reads of any size and offset share them."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Cache(Model):
 
 
 class Storage(dict[str, Any]):
-    """`storage_options` that also name the cache that reads go through."""
+    """A store's `storage_options`, together with the cache that its reads go through."""
 
     cache: Cache | None = None
 
@@ -58,7 +58,7 @@ class Storage(dict[str, Any]):
 def storage_of(
     options: Mapping[str, Any] | None, cache: Cache | None, inherited: Mapping[str, Any] | None = None
 ) -> Storage:
-    """Each of the two that is None is taken from `inherited`, as a source takes it from its loader."""
+    """Combine options and a cache. One that is None comes from `inherited`, as a source's come from its loader."""
     storage = Storage((inherited or {}) if options is None else options)
     storage.cache = cache or cache_of(inherited)
     return storage
@@ -69,7 +69,7 @@ def cache_of(options: Mapping[str, Any] | None) -> Cache | None:
 
 
 class _Disk:
-    """Rings whose errors cost only speed."""
+    """The cache's files. After a disk error it stops writing for a while, and reads go on from the store."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache, self._paused_until, self._has_met_unversioned = cache, 0.0, False
@@ -118,7 +118,11 @@ _disks = PerProcess[_Disk]()
 
 
 def cached(stream: RetryingStream, cache: Cache) -> ByteSource:
-    """It asks the store for the object's version, unless the stream's facts already hold it."""
+    """Wrap `stream` so that it reads through the cache.
+
+    An object whose store shows no version is not cached, since a change would go unnoticed. Finding the version may
+    cost one request.
+    """
     disk = _disks.get(cache, lambda: _Disk(cache))
     if stream.size() == 0 or any(stream.facts.change_marks):
         return _CachedBytes(stream, disk)
@@ -127,6 +131,8 @@ def cached(stream: RetryingStream, cache: Cache) -> ByteSource:
 
 
 class _CachedBytes(ByteSource):
+    """Serves reads from cached chunks, and fetches and caches the missing ones."""
+
     def __init__(self, stream: RetryingStream, disk: _Disk) -> None:
         self._stream, self._disk = stream, disk
         self._identity = repr((stream.location, stream.facts.version)).encode()
@@ -148,7 +154,7 @@ class _CachedBytes(ByteSource):
         return b"".join(parts)
 
     def _chunks(self, numbers: range) -> list[bytes]:
-        """Each run of chunks that the cache lacks is one read of the store."""
+        """Return these chunks. Missing ones that are adjacent are fetched in one read."""
         found = {n: self._last_chunk if n == self._last_number else self._disk.get(self._key(n)) for n in numbers}
         chunks = []
         for is_missing, group in groupby(numbers, lambda number: found[number] is None):

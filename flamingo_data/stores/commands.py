@@ -1,4 +1,4 @@
-"""Runs the shell command of a `pipe:`, and keeps its secrets out of what it complains of."""
+"""Runs the shell command of a `pipe:` location, and removes secrets from its error messages."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from flamingo_data.stores.locations import PIPE, name_of, redact
 from flamingo_data.stores.retries import MinimumRate
 from flamingo_data.stores.streams import ReadContext
 
-# Its input closes when this process ends, however it ends; then it ends the command.
+# A small process that kills the command when ours ends, even by SIGKILL: its stdin then closes.
 _GUARD = 'read -r _; kill -s KILL -- "-$0"'
 _POLL_SECONDS = 0.1
 _PROGRAM = re.compile(r"(?:^|[|;&]\s)\s*([\w./-]+)(?=\s|$)")
@@ -56,11 +56,12 @@ class Command:
         return stack.enter_context(process)
 
     def _kill(self) -> None:
-        if self._process.returncode is None:  # Once it is reaped, its number may be another's.
+        if self._process.returncode is None:  # Once it is reaped, its id may belong to another process.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def read(self, most: int) -> bytes:
+        """Return up to `most` bytes of output, and none at its end. A stall raises `TransientError`."""
         started = time.monotonic()
         self._wait(self._selector.select, "wrote nothing")
         if piece := os.read(self._output, min(most, MB // 16)):
@@ -85,13 +86,18 @@ class Command:
                 raise TransientError(f"the command {failure} for {seconds:g} s")
 
     def last_error_line(self) -> str:
+        """The last line that the command wrote to stderr."""
         size = os.fstat(self._errors.fileno()).st_size
         tail = os.pread(self._errors.fileno(), 4096, max(0, size - 4096)).decode(errors="replace")
         return tail.strip().rpartition("\n")[2]
 
 
 def without_secrets(message: str, location: str) -> str:
-    """Shells and programs quote their arguments, and any of those but a program or the shard may be a token."""
+    """Remove from a command's error message whatever may be a secret.
+
+    Programs often quote their arguments, and any word of the command but a program's or the shard's name may be a
+    token.
+    """
     command, name = location[len(PIPE) :], name_of(location)
     named = set(_VARIABLE.findall(command))
     values = {value for key, value in os.environ.items() if key in named or _SECRET_VARIABLE.search(key)}

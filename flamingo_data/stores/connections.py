@@ -1,4 +1,4 @@
-"""HTTP requests over pooled connections, with proxies, redirects and a least rate."""
+"""HTTP requests over pooled connections, with proxies, redirects and a minimum transfer rate."""
 
 from __future__ import annotations
 
@@ -33,17 +33,17 @@ _URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
 
 _rate: ContextVar[MinimumRate] = ContextVar("rate")
 _managers = PerProcess[urllib3.PoolManager]()
-#: Servers that redirect to others. They may sign an address for just the range that was asked for, as the hub does.
+#: Servers known to redirect elsewhere. Some, like the hub, sign the new URL for only the range that was asked for.
 redirecting_origins: set[tuple[str, str]] = set()
 
 
 def get(
     url: str, headers: Mapping[str, str], credentials: Mapping[str, str], limits: Limits, is_direct: bool = False
 ) -> tuple[Response, str]:
-    """The response, whose body is not read yet, and the URL that gave it.
+    """Send a GET and follow redirects. Return the response, with its body unread, and the final URL.
 
-    `credentials` are headers that follow a redirect within a server, and no other. `headers` are kept from a signpost,
-    unless it is known to send this object itself, which `is_direct` says.
+    `credentials` are headers that are dropped when a redirect leaves the server. `headers`, such as a range, are not
+    sent to a server in `redirecting_origins`, unless `is_direct` says that it serves this object itself.
     """
     url, redirects = quote(url, safe=_URL_PUNCTUATION), 0
     while True:
@@ -80,7 +80,10 @@ def origin_of(url: str) -> tuple[str, str]:
 
 
 def finish(response: Response) -> bytes:
-    """The start of a body that is not the object. Reading a short one to its end saves the connection."""
+    """Read the start of an error's or redirect's body, and release the response.
+
+    A body that is read to its end lets the connection be reused.
+    """
     try:
         return response.read(_LONGEST_ERROR_BYTES)
     finally:
@@ -94,6 +97,7 @@ def release(response: Response) -> None:
 
 @contextmanager
 def translating_errors(label: str) -> Iterator[None]:
+    """Turn urllib3's and the socket's errors into `TransientError`, or `StoreError` if a retry cannot help."""
     try:
         yield
     except FlamingoDataError:
@@ -135,7 +139,10 @@ def _new_manager(proxy: str, is_secure: bool) -> urllib3.PoolManager:
 
 
 class _RateCheckedSocket(io.RawIOBase):
-    """A socket's own timeout starts anew with each byte, so headers or a body could trickle for ever."""
+    """Enforces the minimum rate.
+
+    A socket's own timeout restarts with each byte, so a response could trickle for ever.
+    """
 
     def __init__(self, socket: Any, rate: MinimumRate) -> None:
         self._socket, self._rate = socket, rate

@@ -16,7 +16,7 @@ _IDLE_SECONDS = 5
 
 
 class _CallThreads:
-    """Threads that are used again. Unlike an executor's, one that hangs does not keep the program from ending."""
+    """Reusable daemon threads. Unlike an executor's, one that hangs does not keep the program from exiting."""
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]]] = queue.SimpleQueue()
@@ -52,6 +52,7 @@ _threads = PerProcess[_CallThreads]()
 
 
 def call_with_timeout(seconds: float, call: Callable[[], T]) -> T:
+    """Return `call()`, or raise `TransientError` after `seconds`. A call that is late keeps running on its thread."""
     result = _threads.get(None, _CallThreads).submit(call)
     if not futures.wait([result], seconds).done:
         raise TransientError(f"no answer for {seconds:g} s")

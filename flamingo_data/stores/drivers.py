@@ -1,4 +1,4 @@
-"""Any store that fsspec knows, with its driver's many exceptions sorted into ours."""
+"""Any store that fsspec supports, with its driver's exceptions translated into ours."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def import_driver(location: str) -> Any:
 
 
 class ListingPage(NamedTuple):
-    """Part of a listing, as the driver's paths. `token` asks for the next part."""
+    """One page of a folder's listing, in the driver's paths. `token` fetches the next page, if there is one."""
 
     files: list[str]
     folders: list[str]
@@ -61,13 +61,13 @@ class _StoreKey(NamedTuple):
 
 
 class Store:
-    """One location. Each request is tried once, and raises the errors in `errors`."""
+    """One location in an fsspec store. Each request is tried once, and raises the errors of `stores/errors.py`."""
 
     def __init__(self, location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> None:
         self.location, self.label, self.limits = location, label_of(location), limits
         self.driver = import_driver(location)
         self.options = {"use_listings_cache": False, **(storage_options or {})}
-        #: Tells this store from others.
+        #: Identifies the store: its server or bucket, and the options.
         self.key = _StoreKey(root_of(location), repr(self.options))
         # fsspec takes `::` for a chain of file systems, which a name from a listing must not choose.
         self._url = location.partition("::")[0]
@@ -78,11 +78,13 @@ class Store:
 
     @property
     def files(self) -> Any:
+        """The fsspec file system."""
         try:
             return self._files()
         except Exception as error:
             check_open_files(error, self.label)
-            if self.key in answered_stores:  # Then the options are right, and it is credentials that cannot be had.
+            # It worked before, so the options are right and credentials are missing for now.
+            if self.key in answered_stores:
                 raise TransientError(self.describe(error)) from None
             raise ConfigError(f"Cannot open {self.label}: {self.describe(error)}. Check storage_options.") from None
 
@@ -96,7 +98,7 @@ class Store:
         return BlockStream(self, reading, facts)
 
     def stat(self) -> tuple[Any, ...]:
-        """The object's size, and then what else changes with its bytes."""
+        """The object's size, followed by whatever shows a change of its bytes, such as an ETag."""
         info = self.ask(self.files.info)
         return int(info["size"]), *map(info.get, _VERSION_FIELDS)
 
@@ -107,12 +109,16 @@ class Store:
             return False
 
     def fetch(self, start: int, end: int) -> tuple[bytes, str | None]:
-        """The bytes, and what the same answer says of their version, if anything."""
+        """The bytes from `start` to `end`, and the object's ETag if the response has one."""
         files = self.files
         return self.ask(lambda path: files.cat_file(path, start=start, end=end)), None
 
     def page(self, folder: str, stem: str, deep: bool, token: str | None) -> ListingPage:
-        """At least those entries whose names start with `stem`. If `deep`, it may include all that lies below."""
+        """List a folder.
+
+        The page has all entries whose names start with `stem`, and may have others. If `deep`, it may also hold the
+        files of subfolders.
+        """
         return self._listing(folder)
 
     def _listing(self, folder: str, **options: Any) -> ListingPage:
@@ -126,6 +132,7 @@ class Store:
         )
 
     def ask(self, request: Callable[[str], T], seconds: float | None = None) -> T:
+        """Call `request` with this location's path, under a time limit and with its errors translated."""
         path = self.path
         with self.translating_errors():
             return call_with_timeout(seconds or self.limits.stall_seconds, lambda: request(path))
@@ -156,6 +163,7 @@ class Store:
         return TransientError(self.describe(error))
 
     def describe(self, error: Exception | str) -> str:
+        """The error as one line, without secrets."""
         text = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
         for secret in _secrets(self.options):
             text = text.replace(secret, "...")
@@ -163,7 +171,7 @@ class Store:
 
 
 class SharedStore(Store):
-    """A store whose client is ours alone, and serves all threads and buckets that have the same options."""
+    """A store whose client we create, and share among all threads and buckets that have the same options."""
 
     def _connect(self, options: dict[str, Any]) -> Any:
         return self.driver(**options)
@@ -178,7 +186,7 @@ class SharedStore(Store):
         return self._connect({**options, "skip_instance_cache": True})
 
     def renew_client(self) -> None:
-        """The next request looks for credentials anew."""
+        """Drop the client, so that the next request looks up the credentials again."""
         _clients.discard(self._client_key)
 
     @cached_property

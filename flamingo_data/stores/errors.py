@@ -1,4 +1,4 @@
-"""What can go wrong with one request, whichever store it goes to."""
+"""The ways in which one request can fail, in any store."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _RATE_LIMIT_RESET = re.compile(r"\br=0\s*;\s*t=(\d{1,9})")
 
 
 class TransientError(Exception):
-    """A reset, a 503, a stall: worth another try from the byte reached."""
+    """A failure that may pass, such as a reset, a 503 or a stall. The read is retried from the byte reached."""
 
     def __init__(self, text: str, *, retry_after: float = 0.0, final_error: StoreError | None = None) -> None:
-        """A error with a `final_error` is seldom an outage. It gets only `limits.retries`, and then that is raised."""
+        """Give `final_error` if a retry is unlikely to help. It is then raised after `limits.retries` attempts."""
         super().__init__(text)
         self.retry_after, self.final_error = retry_after, final_error
 
 
 class Busy(TransientError):
-    """The store's own word that it cannot serve now, which shows that its address is right."""
+    """The store answered that it cannot serve now, which also shows that its address is right."""
 
 
 class NotFound(Exception):
@@ -34,11 +34,11 @@ class NotFound(Exception):
 
 
 class Refused(Exception):
-    """The store does not allow the request. Its text ends with the fix."""
+    """The store does not allow the request. The message ends with the fix."""
 
 
 def error_for_status(status: int, text: str, headers: Mapping[str, str], fix: str) -> Exception:
-    """For an HTTP status of 400 or more. `headers` are looked up in lower case."""
+    """The error to raise for an HTTP status of 400 or more. `headers` are looked up in lower case."""
     if status >= 500 or status in (408, 425, 429):
         return Busy(text, retry_after=_seconds_asked_for(headers))
     return NotFound(text) if status in (404, 410) else Refused(f"{text}. {fix}")
@@ -56,7 +56,7 @@ def _seconds_asked_for(headers: Mapping[str, str]) -> float:
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, and those that libraries wrapped in it."""
+    """Yield the error, and then each one that it wraps."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
@@ -66,7 +66,10 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def check_open_files(error: BaseException, label: str) -> None:
-    """Libraries report running out of descriptors as a failed connection, which sends the user to the wrong place."""
+    """Raise `StoreError` if the real cause is too many open files.
+
+    Libraries report that as a failed connection, which misleads the user.
+    """
     for cause in causes(error):
         if isinstance(cause, OSError) and cause.errno in (errno.EMFILE, errno.ENFILE):
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -26,11 +26,12 @@ _ZONAL_HINT = "A zonal bucket needs storage_options: {zonal: true}"
 _HONOURED_SESSION_OPTIONS = {"trust_env", "timeout"}
 _LISTED_FIELDS = "items(name),prefixes,nextPageToken"
 
-# A worker imports this anew unless it is forked.
+# Differs from the current id only in a forked process, since a spawned one imports this module again.
 _IMPORTED_BY = os.getpid()
 
 
 def open_google(location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> Store:
+    """The store for a `gs://` location: plain HTTP, or gcsfs's own requests for a zonal bucket."""
     options = dict(storage_options or {})
     if not options.pop("zonal", False):
         return GoogleStore(location, limits, options)
@@ -85,7 +86,7 @@ class GoogleStore(SharedStore):
             raise TransientError("the answer is not JSON") from None
 
     def authorized(self, url: str) -> tuple[str, dict[str, str]]:
-        """The URL with the project that pays, and the headers that hold credentials."""
+        """Return the URL with the paying project added, and the headers that hold credentials."""
         files, headers = self.files, dict[str, str]()
         try:
             files.credentials.apply(headers)
@@ -105,7 +106,7 @@ class GoogleStore(SharedStore):
         return error_for_status(response.status, text, response.headers, fix)
 
     def _has_own_session(self) -> bool:
-        """Only gcsfs's own requests honour these, so it is then treated like any other driver."""
+        """Whether the user set a client certificate or session options, which only gcsfs's own requests honour."""
         has_certificate = os.environ.get("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
         return has_certificate or not _HONOURED_SESSION_OPTIONS.issuperset(self.options.get("session_kwargs") or ())
 

@@ -14,7 +14,7 @@ GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
 class GzipStream(Stream):
-    """Offsets count unpacked bytes. `head` is what was already read from `packed`."""
+    """The unpacked bytes of `packed`. `head` is what the caller has already read from it."""
 
     def __init__(self, packed: ByteSource, head: bytes) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class GzipStream(Stream):
         self._restart(zlib.decompressobj(wbits=31))
 
     def _restart(self, inflater: Any) -> None:
-        """Keep a copy of the inflater, and from now on its calls, so that it can be brought back after an error."""
+        """Copy the inflater and start recording its calls, so that `_inflate` can replay them after an error."""
         self._inflater, self._copy, self._kept_bytes = inflater, inflater.copy(), 0
         self._calls: list[tuple[bytes, int]] = []
 

@@ -1,4 +1,7 @@
-"""A command's exit status does not tell a shard that is not there from a store that is down. Another shard does."""
+"""Chooses the shards whose commands show whether a pipe's store is up.
+
+An exit status does not tell a missing shard from a store that is down. Running another shard's command does.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,13 @@ _MOST_UNTRIED = 5
 
 
 class HealthChecks:
-    """The shards of one source, and which of their commands have given bytes."""
+    """The locations of one source's shards, and which of their commands have produced output."""
 
     def __init__(self, locations: Sequence[str]) -> None:
         self.locations, self.worked = locations, set[str]()
 
     def commands_for(self, location: str) -> list[str]:
-        """The commands to try when `location` gives no byte. It is its own witness if it has worked."""
+        """The locations to try when `location` produces nothing. That may be itself, if it has worked before."""
         if self.worked:  # A source may name several stores, and the most similar command goes to the same one.
             return [max(self.worked.copy(), key=lambda other: len(os.path.commonprefix([location, other])))]  # noqa: RUF071
         last = len(self.locations) - 1

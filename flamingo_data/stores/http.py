@@ -20,6 +20,8 @@ _VERSION_HEADERS = ("x-goog-generation", "ETag", "Last-Modified")
 
 
 class HttpStream(RetryingStream):
+    """Reads an object with range requests. If the server ignores ranges, it reads from the start and discards."""
+
     def __init__(
         self, location: str, reading: ReadContext, facts: ObjectFacts | None = None, store: Hashable = None
     ) -> None:

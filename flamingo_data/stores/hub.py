@@ -23,6 +23,7 @@ class HubStore(SharedStore):
         return page._replace(folders=[]) if deep else page
 
     def address(self) -> tuple[str, dict[str, str]]:
+        """The file's HTTP URL, and the headers that hold the user's token."""
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 

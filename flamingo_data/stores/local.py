@@ -31,7 +31,7 @@ class FileVersion(NamedTuple):
 
 
 class LocalFile(ByteSource):
-    """Any thread or process may read any part, so members stay on disk until a task wants them."""
+    """A file that any thread or process can read at any offset, so members stay on disk until a task wants them."""
 
     def __init__(self, path: str, reading: ReadContext, version: FileVersion | None = None) -> None:
         self.path, self._reading, self._prefetched_to = path, reading, 0
@@ -42,7 +42,7 @@ class LocalFile(ByteSource):
         return LocalFile, (self.path, self._reading, self.version)
 
     def pin(self, facts: ObjectFacts) -> LocalFile:
-        """Hold it to the version that was first opened with these facts."""
+        """Record this file's version in `facts`, or raise if it differs from the version that is already there."""
         facts.size, facts.version = facts.size or self.size(), facts.version or self.version.content
         if facts.version != self.version.content:
             raise changed_error(self.path)
@@ -66,6 +66,7 @@ class LocalFile(ByteSource):
         return self.fetch((offset, max(0, min(size, self.version.size - offset))))
 
     def fetch(self, address: tuple[int, int]) -> bytes:
+        """Read exactly this offset and size, reopening the file after an I/O error."""
         offset, size = address
         self._reading.bytes_fetched += size
         try:
@@ -79,7 +80,7 @@ class LocalFile(ByteSource):
 
 
 class _Descriptor:
-    """It closes with its last reference, so a file that leaves the cache stays open for the reads under way."""
+    """A file descriptor that closes with its last reference, so reads survive its eviction from the cache."""
 
     number = -1
 
@@ -107,7 +108,7 @@ def _shared_file(path: str, version: FileVersion) -> _Descriptor:
 
 
 def _is_unchanged(descriptor: int, version: FileVersion) -> bool:
-    """A write sets the time before the bytes, so this vouches for all that was read before it."""
+    """Whether the file still has this version. A write updates the time first, so earlier reads were then valid too."""
     status = os.fstat(descriptor)
     return (status.st_size, status.st_mtime_ns) == version.content
 
@@ -142,7 +143,7 @@ def _cannot_open(path: str, error: OSError) -> StoreError:
 
 
 class _ReopeningFile(RetryingStream):
-    """The slow way round an I/O error or a stale handle, as network file systems give."""
+    """Reads by opening the file for each attempt, which recovers from a network mount's stale handles."""
 
     def __init__(self, path: str, reading: ReadContext, version: tuple[int, ...]) -> None:
         super().__init__(path, reading)

@@ -1,4 +1,4 @@
-"""What a shard's location says: its kind, its bare name, and a form that is safe to log."""
+"""Parses a shard's location: its scheme, its file name, and a form that is safe to log."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _OTHER_LAYERS = ("zip", "tar", "libarchive", "dir", "dask", "reference")
 
 
 def split_joined(text: str) -> list[str]:
-    """The patterns that `::` joins. fsspec chains file systems with the same mark, which is refused."""
+    """Split a text into the patterns that `::` joins. A chained fsspec URL uses the same mark, and is refused."""
     parts = list(filter(None, map(str.strip, _JOIN.split(text))))
     for part in parts[:-1]:
         layer = part.partition("://")[0]

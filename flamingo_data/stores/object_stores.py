@@ -38,9 +38,9 @@ def open_store(location: str, limits: Limits, storage_options: Mapping[str, Any]
 
 
 def list_shards(location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """The files that a glob matches or a folder holds, but hidden ones; or the location itself, if it is a file.
+    """The files that a glob matches or a folder holds, without hidden ones; or the location itself if it is a file.
 
-    fsspec's own glob leaves out a folder that fails to be listed.
+    fsspec's own glob is not used, since it silently leaves out a folder whose listing fails.
     """
     from fsspec.utils import glob_translate
 
@@ -59,7 +59,10 @@ def list_shards(location: str, limits: Limits, storage_options: Mapping[str, Any
 
 
 def _walk(store: Store, folder: str, parts: list[str], is_known: bool) -> Iterator[str]:
-    """At least the files that `parts` match below the folder. A folder that was itself listed `is_known`."""
+    """Yield the files below `folder` that match the glob's `parts`, and perhaps others.
+
+    `is_known` says that a listing has shown the folder, so it must not be missing.
+    """
     part, deep, token = parts[0], "**" in parts[0], None
     if len(parts) > 1 and not has_wildcard(part):
         yield from _walk(store, f"{folder}/{part}", parts[1:], is_known=False)
@@ -79,6 +82,7 @@ def _walk(store: Store, folder: str, parts: list[str], is_known: bool) -> Iterat
 
 
 def _with_retries(store: Store, request: Callable[[], T], is_known: bool = False) -> T:
+    """Return `request()`, retrying transient errors. With `is_known`, "not found" is retried too."""
     policy = RetryPolicy(store.key, f"the listing of {store.label}", store.limits)
     while True:
         started = time.monotonic()

@@ -24,7 +24,11 @@ def open_bytes(
     facts: ObjectFacts | None = None,
     health_checks: HealthChecks | None = None,
 ) -> ByteSource:
-    """With `facts`, which the caller keeps for the object, a read is one request for just its bytes."""
+    """Open a location for reading.
+
+    Without `facts`, a remote stream reads ahead. With `facts`, which the caller keeps for the object, each read fetches
+    only its own bytes and is checked against the version in them.
+    """
     scheme = scheme_of(location)
     if scheme == "file":
         return LocalFile(location, reading).pin(facts or ObjectFacts())
@@ -41,7 +45,7 @@ def open_bytes(
 def read_small_file(
     location: str, reading: ReadContext, storage_options: Mapping[str, Any] | None = None
 ) -> bytes | None:
-    """A file beside the shards, or None if there is no such file. It must be under `limits.text_bytes`."""
+    """Read a whole file, or return None if there is none. It must be smaller than `limits.text_bytes`."""
     try:
         with closing(open_bytes(location, reading, storage_options)) as source:
             data = source.read(0, reading.limits.text_bytes)

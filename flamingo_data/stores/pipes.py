@@ -20,14 +20,14 @@ _CANNOT_RUN_STATUSES = (126, 127)
 
 
 class PipeStream(RetryingStream):
-    """A retry runs the command again and passes over the bytes already used."""
+    """A command's output. A retry runs the command again, and skips the bytes that were already read."""
 
     def __init__(self, location: str, reading: ReadContext, health_checks: HealthChecks) -> None:
         super().__init__(location, reading, most_retries=reading.limits.pipe_retries)
         self._command: Command | None = None
         self._checksum, self._health_checks = 0, health_checks
         self._outage = RetryPolicy((PIPE, health_checks.locations[0]), self.label, reading.limits)
-        #: Whether the last run gave no byte, and whether a witness gave one just before that run.
+        #: Whether the last run produced nothing, and whether a health check succeeded just before it.
         self._was_silent, self._was_store_up = True, False
         self._is_in_outage = False
 
@@ -45,7 +45,10 @@ class PipeStream(RetryingStream):
         return super()._wait_to_retry(error, seconds) or (self._was_silent and self._may_be_outage(error, seconds))
 
     def _may_be_outage(self, error: TransientError, seconds: float) -> bool:
-        """Waits if so. The shard itself is at error only if a witness gave bytes both before and after its run."""
+        """Whether to run a silent command again because its store may be down. If it is down, this waits first.
+
+        The shard itself is blamed only if another shard's command produced output both before and after its run.
+        """
         started, others, cancelled = (
             time.monotonic(),
             self._health_checks.commands_for(self.location),
@@ -95,6 +98,7 @@ class PipeStream(RetryingStream):
         return piece
 
     def _catch_up(self, command: Command) -> None:
+        """Skip the bytes that were read before a retry, and check that they are the same."""
         passed = checksum = 0
         while passed < self.position:
             piece = self._read(command, self.position - passed)
@@ -109,7 +113,7 @@ class PipeStream(RetryingStream):
         self.reading.bytes_fetched += len(piece)
         if piece and self._was_silent:
             self._health_checks.worked.add(self.location)
-            if self._is_in_outage:  # The retries that it used up were not this shard's error.
+            if self._is_in_outage:  # The outage used up these retries, not this shard.
                 self._retry_policy.attempts = 0
             self._was_silent = self._was_store_up = self._is_in_outage = False
         if piece or (status := command.exit_status()) in (0, _BROKEN_PIPE_STATUS):

@@ -1,4 +1,4 @@
-"""How long a store is waited for, and the log lines that say so."""
+"""When a failed request is retried, how long the pauses are, and when to give up."""
 
 from __future__ import annotations
 
@@ -21,18 +21,22 @@ _RETRIES_BEFORE_FIRST_ANSWER = 4
 _SECONDS_BETWEEN_WARNINGS = 30
 _DEFAULT_RETRIES = Limits.model_fields["retries"].default
 
-#: A store that never answered is more likely mistyped than down. Workers start with their trainer's set.
+#: Stores that have answered. Any other is more likely mistyped than down. Workers start with a copy.
 answered_stores: set[Hashable] = set()
 _last_warnings: dict[Hashable, float] = {}
 
 
 class MinimumRate:
-    """Holds a transfer to the least rate. Only the time spent waiting for bytes counts."""
+    """Fails a transfer that is slower than `limits.least_bytes_per_second`.
+
+    Only time spent waiting for bytes counts.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self._bytes, self._seconds = limits, 0, 0.0
 
     def note(self, received: int, seconds: float) -> None:
+        """Record that `received` bytes took `seconds`. Raises `TransientError` if the transfer is too slow."""
         self._bytes += received
         self._seconds += seconds
         if self._seconds < self._limits.stall_seconds:
@@ -45,15 +49,19 @@ class MinimumRate:
 
 
 class RetryPolicy:
-    """Follows one reader through its errors. Progress at the least rate ends an outage."""
+    """Counts one reader's failed attempts and decides whether to retry.
+
+    Progress at the minimum rate resets the count.
+    """
 
     def __init__(self, store: Hashable, label: str, limits: Limits, most_retries: int | None = None) -> None:
         self._store, self._label, self._limits, self._most_retries = store, label, limits, most_retries
-        #: That failed in this outage, and the seconds that it has lasted.
+        #: The failed attempts of this outage, and how long it has lasted.
         self.attempts, self._lost_seconds = 0, 0.0
         self._bytes, self._seconds, self._unlikely_retries = 0, 0.0, 0
 
     def note_answer(self) -> None:
+        """Record that the store has answered, so that later failures count as an outage and not as a wrong address."""
         answered_stores.add(self._store)
 
     def note_progress(self, received: int, seconds: float) -> None:
@@ -84,6 +92,7 @@ class RetryPolicy:
         return not cancelled.wait(pause)
 
     def advice(self) -> str:
+        """The last sentences of the error message after giving up: what to check, and which limit to raise."""
         if self._store not in answered_stores:
             more = f"raise limits.retries above {max(self._limits.retries, _DEFAULT_RETRIES)}"
             return f"Check the address, the credentials and the store, or {more}, or limits.stall_seconds."
@@ -93,7 +102,7 @@ class RetryPolicy:
         return f"It was waited for {self._lost_seconds:,.0f} s. Check the store, or raise limits.{limit}."
 
     def _retries(self) -> tuple[int, float]:
-        """The least and the most. Between them time ends the wait. A higher `limits.retries` never lowers either."""
+        """The least and the most retries. In between, `limits.outage_seconds` ends the wait."""
         if self._most_retries is not None:
             return self._most_retries, self._most_retries
         retries = self._limits.retries
@@ -114,5 +123,5 @@ def _back_off(attempt: int) -> float:
 
 
 def _jittered(seconds: float, least: float, most: float) -> float:
-    """Keeps thousands of ranks from returning at the same instant."""
+    """Scale by a random factor, so that thousands of ranks do not retry at the same instant."""
     return seconds * random.SystemRandom().uniform(least, most)

@@ -1,7 +1,7 @@
-"""A file of the cache, shared by all processes: a cursor, a hash table, and a ring in which new pieces replace old.
+"""One cache file, shared by all processes: a cursor, a hash table, and a ring buffer of pieces.
 
-The file cannot outgrow its bound, and zeros are an empty table, so there is nothing to set up or to clean up. Only a
-piece that matches its checksum is served, so whatever a kill, a full disk or a slow writer leaves behind is a miss.
+New pieces overwrite the oldest, so the file never outgrows its bound. A file of zeros is an empty cache, so there is
+nothing to set up. A piece is served only if its checksum matches, so a kill or a full disk just causes misses.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from flamingo_data.common.limits import MB
 KEY_BYTES = 16
 LEAST_BYTES = MB
 _CURSOR = struct.Struct("<Q")
-#: Key, position, length, checksum. Like the cursor, a position counts on through the laps.
+#: Key, position, length, checksum. Positions and the cursor keep growing; modulo the capacity they are offsets.
 _ENTRY = struct.Struct(f"<{KEY_BYTES}sQII")
 _BUCKET_BYTES = 32 * _ENTRY.size
 # Buckets seldom overflow until the average piece is under 8 kB.
@@ -47,7 +47,7 @@ class Ring:
         return piece if len(piece) == length and _checksum(key, piece) == checksum else None
 
     def has_room(self, length: int) -> bool:
-        """Whether a piece would replace none."""
+        """Whether a piece of this length fits without overwriting another."""
         return self._cursor() + length <= self.capacity
 
     def put(self, key: bytes, piece: bytes) -> None:

@@ -20,7 +20,7 @@ _FILE_NAME = re.compile(r"flamingo-data-(?:user(?P<user>\d+)-from\d+-)?(?P<size>
 class RingSet:
     def __init__(self, folder: str, max_bytes: int) -> None:
         Path(folder).mkdir(0o700, parents=True, exist_ok=True)
-        for _ in range(2):  # The second look sees what a run with another bound made during the first.
+        for _ in range(2):  # The second listing sees files that a run with another bound made meanwhile.
             self._rings = [Ring(path, size) for path, size in _fitted(Path(folder), max_bytes).items()]
         self._ends = list(accumulate(ring.capacity for ring in self._rings))
 
@@ -28,7 +28,10 @@ class RingSet:
         return next((piece for ring in self._rings if (piece := ring.get(key)) is not None), None)
 
     def put(self, key: bytes, piece: bytes) -> None:
-        """Once all are full, each takes its share of the keys, so that pieces last equally long in all."""
+        """Store a piece in the first ring with room.
+
+        When all are full, keys are spread by ring size, so that pieces last equally long in each.
+        """
         if self.get(key) is None:
             by_share = self._rings[bisect(self._ends, int.from_bytes(key, "big") % self._ends[-1])]
             next((ring for ring in self._rings if ring.has_room(len(piece))), by_share).put(key, piece)

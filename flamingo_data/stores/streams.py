@@ -1,4 +1,4 @@
-"""The bytes of one shard, and the retry loop that every remote kind shares."""
+"""`ByteSource`, the interface to a shard's bytes, and the retry loop that all remote stores share."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _LEAVE_UNCHANGED = "Leave shards unchanged while a job reads them."
 
 @dataclass
 class ReadContext:
-    """What one reader's streams share: limits going in, counts coming out."""
+    """Shared by one reader's streams: the limits to obey, a cancel flag, and counters of their traffic."""
 
     limits: Limits = field(default_factory=Limits)
     retries: int = 0
-    #: Of every kind of store, mounts too.
+    #: From every kind of store, also local files.
     bytes_fetched: int = 0
-    #: To remote stores, and runs of a pipe's command.
+    #: Requests to remote stores, and runs of a pipe's command.
     requests: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)
 
@@ -37,20 +37,23 @@ class ReadContext:
 
 @cache
 def process_context(limits: Limits) -> ReadContext:
-    """Counts what this process reads for records that were found in another."""
+    """The context that a `ReadContext` becomes when it is sent to another process. There is one for each process."""
     return ReadContext(limits)
 
 
 @dataclass
 class ObjectFacts:
-    """What is learnt of an object once. Every later read with the same facts is checked against them."""
+    """What the first read learns about an object.
+
+    Later reads that are given the same facts are checked against them.
+    """
 
     #: None also if the server ignores ranges.
     size: int | None = None
     #: Its length, and then whatever else changes with its bytes.
     version: tuple[object, ...] = ()
     redirect: str | None = None
-    #: Whether the server in its location has sent its bytes, and no address on another.
+    #: Whether the server sent the bytes itself, and did not redirect to another.
     is_direct: bool = False
 
     @property
@@ -60,11 +63,11 @@ class ObjectFacts:
 
 
 class AccessDenied(StoreError):
-    """Also what a store that may not be listed says of an object that does not exist."""
+    """The store refused the request. One that may not be listed also says this of a missing object."""
 
 
 class ByteSource(ABC):
-    """Reads come back short only at the end. Without a `size`, they go forward only."""
+    """The bytes of one object. A read is short only at the end. If `size()` is None, reads can only go forward."""
 
     #: Why the bytes ended early. It is kept, not raised, so that what came before is still used.
     failure: ShardError | None = None
@@ -77,7 +80,7 @@ class ByteSource(ABC):
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Let go of a connection or a command, if there is one."""
+        """Release the connection or the command, if there is one."""
 
 
 class Stream(ByteSource):
@@ -116,7 +119,7 @@ class RetryingStream(Stream):
     Given `facts`, it fetches only what each read asks for. Otherwise it reads ahead.
     """
 
-    #: Whether a store that stops granting access may be waiting for new credentials.
+    #: Whether credentials are refreshed, so that a refusal in mid-read is waited out like an outage.
     _renews_credentials = False
 
     def __init__(
@@ -137,7 +140,7 @@ class RetryingStream(Stream):
 
     @abstractmethod
     def _try_piece(self, most: int) -> bytes:
-        """One attempt at `_next_piece`, connecting first if need be. May raise the errors in `errors`."""
+        """Make one attempt at `_next_piece`, connecting if need be. It may raise the errors of `stores/errors.py`."""
 
     def _next_piece(self, most: int) -> bytes:
         while True:
@@ -160,7 +163,10 @@ class RetryingStream(Stream):
         return self._retry_policy.wait(transient, seconds, self.reading.cancelled)
 
     def _as_transient(self, error: Exception) -> TransientError:
-        """An object that has been seen is not at once believed to be gone or forbidden."""
+        """Return the error as one to retry, or raise it if it is final.
+
+        "Not found" and "refused" are retried only for an object that has been read before.
+        """
         if isinstance(error, TransientError):
             return error
         final_error: StoreError
@@ -180,7 +186,7 @@ class RetryingStream(Stream):
         return StoreError(f"Cannot read {where} after {attempts} attempts: {cause}. {self._retry_policy.advice()}")
 
     def _check_version(self, *version: object) -> None:
-        """None stands for a part that the store left out this time."""
+        """Record the object's version, or raise if it has changed. A part is None if the store left it out."""
         self._retry_policy.note_answer()
         known = self.facts.version or version
         if any(old != new and None not in (old, new) for old, new in zip(known, version)):

@@ -10,13 +10,13 @@ from flamingo_data.stores.streams import ByteSource, Stream
 ZSTD_MAGICS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 
 _READ_BYTES = 64 * 1024
-# The library gives all that its input holds, which can be 32,000 times as much.
+# Input is fed in small pieces, since the library returns all output at once, up to 32,000 times as much.
 _FEED_BYTES = 4096
 _LARGEST_WINDOW_BYTES = 1 << 31  # That of `zstd --long=31`.
 
 
 class ZstdStream(Stream):
-    """Offsets count unpacked bytes. `head` is what was already read from `packed`."""
+    """The unpacked bytes of `packed`. `head` is what the caller has already read from it."""
 
     def __init__(self, packed: ByteSource, head: bytes) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Says once which stage the trainer waits for, if it waits much."""
+"""Warns once if the trainer spends much of its time waiting for batches, and names the slow stage."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Bottleneck:
         self._by_stage: Counter[str] = Counter()
 
     def record(self, now: float, waited: float, stage_seconds: Mapping[str, float]) -> None:
-        """The first batch is left out: it waits for everything to start."""
+        """Record one batch's wait. The first batch is left out, since it includes the start-up."""
         if self._began is None or self._has_spoken:
             self._began = now
             return

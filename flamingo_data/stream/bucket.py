@@ -22,7 +22,7 @@ _Finished = tuple[Item, Sequence[str]]  # An example and its notes.
 
 
 class _Group(NamedTuple):
-    """One bucket's examples on their way through the workers, and the lane as it was when they left."""
+    """One batch's examples while workers decode them, with the lane's position and stats when they were sent."""
 
     bucket: Bucket
     jobs: list[Callable[[], _Finished]]
@@ -32,6 +32,8 @@ class _Group(NamedTuple):
 
 
 class _ByBucket(dict[Bucket, list[Item]]):
+    """The examples that wait in each bucket."""
+
     def pop_full(self, bucket: Bucket) -> list[Item] | None:
         _, size = bucket
         if len(self.get(bucket, ())) < size:
@@ -46,7 +48,7 @@ class _ByBucket(dict[Bucket, list[Item]]):
 
 
 class Bucketer:
-    """Its items are whole batches. At the end of a finite stream they hold what is left in each bucket."""
+    """A stage whose items are whole batches. At the end of a finite stream, partly filled buckets come too."""
 
     def __init__(self, examples: Stage[Item], lane: Lane) -> None:
         self._examples, self._lane, self._watchdog = examples, lane, lane.late_watchdog()
@@ -56,7 +58,7 @@ class Bucketer:
         self._decoded: list[SampleAddress] = held[count:]
         self._unfinished, self._finished, self._is_restored = _ByBucket(), _ByBucket(), False
         self._groups: deque[_Group] = deque()
-        self.stats = Stats()  # That of `examples` runs ahead of the batches.
+        self.stats = Stats()  # Its own, since the stats of `examples` run ahead of the batches.
 
     def take(self) -> list[Item] | None:
         if not self._is_restored:

@@ -1,4 +1,7 @@
-"""Gives first what a packer or a bucket still held when the run was changed, cut as the run's tasks now cut."""
+"""After a run is changed, first gives the samples that a packer or a bucket still held.
+
+They are prepared again with the run's current tasks, which may split them differently.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ class CarryOver:
         self._examples, self._lane, self.stats = examples, lane, examples.stats
         self._addresses: deque[SampleAddress] = deque(lane.saved["carried"])
         self._fetches: deque[Callable[[], Fetched]] = deque()
-        # One address may give several examples. Those that are left of them lead `_addresses`.
+        # One address may give several examples. The last `_left` from `_begun` are at the front of `_addresses`.
         self._begun, self._left = lane.saved.get("recut", ((), 0))
         self._ready: deque[Item] = deque()
 

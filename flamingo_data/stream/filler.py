@@ -9,7 +9,10 @@ from flamingo_data.text.labels import IGNORED
 
 
 def without_loss_from(batch: Any, row: int) -> Any:
-    """A batch without `labels` stays as it is, and its trainer has to ask the loader which rows are filler."""
+    """Mask the `labels` of the rows from `row` on.
+
+    A batch without `labels` stays as it is, and its trainer has to read `loader.filler`.
+    """
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if getattr(labels, "ndim", 0):
         batch["labels"][row:] = IGNORED

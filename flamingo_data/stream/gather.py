@@ -1,4 +1,4 @@
-"""The last stage, where a rank's lanes meet: its items are the rows of one batch."""
+"""The last stage. It takes from all of a rank's lanes, and gives the rows of one batch."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Gatherer(ABC):
 
 
 class RowsInTurn(Gatherer):
-    """Equally many rows from each lane. Those that have ended give way to the others."""
+    """Takes equally many rows from each lane. When a lane ends, the others fill its place."""
 
     def take(self) -> list[Item] | None:
         rows, lanes = list[Item](), deque(self._lanes.values())
@@ -38,7 +38,7 @@ class RowsInTurn(Gatherer):
 
 
 class BatchesInTurn(Gatherer):
-    """A whole batch from the lane that has given the fewest."""
+    """Takes a whole batch from the lane that has given the fewest."""
 
     def __init__(self, lanes: Mapping[int, Stage[Any]], layout: Layout, saved: Position) -> None:
         super().__init__(lanes, layout, saved)

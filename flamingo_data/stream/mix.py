@@ -1,4 +1,4 @@
-"""The examples of all sources, in one sequence that does not depend on which rank runs the lane."""
+"""Mixers: stages that interleave a lane's sources. The sequence does not depend on which rank runs the lane."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flamingo_data.task import PackableTask, Pieces
 
 
 class InTurn:
-    """Each source to its end, one after another. The sources of any mixer count in one stats."""
+    """Reads each source to its end, one after another. It is also the base of the other mixers."""
 
     def __init__(self, sources: Sequence[Stage[Item]], lane: Lane, number: int) -> None:
         self._sources, self.stats = sources, sources[0].stats
@@ -31,6 +31,8 @@ class InTurn:
 
 
 class FixedMixer(InTurn):
+    """Alternates between the sources in a fixed pattern that follows their weights."""
+
     def __init__(self, sources: Sequence[Stage[Item]], lane: Lane, number: int, *, weights: Sequence[float]) -> None:
         super().__init__(sources, lane, number)
         # The order of whole shards is older than `shares_of`, and takes its weights as they are written.
@@ -47,7 +49,7 @@ class FixedMixer(InTurn):
 
 
 class PassMixer(FixedMixer):
-    """In proportion to the sources' samples, so that all end together. One that ends early gives way to the others."""
+    """Weights the sources by their sample counts, so that all end together. If one ends early, the others go on."""
 
     def __init__(self, sources: Sequence[Stage[Item]], lane: Lane, number: int) -> None:
         samples = [max(1, cast(CountedGrid, order.grid).samples) for order in lane.orders]
@@ -58,7 +60,10 @@ class PassMixer(FixedMixer):
 
 
 class CreditMixer(InTurn):
-    """Weights may follow a schedule, and are shares of what `cost` counts."""
+    """Takes from the source that is furthest behind its share.
+
+    Weights may follow a schedule, and `cost` says what they are shares of: samples or tokens.
+    """
 
     def __init__(
         self, sources: Sequence[Stage[Item]], lane: Lane, number: int, *, cost: Callable[[Lane, Item], int]

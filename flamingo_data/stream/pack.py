@@ -18,7 +18,7 @@ from flamingo_data.task import PackableTask
 
 
 class Packer:
-    """Its items are rows, whose value is a list of examples."""
+    """A stage whose items are packed rows. Each has a list of examples as its value."""
 
     def __init__(self, examples: Stage[Item], lane: Lane, *, task: PackableTask, block_rows: int) -> None:
         self._examples, self._task, self._block_rows, self._shuffles = examples, task, block_rows, lane.spec.training
@@ -69,13 +69,13 @@ class Packer:
 
     def _examples_in(self, item: Item) -> list[tuple[Any, Provenance]]:
         value, origin = item.value, item.origins[0]
-        if origin.extent is not None:  # It was carried over, and is one piece already.
+        if origin.extent is not None:  # It was held over a change of the run, and is already one piece.
             return [(value, origin)]
         pieces = pieces_of(self._lane.spec.sources[origin.source].task, value)
         return [(example, origin._replace(piece=number, extent=extent)) for example, number, extent in pieces]
 
     def _cost(self, example: Any, origin: Provenance, budget: Amounts) -> Amounts | None:
-        """None, and a skip, if no row can hold it."""
+        """What the example takes of a row. If no row can hold it, count a skip and return None."""
         cost = self._task.cost(example)
         amounts = cost if isinstance(cost, Sequence) else (cost,)
         if all(map(le, amounts, budget)):

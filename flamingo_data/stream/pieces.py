@@ -1,4 +1,4 @@
-"""Says which piece of its sample an example is, so that a changed run can make what is left of the sample."""
+"""Records which part of its sample a packed example is, so that a changed run can prepare that part again."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class SamplePiece(NamedTuple):
 
 
 def pieces_of(task: Task, value: Any) -> list[SamplePiece]:
-    """The examples in what `task` made of a whole sample."""
+    """Split `value`, which `task` made of a whole sample, into its examples."""
     if not isinstance(value, Pieces):
         return [SamplePiece(value, 0, _WHOLE)]
     if len(value) == 1:
@@ -39,7 +39,10 @@ def pieces_of(task: Task, value: Any) -> list[SamplePiece]:
 
 
 def prepare_held_piece(task: Task, number: int, extent: Extent | None, run: Run) -> Result:
-    """What `task` makes of an example that a stage held. The value is a list of `SamplePiece`, a `Skip` or an error."""
+    """Prepare again the piece of a sample that a stage held, with a task whose options may have changed.
+
+    `number` and `extent` say which piece it was. The result's value is a list of `SamplePiece`, a `Skip` or an error.
+    """
     is_changed = extent is not None and "changed" in extent
     if extent and "unknown" in extent:
         before = extent["changed"]
@@ -58,6 +61,7 @@ def prepare_held_piece(task: Task, number: int, extent: Extent | None, run: Run)
 
 
 def _wanted(task: Task, value: Any, number: int, extent: Extent | None) -> list[SamplePiece]:
+    """The pieces of `value` that stand for the held one; none if the task no longer cuts the sample that way."""
     if extent and "part" in extent:
         return _with_parts(value, number) if isinstance(value, Pieces) and value.parts else []
     pieces = pieces_of(task, value)

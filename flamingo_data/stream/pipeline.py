@@ -44,17 +44,19 @@ class CollatedBatch(NamedTuple):
 
 
 class StreamSpec(NamedTuple):
-    """The stream that one rank is to make."""
+    """All that is needed to produce one rank's batches from a position on."""
 
     spec: LoaderSpec
     phase: Phase
     layout: Layout
     position: Position
-    #: How many batches into an epoch that is.
+    #: The batches of the current epoch that come before `position`.
     done: int
 
 
 class PositionedBatch(NamedTuple):
+    """A batch, with the position after it and the stats of making it. The loader adopts both on receiving it."""
+
     #: None if this rank's share of an evaluation pass holds nothing.
     batch: Any
     #: Where the stream stands after this batch.
@@ -82,6 +84,8 @@ def produce(stream: StreamSpec, workers: Workers) -> Generator[PositionedBatch, 
 
 
 class _Pipeline:
+    """The stages of all of a rank's lanes, built at one position."""
+
     def __init__(self, stream: StreamSpec, workers: Workers, stack: ExitStack) -> None:
         spec, phase, layout, saved, _ = stream
         self._spec, self._layout, self._saved, self._workers, self._stack = spec, layout, saved, workers, stack
@@ -132,7 +136,10 @@ class _Pipeline:
             yield self._next_output()
 
     def one_pass(self) -> Generator[PositionedBatch, None, None]:
-        """Looks one batch ahead, so that the last one can say that it is, and carry the last skips."""
+        """Yield the batches of a finite pass.
+
+        It works one batch ahead, to mark the last and add the final skips to it.
+        """
         output = self._next_output()
         while output.batch is not None and (following := self._next_output()).batch is not None:
             yield output
@@ -145,7 +152,7 @@ class _Pipeline:
         yield output._replace(ends_pass=True, filler_batch=self._batch([], self._any_row()) if needs_filler else None)
 
     def _any_row(self) -> Item:
-        """A rank that has had none, in a tiny data set or after a resume, borrows one from another's start."""
+        """A row to use as filler. A rank that has had none takes the first row of any rank's pass."""
         for rank in range(self._layout.world_size):
             if self._last_row:
                 break

@@ -1,4 +1,4 @@
-"""Records go out to the workers in jobs, and the accepted examples come back in order."""
+"""The stage that runs the task: records go to the workers in jobs, and accepted examples come back in order."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Step = tuple[Any, bool, Mark, Optional[Stats]]
 
 
 class Preparer:
-    """One source in one lane."""
+    """Gives the examples of one source in one lane, and counts the samples that are skipped."""
 
     def __init__(
         self, reader: Reader, spec: LoaderSpec, source: int, layout: Layout, workers: Workers, watchdog: Watchdog
@@ -53,7 +53,7 @@ class Preparer:
             raise value
         self._non_empty.add(origin.visit)
         self._watchdog.accepted()
-        # Going on to a whole shard's next good sample puts its last skips, and its fault, in the account on time.
+        # Read on to a whole shard's next good sample, so that its last skips and its error count with this batch.
         while not is_block and origin.visit in self._non_empty and self.drop_unusable():
             pass
         return Item(value, (origin,))
@@ -62,7 +62,7 @@ class Preparer:
         return {"read": cursor_at(self._mark)}
 
     def drop_unusable(self) -> bool:
-        """If the next step of the stream is a skip or the end of a slice, count it and return True."""
+        """If a skipped sample or the end of a slice comes next, count it, drop it and return True."""
         if not (self._steps or self._refill()):
             return False
         step, _, _, _ = self._steps[0]
@@ -79,7 +79,7 @@ class Preparer:
         return True
 
     def fetch(self, address: SampleAddress) -> Callable[[], Fetched]:
-        """Start to prepare one sample again, out of turn."""
+        """Start to prepare the sample at `address` again. Return a function that waits for the result."""
         _, visit, offset, shard, piece, *extent = address
         origin = Provenance(self._source, visit, offset, shard, piece, "", *extent)
         shards = self._spec.sources[self._source].shards
@@ -148,7 +148,7 @@ class Preparer:
 
 
 def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]]) -> list[_Result]:
-    """Runs on a worker, and empties `records`, since their bytes may be large."""
+    """Run the task on a job's records, on a worker. It empties `records`, since their bytes may be large."""
     source = spec.sources[index]
     label = cache(source.shards.label)
     inputs = [TaskInput(record, label(shard), f"{key}/{record.offset}") for record, shard, key in records]
@@ -157,7 +157,7 @@ def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]
 
 
 def _prepare_again(spec: LoaderSpec, record: Record, origin: Provenance, random_key: str) -> Fetched:
-    """Runs on a worker."""
+    """Prepare the held piece that `origin` names, on a worker."""
 
     def run(task: Task, part: Part | None) -> Result:
         given = TaskInput(record, spec.label(origin), f"{random_key}/{record.offset}", part)

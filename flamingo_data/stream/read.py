@@ -1,4 +1,4 @@
-"""The first stage: the records of one source, in one lane's order. Its open slices give one each, in turn."""
+"""The first stage: it gives one source's records in one lane's order, one from each open slice in turn."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from flamingo_data.stream.windows import ReadAhead, Scan
 #: A record, its slice, the random key of that, and for a window's first record what fetching the window took.
 #: It is a plain tuple, since one is made for every sample.
 Found = tuple[Record, ShardSlice, str, Optional[Stats]]
-#: A cursor with each open slice's numbers as one item, which is quicker to note after every sample.
+#: A cursor in which each open slice's four numbers are one tuple, which is quicker to copy after every sample.
 Mark = tuple[Any, ...]
 
 
@@ -30,6 +30,8 @@ def cursor_at(mark: Mark) -> Cursor:
 
 
 class SliceEnd(NamedTuple):
+    """What a `Reader` gives in place of a record when a slice has ended, with the error that ended it, if any."""
+
     part: ShardSlice
     error: ShardError | None
     #: Whether an earlier run took samples from it.
@@ -39,6 +41,8 @@ class SliceEnd(NamedTuple):
 
 @dataclass
 class _Slot:
+    """An open or upcoming slice, and its current window."""
+
     index: int
     scan: Scan
     random_key: str
@@ -52,7 +56,7 @@ class Reader:
         self._next = self._next_to_start = next_index(cursor)
         self._open: deque[_Slot] = deque()
         self._upcoming: deque[_Slot] = deque()
-        #: The cursor's numbers for the open slices. They turn as `_open` does.
+        #: The cursor's numbers for each open slice, in the order of `_open`.
         self._numbers: deque[tuple[int, int, int, int]] = deque()
         for index, offset, taken, size in open_slices(cursor):
             if part := order.slice_at(lane, index):
@@ -87,6 +91,7 @@ class Reader:
         return bool(not self._open or self._open[0].window or self._load(self._open[0], wait=False))
 
     def mark(self) -> Mark:
+        """The current position, in a form that is cheap to keep for every sample. `cursor_at` converts it."""
         return self._next, *self._numbers
 
     def position(self) -> LanePosition:

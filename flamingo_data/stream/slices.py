@@ -27,9 +27,11 @@ _MISCOUNTED = (
 
 
 class ShuffleWindow(NamedTuple):
+    """Consecutive records of a slice, shuffled together. `records` holds those that are still to be taken."""
+
     records: deque[Record]
-    #: Its samples, with those that an earlier run took. It is 0 after a error, and for the first of several windows,
-    #: since progress takes the size of a first window for that of its slice.
+    #: Its samples, with those that an earlier run took. It is 0 after an error, and for the first of several windows,
+    #: since `Order.passes_made` takes the size of a first window for that of the whole slice.
     size: int
     #: The offset of the next window; None if this one ends its slice.
     following: int | None
@@ -40,7 +42,10 @@ class ShuffleWindow(NamedTuple):
 def read_windows(
     spec: LoaderSpec, source: int, order: Order, part: ShardSlice, reading: ReadContext, workers: Workers
 ) -> Generator[ShuffleWindow | int, None, None]:
-    """Yield the windows from the one that `part` stands in and, on the way to each, changes in the bytes held."""
+    """Yield the slice's windows, from the one at `part.offset` on.
+
+    In between it yields integers: the change in the bytes that it holds, so that the caller can bound memory.
+    """
     shards, records = spec.sources[source].shards, list[Record]()
     offset, taken, size, error = part.offset, part.taken, 0, None
 
@@ -99,7 +104,10 @@ def _records(
 
 
 def _checked(records: Iterator[Record], shards: Source, order: Order, part: ShardSlice) -> Iterator[Record]:
-    """A block's last slice takes all that is left of it, so a wrong count loses nothing. It does make `len` wrong."""
+    """Pass the records on, and warn if the block has another number of them than was counted.
+
+    Nothing is lost then, since a block's last slice takes all that is left, but `len(loader)` is wrong.
+    """
     grid = order.grid
     if isinstance(grid, CountedGrid) and part.parts == len(grid.counts[part.shard]) * grid.is_cut:
         counted, found = grid.counts[part.shard][part.part], 0
@@ -114,6 +122,7 @@ def _checked(records: Iterator[Record], shards: Source, order: Order, part: Shar
 
 
 def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record], ShardError | None]:
+    """Find a block's records on a worker. Return them with the error that ended the block, if any."""
     records: list[Record] = []
     found = read_block(spec.sources[source].shards, part.shard, part.part, part.parts, ReadContext(spec.limits))
     try:

@@ -1,4 +1,4 @@
-"""Everything that a loader was asked for, checked, in a form that can be sent to its worker processes."""
+"""What a loader was asked for, in a form that can be sent to its child processes, and what its stages get of it."""
 
 from __future__ import annotations
 
@@ -63,14 +63,14 @@ class LoaderSpec:
     shares: Sequence[float]
     #: Whether a pass's batches are filled up, for equal steps on all ranks.
     fills: bool = False
-    #: Whether batches are only passed over, so that no more is done than decides which samples they hold.
+    #: Set while batches are skipped. Only the work that decides which samples they hold is done.
     is_dry_run: bool = False
 
     def label(self, origin: Provenance) -> str:
         return self.sources[origin.source].shards.label(origin.shard)
 
     def prefetch_jobs(self, source: int, layout: Layout) -> tuple[int, int]:
-        """The samples in a job, and the jobs that each lane has under way.
+        """Return the samples in one job, and how many jobs each lane keeps submitted for this source.
 
         That is enough for the lane's part of the next batch if half is filtered, and to keep all workers busy.
         """
@@ -90,7 +90,7 @@ class Lane:
     layout: Layout
     orders: Sequence[Order]
     workers: Workers
-    #: Where the lane stood.
+    #: The position to resume from.
     saved: LanePosition
     #: Starts to prepare one sample again, out of turn.
     fetch: Callable[[SampleAddress], Callable[[], Fetched]]

@@ -13,17 +13,19 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Stage(Protocol[T_co]):
-    #: What was skipped on the way to the items taken so far. Whoever drains it answers for it.
+    """One step from records to batches. It takes items from the stage before it, and can save its position."""
+
+    #: What happened on the way to the items taken so far. A stage that drains it must pass it on.
     stats: Stats
 
     def take(self) -> T_co | None:
         """The next item, or None at the end of a finite stream."""
 
     def position(self) -> LanePosition:
-        """The parts of the stages before this one, and its own, from which they can all be built again.
+        """The position of this stage and all before it, from which they can be rebuilt.
 
-        A stage that holds samples lists their addresses under `held`. If it is rebuilt from an earlier position of the
-        stage before it, it gives that stage's present one under `reached`. A changed run goes on from those two.
+        A stage that holds samples lists their addresses under `held`. If it saves an earlier position of the stage
+        before it, to replay from there, it adds that stage's current one under `reached`. Resharding uses those two.
         """
 
 
@@ -58,7 +60,7 @@ class Item(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """What has become of an example that was prepared again."""
+    """The result of preparing a held example again."""
 
     #: Several if it is now split further. Or one, whose value is a `Skip` or an error.
     items: list[Item]
@@ -66,7 +68,7 @@ class Fetched(NamedTuple):
 
 
 class Workers(Protocol):
-    """Where stages have work done. Results are used in order, so nothing about it changes a batch."""
+    """Runs the stages' jobs. Results are used in order, so timing cannot change a batch."""
 
     count: int
 

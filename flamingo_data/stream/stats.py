@@ -1,4 +1,4 @@
-"""The account of every sample."""
+"""Counts of delivered and skipped samples, errors and traffic, behind `Loader.stats()`."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _SECONDS_BETWEEN_WARNINGS = 60
 
 
 class Incident(NamedTuple):
+    """One skipped sample or failed shard, kept as an example of its reason."""
+
     shard: str
     key: str
     detail: str
@@ -29,7 +31,7 @@ class Incident(NamedTuple):
 
 
 class Stats:
-    """What happened on the way to some batches. It travels with them, so prefetching never shows in it."""
+    """Counts for some batches. They travel with those batches, so work that is only prefetched is never reported."""
 
     def __init__(self) -> None:
         self.delivered: Counter[str] = Counter()  # By source.
@@ -51,6 +53,7 @@ class Stats:
         self.shard_errors[error.shard] = error.reason, error.detail
 
     def timed(self, kind: str, work: Callable[[], T]) -> T:
+        """Return `work()`, and add its time to `seconds[kind]`."""
         began = time.perf_counter()
         result = work()
         self.seconds[kind] = self.seconds.get(kind, 0) + time.perf_counter() - began
@@ -79,7 +82,7 @@ class Stats:
         self.filler_rows += other.filler_rows
 
     def drain(self) -> Stats:
-        """Hand over what was counted, and start again from nothing."""
+        """Return the counts so far, and reset them."""
         drained = Stats()
         self.__dict__, drained.__dict__ = drained.__dict__, self.__dict__
         return drained
@@ -92,7 +95,7 @@ class Stats:
 
 
 class RunningStats:
-    """The sum over the batches that the trainer has received. Faults are logged as they arrive."""
+    """The sum over the batches that the trainer has received. Errors are logged as they arrive."""
 
     def __init__(self) -> None:
         self._total = Stats()

@@ -19,7 +19,10 @@ _WAIT_AT_START_SECONDS = 5
 
 
 class Watchdog:
-    """Counts what one source has given since its last accepted sample."""
+    """Counts one source's skips and empty slices since its last accepted sample.
+
+    If there are too many, it raises `NoUsableDataError`.
+    """
 
     def __init__(self, name: str, task: Task, slices_per_pass: int | None, limits: Limits, starting: bool) -> None:
         """`slices_per_pass` is None for a finite pass, which cannot spin and so is only checked at its end."""
@@ -68,7 +71,7 @@ class Watchdog:
             self._give_up(f"{self._empty_shards:,} shards in a row")
 
     def pass_ended(self, is_only_rank: bool) -> None:
-        """One of several ranks may rightly get nothing from a small data set."""
+        """Raise if a whole pass gave nothing, unless this is one of several ranks and the data may just be small."""
         if self.starting and (is_only_rank or self._stats.shard_errors or self._skips >= _SKIPS_BEYOND_CHANCE):
             self._give_up("a whole pass")
 

@@ -1,4 +1,4 @@
-"""Reads one lane's slices of one source ahead of need, on the rank's readers and within a budget of bytes."""
+"""Reads a lane's slices of one source in the background, before they are needed and within a budget of bytes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PIECES_OF_A_STREAMED_WINDOW = 16
 
 
 class Scan:
-    """One slice on its way from the store. One thread at a time advances it, by a block or by a piece of a shard."""
+    """The reading of one slice. One thread at a time advances it, by a whole block or by a piece of a shard."""
 
     def __init__(self, part: ShardSlice, steps: Generator[ShuffleWindow | int, None, None]) -> None:
         self.part, self.steps = part, steps
@@ -33,6 +33,8 @@ class Scan:
 
 
 class ReadAhead:
+    """Schedules a lane's scans: at once if a reader waits for one, and otherwise as far as memory allows."""
+
     def __init__(self, spec: LoaderSpec, source: int, order: Order, workers: Workers) -> None:
         self._spec, self._source, self._order, self._workers = spec, source, order, workers
         self._changed, self._cancelled = threading.Condition(), threading.Event()
@@ -50,6 +52,7 @@ class ReadAhead:
         return scan
 
     def take(self, scan: Scan, wait: bool) -> ShuffleWindow | None:
+        """Return the scan's next window. Without `wait`, return None if it is not ready."""
         with self._changed:
             if not (scan.is_needed or scan.window):
                 scan.is_needed = True
@@ -69,7 +72,7 @@ class ReadAhead:
             return window
 
     def free(self, size: int) -> None:
-        """A record of this size has been handed on."""
+        """Record that a record of this size has left its window, which may make room to read more."""
         self._freed_bytes += size
         if self._freed_bytes >= self._bytes_between_updates:
             with self._changed:

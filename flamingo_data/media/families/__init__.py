@@ -25,7 +25,10 @@ _FAMILIES: dict[str, type[Family]] = {
 
 
 def claimed_family(processor: Any) -> Family | None:
-    """What `processor` should do, by its class and settings. The claim still needs checking."""
+    """The family that `processor`'s class and settings suggest, or None.
+
+    The caller still has to check that both give the same batch.
+    """
     try:
         return _FAMILIES[type(processor).__name__](processor)
     except (AttributeError, KeyError, TypeError, ValueError):

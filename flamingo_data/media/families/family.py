@@ -1,4 +1,4 @@
-"""What a family has to say about an image, and the steps that the families share."""
+"""`Family`: how one kind of vision-language model turns an image into tokens and pixels."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ Rows = Sequence[Sequence[Sequence[Rendered]]]
 
 
 class Family(ABC):
-    """`alone` says whether an image is the only one of its example."""
+    """Does the image work of one kind of Hugging Face processor.
+
+    `alone` says whether an image is the only one of its example.
+    """
 
     def __init__(self, processor: Any) -> None:
         images = processor.image_processor
@@ -48,11 +51,11 @@ class Family(ABC):
 
     @abstractmethod
     def measure(self, height: int, width: int, alone: bool) -> Measure:
-        """From the size in an image's header."""
+        """An image's placeholder text and number of patches, from its size alone."""
 
     @abstractmethod
     def render(self, pixels: Pixels, alone: bool) -> Rendered:
-        """From (H, W, 3) pixels."""
+        """Resize and cut (H, W, 3) pixels as the processor would, without normalising."""
 
     @abstractmethod
     def fields(self, rows: Rows) -> dict[str, Any]:
@@ -63,7 +66,7 @@ class Family(ABC):
         """For each image of a batch, a normalised (3, H, W) overview, and its number of image tokens."""
 
     def adopt(self, fields: Mapping[str, Any]) -> Rendered | None:
-        """A processed video, if its frames travel in the image fields."""
+        """Convert a video that the processor has prepared, if this family puts frames in the image fields."""
         return None
 
     def resized(self, pixels: Pixels, *sizes: tuple[int, int]) -> Pixels:

@@ -1,6 +1,6 @@
-/* From a baseline JPEG to a view of it, with libjpeg-turbo's pixels. Only the blocks that the view needs go through the inverse DCT.
+/* Decodes and resizes a baseline JPEG, with libjpeg-turbo's pixels. Only the blocks in the view get an inverse DCT.
  *
- * It never judges a file. At the first thing out of the ordinary it gives up, and libjpeg-turbo gets the file.
+ * It never rejects a file: at anything unusual it returns 0, and libjpeg-turbo decodes the file instead.
  */
 #include <stdlib.h>
 

@@ -17,7 +17,7 @@ typedef struct {
     int is_grey, halved_across, halved_down;
 } Planes;
 
-/* What each coefficient is multiplied by, and how large it may be before that. */
+/* A quantisation table: the factor for each coefficient, and its largest valid value before that. */
 typedef struct { int16_t factors[64], most[64]; } QuantTable;
 
 static void build_quant_table(QuantTable *quant, const uint8_t *table) {
