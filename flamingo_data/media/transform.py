@@ -167,7 +167,7 @@ def _checked_recipe(processor: Any) -> Recipe | None:
     with _probing():
         if recipe and all(_matches_processor(recipe, processor, size) for size in _PROBE_SIZES):
             return recipe
-    logger.info("The image processor is not a plain resize, crop and normalise, so it is called as it is.")
+    logger.info("The image processor is not a plain resize, crop and normalise, so it runs unfused.")
     return None
 
 
