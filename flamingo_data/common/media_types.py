@@ -44,6 +44,16 @@ def suffix_by_content(data: bytes) -> str | None:
     return match.lastgroup if (match := _SIGNATURE.match(data)) else None
 
 
+def is_animation(data: bytes) -> bool:
+    """Whether the header of a WebP, PNG or AVIF file says that it moves."""
+    suffix = suffix_by_content(data)
+    if suffix == "webp":
+        return data[12:16] == b"VP8X" and any(flags & 2 for flags in data[20:21])
+    if suffix == "png":
+        return data.find(b"\0\0\0\x08acTL", 0, data.find(b"IDAT")) > 0
+    return suffix == "avif" and data[8:12] == b"avis"
+
+
 def kind_of_suffix(suffix: str | None) -> str | None:
     """`IMAGE`, `VIDEO`, `AUDIO` or None, for `jpg` as for `left.JPG`."""
     return _KINDS.get((suffix or "").rpartition(".")[2].lower())

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from flamingo_data.curation.fields import Field, SampleFields
 from flamingo_data.errors import BadSample, Skip
-from flamingo_data.sources.rows.cells import is_missing
+from flamingo_data.sources.rows.cells import as_number, is_missing
 
 _BOUNDS = {"min": operator.ge, "max": operator.le, "above": operator.gt, "below": operator.lt}
 _LENGTHS = {"min_length": operator.ge, "max_length": operator.le}
+# A thousand or so, or about one with a decimal comma.
+_AMBIGUOUS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 _TRUTHS = {"true": True, "false": False}
 
 
@@ -62,6 +65,9 @@ class Condition:
         try:
             return int(value) if isinstance(value, str) and value.isdecimal() else float(value)
         except (TypeError, ValueError):
+            is_spelled = isinstance(value, str) and "/" not in value and not _AMBIGUOUS.fullmatch(value)
+            if is_spelled and isinstance(number := as_number(value), float):
+                return number
             raise self._wrong_type(value, "a number") from None
 
     def _wrong_type(self, value: Any, wanted: str) -> BadSample:

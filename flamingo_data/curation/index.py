@@ -23,7 +23,7 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from flamingo_data.common.media_types import kind_of_suffix
 from flamingo_data.curation.key_shapes import by_shape
-from flamingo_data.curation.side_files import Piece
+from flamingo_data.curation.side_files import KeyBatch
 from flamingo_data.errors import StoreError
 
 _HALVES = struct.Struct("=QQ").unpack
@@ -109,28 +109,28 @@ class Index:
         return mapped
 
 
-def write_index(folder: Path, pieces: Iterable[Piece], is_table: bool) -> None:
+def write_index(folder: Path, batches: Iterable[KeyBatch], is_table: bool) -> None:
     width, parts = 2 + is_table, [folder / f"part{number}" for number in range(1 << _PART_BITS)]
     example, are_numbers, rows_digest = b"", False, 0
     shapes: dict[str, dict[bytes, bytes]] = {}
     endings: set[str] = set()
     with ExitStack() as stack:
         rows, *files = (stack.enter_context(open(path, "wb")) for path in (folder / "rows", *parts))
-        for piece in pieces:
-            if not piece.keys:
+        for batch in batches:
+            if not batch.keys:
                 continue
-            example, are_numbers = piece.keys[-1], are_numbers or piece.are_numbers
-            if len(own := shapes.setdefault(piece.label, {})) < _MOST_SHAPES_OF_A_FILE:
-                found = list(by_shape(piece.keys).items())
+            example, are_numbers = batch.keys[-1], are_numbers or batch.are_numbers
+            if len(own := shapes.setdefault(batch.label, {})) < _MOST_SHAPES_OF_A_FILE:
+                found = list(by_shape(batch.keys).items())
                 own.update(found[:: -(-len(found) // _MOST_SHAPES_OF_A_FILE)])
             if not is_table:
-                endings.update(_file_endings(piece.keys))
-            entries = _hashes(piece.keys)
+                endings.update(_file_endings(batch.keys))
+            entries = _hashes(batch.keys)
             if is_table:
-                rows_digest += int(_hashes(map(bytes.__add__, piece.keys, piece.rows)).sum())
-                lengths = np.fromiter(map(len, piece.rows), np.uint64)
+                rows_digest += int(_hashes(map(bytes.__add__, batch.keys, batch.rows)).sum())
+                lengths = np.fromiter(map(len, batch.rows), np.uint64)
                 entries = np.column_stack([entries, lengths.cumsum() - lengths + np.uint64(rows.tell())])
-                rows.write(b"".join(piece.rows))
+                rows.write(b"".join(batch.rows))
             for file, part in zip(files, _split(entries)):
                 file.write(part)
 
@@ -186,7 +186,7 @@ def _line_at(file: BinaryIO, offset: int) -> bytes:
     return file.readline()
 
 
-def key_with_hash(hashed: bytes, pieces: Iterable[Piece]) -> str:
-    return next(key for piece in pieces for key in piece.keys if xxh3_128_digest(key) == hashed).decode(
+def key_with_hash(hashed: bytes, batches: Iterable[KeyBatch]) -> str:
+    return next(key for batch in batches for key in batch.keys if xxh3_128_digest(key) == hashed).decode(
         errors="replace"
     )

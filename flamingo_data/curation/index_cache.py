@@ -21,7 +21,7 @@ from xxhash import xxh3_128
 from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.curation.index import Index, RepeatedKeyError, key_with_hash, write_index
-from flamingo_data.curation.side_files import Piece, Wanted, read_pieces
+from flamingo_data.curation.side_files import KeyBatch, Wanted, read_batches
 from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
 from flamingo_data.stores.locations import label_of, name_of, scheme_of
 from flamingo_data.stores.opening import open_bytes
@@ -76,7 +76,7 @@ class SideFiles:
         logger.warning(f"Indexing {self._label} in {partial.parent}. This is done once on a machine.")
         partial.mkdir()
         try:
-            write_index(partial, self._pieces(partial), is_table=self._wanted.columns is not None)
+            write_index(partial, self._batches(partial), is_table=self._wanted.columns is not None)
             if self._version() != version:
                 raise changed_error(self._locations[0])
             for path in partial.iterdir():
@@ -84,21 +84,21 @@ class SideFiles:
                     os.fsync(file.fileno())
             partial.rename(partial.with_name(version))
         except RepeatedKeyError as error:
-            key = key_with_hash(error.args[0], self._pieces(partial))
+            key = key_with_hash(error.args[0], self._batches(partial))
             raise ConfigError(f"{self._label} has different rows for the key {key!r}. Keep one for each key.") from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def _pieces(self, scratch: Path) -> Iterator[Piece]:
+    def _batches(self, scratch: Path) -> Iterator[KeyBatch]:
         for location in self._locations:
             label, limits = label_of(location), self._reading.limits
             if scheme_of(location) == "file":
-                yield from read_pieces(location, label, self._wanted, limits)
+                yield from read_batches(location, label, self._wanted, limits)
                 continue
             copy = scratch / f"copy-of-{name_of(location).rpartition('/')[2][-100:]}"
             with open(copy, "wb") as file:
                 file.writelines(self._chunks(location))
-            yield from read_pieces(str(copy), label, self._wanted, limits)
+            yield from read_batches(str(copy), label, self._wanted, limits)
             copy.unlink()
 
     def _version(self) -> str:

@@ -39,7 +39,9 @@ class Wanted(NamedTuple):
     all_columns: bool = False
 
 
-class Piece(NamedTuple):
+class KeyBatch(NamedTuple):
+    """Some of a file's keys, and for a table their rows."""
+
     keys: list[bytes]
     #: Whether the keys were stored as numbers, which have lost any zeros in front.
     are_numbers: bool = False
@@ -51,24 +53,24 @@ class Piece(NamedTuple):
     blanks: int = 0
 
 
-def read_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
+def read_batches(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[KeyBatch]:
     """`path` is the local file, which messages call `label`."""
     keys = blanks = 0
-    for piece in _pieces(path, label, wanted, limits):
-        keys, blanks = keys + len(piece.keys), blanks + piece.blanks
-        yield piece._replace(label=label)
+    for batch in _batches(path, label, wanted, limits):
+        keys, blanks = keys + len(batch.keys), blanks + batch.blanks
+        yield batch._replace(label=label)
     if blanks and not keys and wanted.columns is None:
         raise ConfigError(f"{label} has {blanks:,} rows, but its column of keys is empty. Name the right column.")
 
 
-def _pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
+def _batches(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[KeyBatch]:
     with open(path, "rb") as file:
         head = file.read(8)
     if head.startswith(PARQUET_MAGIC):
-        return _parquet_pieces(path, label, wanted)
+        return _parquet_batches(path, label, wanted)
     if wanted.columns is not None or label.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES):
-        return _table_pieces(path, label, wanted, limits)
-    return _array_pieces(path, label) if head.startswith(b"\x93NUMPY") else _text_pieces(path, label, head)
+        return _table_batches(path, label, wanted, limits)
+    return _array_batches(path, label) if head.startswith(b"\x93NUMPY") else _text_batches(path, label, head)
 
 
 def as_key(value: Any) -> bytes | None:
@@ -80,14 +82,14 @@ def as_key(value: Any) -> bytes | None:
     return value if isinstance(value, bytes) else None
 
 
-def _text_pieces(path: str, label: str, head: bytes) -> Iterator[Piece]:
+def _text_batches(path: str, label: str, head: bytes) -> Iterator[KeyBatch]:
     try:
         file: Any = gzip.open(path) if head.startswith(b"\x1f\x8b") else open(path, "rb")  # noqa: SIM115
         with file, io.TextIOWrapper(file, encoding_of(file.peek(4)[:4])) as text:
             while lines := (text.read(MB) + text.readline(MB)).encode():
                 if b"\0" in lines:
                     raise UnicodeError("it holds NUL bytes")
-                yield Piece(_keys_in(lines))
+                yield KeyBatch(_keys_in(lines))
     except (UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ConfigError(f"{label} is no list of keys ({error}). Save it as UTF-8, one key on each line.") from None
 
@@ -102,7 +104,7 @@ def _keys_in(lines: bytes) -> list[bytes]:
     return keys
 
 
-def _array_pieces(path: str, label: str) -> Iterator[Piece]:
+def _array_batches(path: str, label: str) -> Iterator[KeyBatch]:
     try:
         array = np.load(path, mmap_mode="r")
     except ValueError as error:
@@ -116,27 +118,27 @@ def _array_pieces(path: str, label: str) -> Iterator[Piece]:
     for start in range(0, len(array), _ROWS):
         part = array[start : start + _ROWS]
         if is_datacomp:
-            yield Piece(part.astype(">u8,>u8").tobytes().hex(" ", 16).encode().split())
+            yield KeyBatch(part.astype(">u8,>u8").tobytes().hex(" ", 16).encode().split())
         else:
-            yield _piece(label, part.tolist())
+            yield _batch(label, part.tolist())
 
 
-def _parquet_pieces(path: str, label: str, wanted: Wanted) -> Iterator[Piece]:
+def _parquet_batches(path: str, label: str, wanted: Wanted) -> Iterator[KeyBatch]:
     with open_parquet(path, label) as reader:
         names = reader.schema.names
         is_plain_list = wanted.columns is None and len(names) == 1 and len(wanted.key_columns) > 1
         key, columns = (names[0], {}) if is_plain_list else _chosen(label, wanted, names)
         if wanted.all_columns:
             columns = {each.name: each.name for each in reader.schema if "binary" not in str(each.type)} | columns
-        for batch in reader.batches(_ROWS // 8, {key, *columns.values()}):
+        for stored in reader.batches(_ROWS // 8, {key, *columns.values()}):
             rows = None
             if wanted.columns is not None:
-                cells = zip(*(values_of(batch[column]) for column in columns.values()))
-                rows = [dict(zip(columns, row)) for row in cells] if columns else [{}] * len(batch)
-            yield _piece(label, values_of(batch[key]), rows)
+                cells = zip(*(values_of(stored[column]) for column in columns.values()))
+                rows = [dict(zip(columns, row)) for row in cells] if columns else [{}] * len(stored)
+            yield _batch(label, values_of(stored[key]), rows)
 
 
-def _table_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[Piece]:
+def _table_batches(path: str, label: str, wanted: Wanted, limits: Limits) -> Iterator[KeyBatch]:
     table = read_table(path, limits=limits, expected=[wanted.key_columns, *(wanted.columns or ())])
     names = dict[str, None]()
     while rows := list(islice(table, _ROWS // 8)):
@@ -145,7 +147,7 @@ def _table_pieces(path: str, label: str, wanted: Wanted, limits: Limits) -> Iter
         if wanted.all_columns:
             columns = {name: name for name in names} | columns
         kept = [{name: row.get(column) for name, column in columns.items()} for row in rows]
-        yield _piece(label, [row.get(key) for row in rows], None if wanted.columns is None else kept)
+        yield _batch(label, [row.get(key) for row in rows], None if wanted.columns is None else kept)
 
 
 def _chosen(label: str, wanted: Wanted, names: list[str]) -> tuple[str, dict[str, str]]:
@@ -161,7 +163,7 @@ def _chosen(label: str, wanted: Wanted, names: list[str]) -> tuple[str, dict[str
     return find(*wanted.key_columns), {name: find(name) for name in wanted.columns or ()}
 
 
-def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piece:
+def _batch(label: str, values: list[Any], rows: list[Any] | None = None) -> KeyBatch:
     """A row without a key matches no sample, so it is left out."""
     count = len(values)
     if None in values or "" in values:
@@ -174,7 +176,7 @@ def _piece(label: str, values: list[Any], rows: list[Any] | None = None) -> Piec
         lines = [orjson.dumps(row, _as_text, orjson.OPT_APPEND_NEWLINE) for row in rows or ()]
     except orjson.JSONEncodeError as error:
         raise ConfigError(f"{label} cannot be joined ({error}). Use its texts, numbers, lists and structs.") from None
-    return Piece(keys, bool(values) and not isinstance(values[0], (str, bytes)), lines, blanks=count - len(keys))
+    return KeyBatch(keys, bool(values) and not isinstance(values[0], (str, bytes)), lines, blanks=count - len(keys))
 
 
 def _as_text(value: Any) -> str:

@@ -6,7 +6,6 @@ import csv
 import json
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from flamingo_data.common.files import encoding_of, read_text_file
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, common_folder
-from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank, is_missing, structured
+from flamingo_data.sources.rows.cells import as_number, as_text, as_texts, is_blank, is_missing, structured
 from flamingo_data.sources.rows.tables import read_table
 from flamingo_data.stores.locations import label_of, scheme_of
 
@@ -25,9 +24,6 @@ _FILES = ("file", "file_rejected")
 _COUNTS = ("num_frames", "height", "width")
 _NUMBERS = (*_COUNTS, "fps", "duration", "score", "score_rejected")
 _STRUCTURES = ("cut", "crop", "resolution")
-_THOUSANDS = re.compile(r"\d{1,3}([,.' ]\d{3})+")
-# A mark between thousands, where another one shows that it is not the decimal mark.
-_GROUPED = re.compile(r"-?\d{1,3}([,.' ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+")
 _ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.gz)?[\"\s,;]*$", re.IGNORECASE)
 
 
@@ -103,10 +99,10 @@ def _typed(name: str, cell: Any) -> Any:
     if name in _STRUCTURES:
         cell = structured(cell)
         if isinstance(cell, dict):
-            return {side: _as_number(pixels, whole=True) for side, pixels in cell.items()}
-        return [_as_number(position, whole=True) for position in cell] if isinstance(cell, list) else cell
+            return {side: as_number(pixels, whole=True) for side, pixels in cell.items()}
+        return [as_number(position, whole=True) for position in cell] if isinstance(cell, list) else cell
     if name in _NUMBERS:
-        return _as_number(cell, whole=name in _COUNTS)
+        return as_number(cell, whole=name in _COUNTS)
     if name in _FILES:
         return as_text(cell) or cell
     is_caption = name in MEASURED_CAPTIONS
@@ -114,26 +110,3 @@ def _typed(name: str, cell: Any) -> Any:
     if (is_caption or isinstance(cell, str)) and (captions := as_texts(cell)) is not None:
         return captions
     return (as_text(cell) or cell) if is_caption else cell
-
-
-def _as_number(cell: Any, whole: bool) -> Any:
-    if whole and isinstance(cell, float) and cell.is_integer():  # One empty cell turns a column to floats in pandas.
-        return int(cell)
-    try:
-        return _number(cell, whole) if isinstance(cell, str) else cell
-    except (ValueError, ZeroDivisionError):
-        return cell
-
-
-def _number(text: str, whole: bool) -> float:
-    """Also `1,080`, `29,97`, `1.234,5` and ffprobe's `30000/1001`."""
-    if whole and text.isdecimal():
-        return int(text)
-    text = unicodedata.normalize("NFKC", text).strip()
-    if grouped := _GROUPED.fullmatch(text):
-        text = text.replace(grouped[1], "")
-    elif whole and _THOUSANDS.fullmatch(text) and not text.endswith(".000"):
-        return int(re.sub(r"\D", "", text))
-    numerator, _, denominator = text.replace(",", ".").partition("/")
-    value = float(numerator) / float(denominator or 1)
-    return int(value) if whole and value.is_integer() else value

@@ -204,12 +204,12 @@ def test_ranks_that_race_make_one_index(tmp_path, builds):
 
 def test_a_kill_in_mid_build_leaves_nothing_behind(tmp_path, indexes, monkeypatch):
     def die_after_one(*arguments):
-        yield next(read_pieces(*arguments))
+        yield next(read_batches(*arguments))
         os.kill(os.getpid(), signal.SIGKILL)
 
-    path, read_pieces = put(tmp_path / "a.txt", "\n".join(map(str, range(300_000, 0, -1)))), index_cache.read_pieces
+    path, read_batches = put(tmp_path / "a.txt", "\n".join(map(str, range(300_000, 0, -1)))), index_cache.read_batches
     with monkeypatch.context() as patch:
-        patch.setattr(index_cache, "read_pieces", die_after_one)
+        patch.setattr(index_cache, "read_batches", die_after_one)
         (victim := FORK.Process(target=finds_seven, args=[path])).start()
     victim.join()
     assert victim.exitcode == -signal.SIGKILL
@@ -281,3 +281,9 @@ def test_a_line_that_is_no_key_draws_a_warning(shard, tmp_path, caplog):
     texts, _ = curated(shard, exclude=put(tmp_path / "a.txt", "00001, asked for\n00003\n"))
     assert 3 not in texts
     assert "lists '00001, asked for'" in caplog.text
+
+
+def test_a_spreadsheet_s_numbers_are_compared_unless_they_are_ambiguous(shard, tmp_path):
+    scores = put(tmp_path / "a.csv", "key;score\n00000;0,25\n00001;0,750\n00002;1.234,5\n00003;1,234\n")
+    texts, skipped = curated(shard, join=scores, filter={"join[score]": {"min": 0.5}})
+    assert (set(texts), skipped) == ({1, 2}, {"filter:join[score]": 1, "wrong_type:join[score]": 1, "not_joined": 2})

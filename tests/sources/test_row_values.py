@@ -7,6 +7,7 @@ import shutil
 import unicodedata
 
 import pytest
+from PIL import Image
 
 from flamingo_data import Loader, Task
 from flamingo_data.common.limits import Limits
@@ -188,3 +189,14 @@ def test_the_advised_pipe_reads_bzip2(tmp_path):
     path = put(tmp_path / "rows.jsonl.bz2", bz2.compress(b'{"text": "A"}\n'))
     [record] = opened(f"pipe:bzip2 -dc {path}").read(0, 0, ReadContext())
     assert (record.key, record.members["txt"]) == ("rows/0", b"A")
+
+
+@pytest.mark.parametrize("suffix", ["webp", "png"])
+def test_an_animation_in_a_manifest_does_not_pass_for_a_still(tmp_path, suffix):
+    first, *others = (Image.new("RGB", (32, 32), (level,) * 3) for level in (0, 100, 200))
+    first.save(tmp_path / f"still.{suffix}")
+    first.save(tmp_path / f"moving.{suffix}", save_all=True, append_images=others)
+    source = {"manifest": put(tmp_path / "clips.csv", f"video,text\nmoving.{suffix},Moves\nstill.{suffix},Stays\n")}
+    task = {"type": "video", "num_frames": 4, "size": 32}
+    with Loader(task=task, sources=[source], batch_size=1, workers=0, evaluate=True) as loader:
+        assert ([batch["text"] for batch in loader], loader.stats()["skipped"]) == ([["Stays"]], {"no_video": 1})

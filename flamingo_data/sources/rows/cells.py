@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +27,9 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE | re.DOTALL,
 )
+_THOUSANDS = re.compile(r"\d{1,3}([,.' ]\d{3})+")
+# A mark between thousands, where another one shows that it is not the decimal mark.
+_GROUPED = re.compile(r"-?\d{1,3}([,.' ])\d{3}(?:\1\d{3})*(?!\1)[,.]\d+")
 _CLOSERS = {"[": "]", "(": ")", "{": "}"}
 _WORDS = {"None": None, "null": None, "nan": None, "NaN": None, "True": True, "False": False}
 _LONGEST_LITERAL = 1_000_000
@@ -58,6 +62,30 @@ def as_texts(cell: Any) -> list[str] | None:
         return None
     texts = [text for text in map(as_text, filled) if text is not None]
     return texts if len(texts) == len(filled) else None
+
+
+def as_number(cell: Any, whole: bool = False) -> Any:
+    """The number that a cell spells, as an int if it is `whole` and can be. Any other cell as it is."""
+    if whole and isinstance(cell, float) and cell.is_integer():  # One empty cell turns a column to floats in pandas.
+        return int(cell)
+    try:
+        return _number(cell, whole) if isinstance(cell, str) else cell
+    except (ValueError, ZeroDivisionError):
+        return cell
+
+
+def _number(text: str, whole: bool) -> float:
+    """Also `1,080`, `29,97`, `1.234,5` and ffprobe's `30000/1001`."""
+    if whole and text.isdecimal():
+        return int(text)
+    text = unicodedata.normalize("NFKC", text).strip()
+    if grouped := _GROUPED.fullmatch(text):
+        text = text.replace(grouped[1], "")
+    elif whole and _THOUSANDS.fullmatch(text) and not text.endswith(".000"):
+        return int(re.sub(r"\D", "", text))
+    numerator, _, denominator = text.replace(",", ".").partition("/")
+    value = float(numerator) / float(denominator or 1)
+    return int(value) if whole and value.is_integer() else value
 
 
 def structured(cell: Any) -> Any:

@@ -105,7 +105,8 @@ class HeldBytes(ByteSource):
         if self._source.failure:
             raise self._source.failure
         while self._held > self._room:
-            self._held -= len(self._chunks.pop()[1])
+            _, oldest = self._chunks.pop()
+            self._held -= len(oldest)
         self._chunks.insert(0, (offset, chunk))
         self._held += len(chunk)
         return chunk

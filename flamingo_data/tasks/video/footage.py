@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.common.media_types import IMAGE_SUFFIXES
+from flamingo_data.common.media_types import IMAGE_SUFFIXES, is_animation
 from flamingo_data.errors import BadSample
 from flamingo_data.media.decoding import Pixels, check_size, decode_image, image_size
 from flamingo_data.media.notes import Noting
@@ -98,6 +98,8 @@ class Footage:
     def _image_bytes(self) -> bytes:
         data = fetch(self._media.content)
         assert isinstance(data, bytes)  # Only clips stay on disk.
+        if is_animation(data):  # Its first frame would pass for it in silence.
+            raise BadSample("no_video", "it is an animated image; convert it to a video, such as an MP4")
         return data
 
 
