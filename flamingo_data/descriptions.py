@@ -1,14 +1,27 @@
-"""What `Task.describe` says of a batch. The tools decide how it looks."""
+"""What a task says of a sample's fields and of a batch. The tools decide how it looks."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
-from flamingo_data.media.pixels import Normalization
-from flamingo_data.media.transform import ImageTransform
+    from flamingo_data.media.pixels import Normalization
+    from flamingo_data.media.transform import ImageTransform
+
+
+class FieldUse(NamedTuple):
+    """What a task does with each of a sample's members and fields."""
+
+    used: Sequence[str]
+    #: Such as ids, scores and sizes.
+    metadata: Sequence[str]
+    #: Those that the source's `ignore` names.
+    ignored: Sequence[str]
+    #: Content for which the sample is skipped, each with what it holds.
+    unused: Mapping[str, str]
 
 
 class Strip(NamedTuple):
@@ -28,7 +41,7 @@ class Prompt(NamedTuple):
     tokenizer: Any
 
 
-class Document(NamedTuple):
+class Passage(NamedTuple):
     """One example of text with images."""
 
     key: str
@@ -48,7 +61,7 @@ class Row(NamedTuple):
     #: None for a packed row, whose documents have their own.
     key: str | None
     #: A string is a caption.
-    parts: Sequence[str | Strip | Prompt | Document]
+    parts: Sequence[str | Strip | Prompt | Passage]
     #: A few words each, shown beside the key and below the parts.
     facts: Sequence[str] = ()
     details: Sequence[str] = ()

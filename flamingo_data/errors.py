@@ -67,3 +67,16 @@ class Skip(Exception):
 
 class BadSample(Skip):
     """A skip for broken data, as opposed to filtered data. It is also logged, with shard and key."""
+
+
+class UnusedContent(BadSample):
+    """A record has content that the task would leave out, such as a second image or more turns."""
+
+    def __init__(self, field: str, what: str) -> None:
+        field = field[:60]
+        super().__init__(
+            f"unused:{field}",
+            f"its {field!r} holds {what}, which the task does not use. To use it, name it in the source's 'members'; "
+            f"to train without it, give the source 'ignore: [{field}]'",
+        )
+        self.field, self.what, self.args = field, what, (field, what)

@@ -15,8 +15,8 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.common.randomness import uniform
 from flamingo_data.curation import Curation
-from flamingo_data.curation.fields import as_member
-from flamingo_data.descriptions import Row
+from flamingo_data.curation.fields import NO_RULES, as_member
+from flamingo_data.descriptions import FieldUse, Row
 from flamingo_data.errors import BadSample, ConfigError, FlamingoDataError, Skip, StoreError, TaskError
 from flamingo_data.media.decoding import decode_image
 from flamingo_data.media.notes import Noting
@@ -52,6 +52,8 @@ class Sample(Mapping[str, bytes]):
         self.notes: list[str] = []
         #: None, unless only this part of it is left to deliver. See `Pieces`.
         self.part: Part | None = None
+        #: What the source's keys say about its fields.
+        self.field_rules = NO_RULES
         self._members, self._random_key = members, key if random_key is None else random_key
 
     def __getitem__(self, suffix: str) -> bytes:
@@ -113,10 +115,13 @@ class Sample(Mapping[str, bytes]):
     def replace(self, members: Mapping[str, Any] | None = None, /, **more: Any) -> Sample:
         """A copy with these members: bytes, text, plain data to store as JSON, or None to remove one."""
         changes = {k.lower(): None if v is None else as_member(v) for k, v in {**(members or {}), **more}.items()}
-        own = self._members if isinstance(self._members, Members) else Members(self._members, None)
         sample = copy.copy(self)
-        sample._members = own.changed(changes)
+        sample._members = self.stored_members().changed(changes)
         return sample
+
+    def stored_members(self) -> Members:
+        """Its members as its source holds them, of which some may be only an address."""
+        return self._members if isinstance(self._members, Members) else Members(self._members, None)
 
 
 class Task(ABC):
@@ -124,6 +129,8 @@ class Task(ABC):
 
     #: How many samples a worker takes at a time. Make it 1 if an example is slow or large.
     samples_per_job = 8
+    #: Whether `field_use` tells anything.
+    accounts_for_fields = False
     #: What `Loader.normalize` does to this task's uint8 images, if not what the image processor would.
     normalization: Normalization | None = None
 
@@ -150,6 +157,10 @@ class Task(ABC):
     def describe(self, batch: Any) -> list[Row] | None:
         """The rows of a batch that `collate` made, for a preview. With None, it is shown field by field."""
         return None
+
+    def field_use(self, sample: Sample) -> FieldUse:
+        """With `accounts_for_fields`, what it does with each of a sample's fields. It may raise a `Skip`."""
+        raise NotImplementedError
 
     def image_tokens(self, example: Any) -> Sequence[int]:
         """For validation: how many tokens stand for each image of an example."""
@@ -199,6 +210,11 @@ def lost_piece() -> Skip:
     return Skip("piece_lost_in_change", "a piece of it waited for a row, and the changed task cannot tell which")
 
 
+def block_budget(rows: int, tokens: int, images: int) -> tuple[int, int]:
+    """Every lane holds a block of decoded images, so rows of many images make for a shorter block."""
+    return rows * tokens, min(rows * images, _BLOCK_IMAGES_PER_ROW * max(rows, images))
+
+
 class PackableTask(Task):
     """Several of its examples can share one row of a batch."""
 
@@ -218,9 +234,7 @@ class PackableTask(Task):
 
     def block_budget(self, rows: int) -> tuple[int, int]:
         """A block of about `rows` rows ends once it has one of these amounts."""
-        # Every lane holds a block of decoded images, so rows of many images make for a shorter block.
-        tokens, images = self.budget()
-        return rows * tokens, min(rows * images, _BLOCK_IMAGES_PER_ROW * max(rows, images))
+        return block_budget(rows, *self.budget())
 
     def packing_options(self) -> list[Any]:
         """What decides the rows, beyond `options`."""
@@ -280,7 +294,7 @@ def run_task(
     skip_errors: bool,
 ) -> list[Result]:
     """What `task.prepare` makes of each record that `curation` leaves."""
-    curated = [each.record.problem or _curate(curation, each, limits, training) for each in inputs]
+    curated = [each.record.problem or curate(curation, each, limits, training) for each in inputs]
     examples = iter(task.prepare_all([sample for sample in curated if isinstance(sample, Sample)]))
     results = []
     for (record, *_), sample in zip(inputs, curated):
@@ -289,11 +303,12 @@ def run_task(
     return results
 
 
-def _curate(curation: Curation, given: TaskInput, limits: Limits, training: bool) -> Any:
+def curate(curation: Curation, given: TaskInput, limits: Limits, training: bool) -> Any:
     """The sample for the task, or a `Skip`, or an error to raise."""
     record, shard, random_key, part = given
 
     def read(sample: Sample) -> Sample:
+        sample.field_rules = curation.field_rules
         sample._members = curation.apply(record, limits, sample.choose if training else None)
         return sample
 

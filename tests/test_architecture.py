@@ -69,11 +69,6 @@ def test_imports_point_down(part):
         assert not upward, path
 
 
-# Temporary: these go as their folders are rebuilt.
-SHARED_CLASS_NAMES = {"Chat", "DataInfo", "Page", "_Layout"}
-MODULES_IN_CIRCLES = {"flamingo_data.config.energon"}
-
-
 def modules():
     """Each module's dotted name, with its syntax tree."""
     paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
@@ -86,7 +81,7 @@ def test_no_two_classes_share_a_name():
         for node in ast.walk(tree):
             if isinstance(node, ast.ClassDef):
                 places[node.name].append(module)
-    assert not {name: found for name, found in places.items() if len(found) > 1 and name not in SHARED_CLASS_NAMES}
+    assert not {name: found for name, found in places.items() if len(found) > 1}
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -95,7 +90,7 @@ def test_no_modules_import_each_other_in_a_circle():
     for module, tree in trees.items():
         for name in imported_names(tree):
             target = name if name in trees else name.rpartition(".")[0]
-            if name != "flamingo_data.__version__" and target != module and target not in MODULES_IN_CIRCLES:
+            if name != "flamingo_data.__version__" and target != module:
                 imports[module].add(target)
     TopologicalSorter(imports).prepare()  # Its CycleError lists a circle.
 

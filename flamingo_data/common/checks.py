@@ -11,8 +11,8 @@ import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from types import ModuleType, SimpleNamespace
-from typing import Annotated, Any, Callable, TypeVar, cast, get_type_hints, overload
+from types import ModuleType
+from typing import Annotated, Any, Callable, TypeVar, cast, overload
 
 import numpy as np
 from pydantic import (
@@ -24,7 +24,6 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     WithJsonSchema,
-    create_model,
     model_validator,
 )
 from pydantic.json_schema import SkipJsonSchema
@@ -170,20 +169,6 @@ def _replaced(value: Any, steps: tuple[Any, ...], new: Any) -> Any:
     return tuple(copy) if isinstance(value, tuple) else copy
 
 
-def checked(function: F) -> F:
-    """Makes a function or an `__init__` validate its keyword-only arguments by their annotations."""
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        model = options_model(call)
-        own = {key: value for key, value in options.items() if key in model.model_fields}
-        valid = validate(model, own, where=function.__qualname__.removesuffix(".__init__"))
-        return function(*arguments, **{**options, **{key: getattr(valid, key) for key in own}})
-
-    vars(call)["is_checked"] = True
-    return cast(F, call)
-
-
 def takes_keys_of(model: type[Model]) -> Callable[[F], F]:
     """Shows a model's fields as the keywords of a method that takes `**keys`, for `help` and notebooks."""
 
@@ -203,42 +188,17 @@ def takes_keys_of(model: type[Model]) -> Callable[[F], F]:
     return decorate
 
 
-@functools.cache
-def options_model(function: Callable[..., Any]) -> type[Model]:
-    """The keyword-only parameters of a function or a class, as a model."""
-    plain = inspect.unwrap(_initializer(function))
-    options = [p for p in inspect.signature(plain).parameters.values() if p.kind is p.KEYWORD_ONLY]
-    written: Any = SimpleNamespace(__annotations__={p.name: p.annotation for p in options})
-    hints = get_type_hints(written, plain.__globals__, include_extras=True)
-    fields: Any = {p.name: (hints[p.name], ... if p.default is p.empty else p.default) for p in options}
-    model: type[Model] = create_model(plain.__qualname__.removesuffix(".__init__"), __base__=Model, **fields)
-    return model
-
-
-def call_with_options(
-    where: str, function: Callable[..., T], options: Any, *arguments: Any, path: str | None = None
-) -> T:
-    """Call `function(*arguments, **options)`, having checked the keys, and the values too if it is `checked`.
-
-    `path` goes before an option's name in messages, if that is not to be `where`.
-    """
+def call_with_options(where: str, function: Callable[..., T], options: Any) -> T:
+    """Call a user's function or class with these keywords, having checked that it has them."""
     options = mapping(where, options)
-    parameters = list(inspect.signature(function).parameters.values())[len(arguments) :]
+    parameters = list(inspect.signature(function).parameters.values())
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     if not any(p.kind is p.VAR_KEYWORD for p in parameters):
         known_keys(where, options, [p.name for p in named])
     for parameter in named:
         if parameter.default is parameter.empty and parameter.name not in options:
             raise ConfigError(f"The key {parameter.name!r} is missing in {where}.")
-    if hasattr(_initializer(function), "is_checked"):
-        model = options_model(function)
-        own = {key: value for key, value in options.items() if key in model.model_fields}
-        validate(model, own, where if path is None else path, where)
-    return function(*arguments, **options)
-
-
-def _initializer(function: Any) -> Any:
-    return cast(Any, function).__init__ if isinstance(function, type) else function
+    return function(**options)
 
 
 # By the first word of pydantic's error type.
@@ -291,6 +251,11 @@ def _key_path(path: str, value: Any, steps: Iterable[Any]) -> str:
         path = (f"{path}.{step}" if path else str(step)) if isinstance(value, Mapping) else f"{path}[{step}]"
         value = value[step]
     return path
+
+
+def at_least(least: int, value: Any, name: str) -> int:
+    """For a bound that follows from the tokenizer or from another option."""
+    return int(validate(Annotated[Integer, Field(ge=least)], value, name))
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, Source
 from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.survey import refuse_unused_content
 
 logger = logging.getLogger("flamingo_data")
 
@@ -63,6 +64,8 @@ def assemble(config: LoaderConfig) -> Assembly:
         row_tokens=packing.max_tokens if packing else None,
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
+    for source in sources:
+        refuse_unused_content(source, config.limits)
     collator, batching, batch_size = _batching(config, [source.task for source in sources])
     config, epoch_length = _epochs(config, sources, batch_size, world_size)
     shares = peak_shares([source.weight for source in sources])

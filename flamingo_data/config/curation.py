@@ -139,6 +139,9 @@ class CurationConfig(Model):
         None, "Each field, to what it must be: {'json[similarity]': {min: 0.3}}. Or a function, as module:name."
     )
     map: Union[Text, Object, None] = option(None, "A function from a Sample to a Sample or a Skip, as module:name.")
+    ignore: Annotated[list[_Field], BeforeValidator(checks.as_list)] = option(
+        [], "Members and fields to pass over, though they hold content: [mask.png, history]."
+    )
 
     @property
     def runs_code(self) -> bool:
@@ -174,6 +177,7 @@ class CurationConfig(Model):
         curation = Curation(
             filter=None if isinstance(self.filter, dict) else _function(f"{where}.filter", self.filter),
             map=_function(f"{where}.map", self.map),
+            ignore=list(map(Field.parse, self.ignore)),
             conditions=self._conditions(),
             aliases=self._aliases(),
             exclude=[key_list(each, _every_list) for each in self.exclude],

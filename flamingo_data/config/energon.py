@@ -6,11 +6,11 @@ import reprlib
 from typing import Any
 
 from flamingo_data.common import checks
+from flamingo_data.documents.energon.fields import FieldMap, SampleLoader
+from flamingo_data.documents.energon.sample_types import SAMPLE_TYPES, SampleType, Translator
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.energon import EnergonFolder, EnergonSource
 from flamingo_data.sources.source import Source
-from flamingo_data.tasks.energon.fields import FieldMap, SampleLoader
-from flamingo_data.tasks.energon.sample_types import SAMPLE_TYPES, SampleType, Translator
 
 
 def open_energon(

@@ -85,7 +85,7 @@ def _task_options(config: LoaderConfig, source: SourceConfig, now: Fields, saved
     # An option that a state holds in another form than a config does, such as a hash, cannot be taken back.
     return {
         name: saved[field]
-        for name, default in defaults_of(task.type, config.processor is not None).items()
+        for name, default in defaults_of(task.type, task.given(), config.processor is not None).items()
         if name not in task.given() and default is not None
         if now.get(field := f"task.{name}") == default != saved.get(field, default)
     }

@@ -49,6 +49,20 @@ class Field(NamedTuple):
         return self.member + "".join(f"[{step}]" for step in self.path)
 
 
+class FieldRules(NamedTuple):
+    """What a source's keys say about the members and fields of its samples, by their names in lower case."""
+
+    #: Those that `ignore` hides from the task.
+    ignored: frozenset[str] = frozenset()
+    #: Those that `members`, a filter or a lookup reads.
+    used: frozenset[str] = frozenset()
+    #: The members that `members` makes.
+    made: frozenset[str] = frozenset()
+
+
+NO_RULES = FieldRules()
+
+
 class SampleFields:
     """Reads one sample's fields, and parses no member twice."""
 

@@ -13,7 +13,7 @@ from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, kind_of_suffix
 from flamingo_data.curation.conditions import Condition
-from flamingo_data.curation.fields import KEY, Choose, Field, SampleFields, as_member
+from flamingo_data.curation.fields import KEY, Choose, Field, FieldRules, SampleFields, as_member
 from flamingo_data.curation.index import Index
 from flamingo_data.curation.side_files import as_key
 from flamingo_data.errors import BadSample, Skip
@@ -92,6 +92,8 @@ class Curation:
     #: The user's functions of a `Sample`, which `run_task` calls after the rest.
     filter: Callable[[Any], Any] | None = None
     map: Callable[[Any], Any] | None = None
+    #: What a task's reader passes over.
+    ignore: Sequence[Field] = ()
 
     def apply(self, record: Record, limits: Limits, choose: Choose | None = None) -> Members:
         """The members that the record has once it is curated. Raises the `Skip` of one that is removed.
@@ -110,6 +112,14 @@ class Curation:
     def steps(self) -> list[Step]:
         return [step for step, _ in self.steps_and_fields()]
 
+    @functools.cached_property
+    def field_rules(self) -> FieldRules:
+        read = [each.field for each in (*self.exclude, *self.include, *self.joins, *self.conditions)]
+        read += [field for fields in self.aliases.values() for field in fields]
+        used = {name.lower() for field in read for name in (field.inner or field).path or [field.member]}
+        ignored = {(field.member, *(field.inner or field).path)[-1].lower() for field in self.ignore}
+        return FieldRules(frozenset(ignored), frozenset(used), frozenset(self.aliases))
+
     def steps_and_fields(self) -> Iterator[tuple[Step, Sequence[Field]]]:
         """In order, each with the fields that some sample must have."""
         yield from ((each.exclude, [each.field]) for each in self.exclude)
@@ -124,7 +134,7 @@ class Curation:
         return {suffix: list(map(str, fields)) for suffix, fields in self.aliases.items()}
 
     def fingerprint(self) -> dict[str, Any]:
-        """What must not change unnoticed at a resume, as plain data. But for `members`, only what is set."""
+        """What must not change unnoticed at a resume, as plain data. Most keys are there only if they are set."""
         lookups = {"exclude": self.exclude, "include": self.include, "join": self.joins}
         fields: dict[str, Any] = {
             key: [[each.index.digest, str(each.field), each.keeps_missing, each.member] for each in value]
@@ -132,7 +142,8 @@ class Curation:
         }
         tests = {str(each.field): _brief(each.tests) for each in self.conditions}
         fields.update(filter=tests or _name(self.filter), map=_name(self.map))
-        return {"members": self.members or None, **{key: value for key, value in fields.items() if value}}
+        always = {"members": self.members or None, "ignore": sorted(self.field_rules.ignored) or None}
+        return {**always, **{key: value for key, value in fields.items() if value}}
 
 
 def _rename(aliases: Mapping[str, Sequence[Field]], sample: SampleFields) -> None:

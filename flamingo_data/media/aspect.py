@@ -42,8 +42,9 @@ class Aspect:
                 "aspect 'keep' needs an image processor that only resizes, centre-crops and normalises, "
                 "such as CLIP's. Use one of that kind, or aspect 'pad'."
             )
-        mean = transform.recipe.normalization.mean if transform.recipe else _mean_of(processor)
-        self._fill = np.clip([int(255 * channel) for channel in np.broadcast_to(mean, 3)], 0, 255)
+        if self.mode == "pad":
+            mean = transform.recipe.normalization.mean if transform.recipe else _mean_of(processor)
+            self._fill = np.clip([int(255 * channel) for channel in np.broadcast_to(mean, 3)], 0, 255)
 
     def options(self) -> Any:
         return [self.mode, self.short_side, self.long_side] if self.mode == "keep" else self.mode

@@ -237,3 +237,8 @@ def _orientation_of(frame: Any) -> _Orientation:
     transposed = abs(b) > abs(a)
     down, across = (b, c) if transposed else (d, a)
     return _Orientation(transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+
+def evenly_spaced(length: int, count: int) -> list[int]:
+    """`count` indices below `length`, both ends included, rounded down."""
+    return [index * (length - 1) // max(1, count - 1) for index in range(count)]

@@ -76,6 +76,8 @@ def differences(saved: Fields, now: Fields, prefix: str = "", is_lenient: bool =
         then, value = saved.get(name), now.get(name)
         if then == value or (is_lenient and name not in saved and name.startswith("task.")):
             continue
+        if name == "ignore" and name not in saved:  # Release 0.1 passed over every field that it did not know.
+            continue
         if name == "weights" and mixture_of(then) == mixture_of(value):
             continue
         what = " (the list of shard names, as count:hash)" if name == "shards" else ""

@@ -18,7 +18,7 @@ from flamingo_data.state.positions import LanePosition, Position, SampleAddress
 from flamingo_data.stream.carry import CarryOver
 from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
-from flamingo_data.stream.read import Reader
+from flamingo_data.stream.read import SourceReader
 from flamingo_data.stream.spec import Lane, LoaderSpec
 from flamingo_data.stream.stage import Fetched, Item, Stage, Workers
 from flamingo_data.stream.stats import Stats
@@ -111,7 +111,7 @@ class _Pipeline:
         spec, workers, stats, preparers = self._spec, self._workers, Stats(), list[Preparer]()
         for index, cursor in enumerate(saved.get("read", [START] * len(spec.sources))):
             ahead = self._stack.enter_context(closing(ReadAhead(spec, index, self._orders[index], workers)))
-            reader = Reader(self._orders[index], number, cursor, ahead, stats)
+            reader = SourceReader(self._orders[index], number, cursor, ahead, stats)
             preparers.append(Preparer(reader, spec, index, self._layout, workers, self._watchdogs[index]))
 
         def fetch(address: SampleAddress) -> Callable[[], Fetched]:

@@ -14,7 +14,7 @@ from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.pieces import prepare_held_piece
-from flamingo_data.stream.read import Mark, Reader, SliceEnd, cursor_at
+from flamingo_data.stream.read import Mark, SliceEnd, SourceReader, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Fetched, Item, Provenance, Workers
 from flamingo_data.stream.stats import Stats
@@ -31,7 +31,7 @@ class Preparer:
     """Gives the examples of one source in one lane, and counts the samples that are skipped."""
 
     def __init__(
-        self, reader: Reader, spec: LoaderSpec, source: int, layout: Layout, workers: Workers, watchdog: Watchdog
+        self, reader: SourceReader, spec: LoaderSpec, source: int, layout: Layout, workers: Workers, watchdog: Watchdog
     ) -> None:
         self._reader, self._spec, self._source, self._order = reader, spec, source, reader.order
         self._workers, self._watchdog, self.stats = workers, watchdog, reader.stats

@@ -30,7 +30,7 @@ def cursor_at(mark: Mark) -> Cursor:
 
 
 class SliceEnd(NamedTuple):
-    """What a `Reader` gives in place of a record when a slice has ended, with the error that ended it, if any."""
+    """What a `SourceReader` gives in place of a record when a slice has ended, with the error that ended it, if any."""
 
     part: ShardSlice
     error: ShardError | None
@@ -50,7 +50,7 @@ class _Slot:
     traffic: Stats | None = None
 
 
-class Reader:
+class SourceReader:
     def __init__(self, order: Order, lane: int, cursor: Cursor, ahead: ReadAhead, stats: Stats) -> None:
         self.order, self._lane, self._ahead, self.stats = order, lane, ahead, stats
         self._next = self._next_to_start = next_index(cursor)

@@ -1,44 +1,46 @@
-"""The built-in tasks. Each is a class or function that takes a `TaskContext`, then its options by keyword."""
+"""The built-in tasks, and how a config's `task` becomes one."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from flamingo_data.common import checks
+from flamingo_data.documents import READERS
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats.flamingo import FlamingoFormat
 from flamingo_data.media.recipes import Recipe, is_from_transformers
 from flamingo_data.media.seeding import seeded_if_random
 from flamingo_data.task import Task
+from flamingo_data.tasks.caption import CaptionTask
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.document import DocumentTask
 from flamingo_data.tasks.images import ImageTask
-from flamingo_data.tasks.processor import WITH_PROCESSOR
+from flamingo_data.tasks.recipes import format_of, formats_for, options_model
 
 logger = logging.getLogger("flamingo_data")
 
-# By name, so that a task's libraries load only when it is used.
-BUILT_IN = {
-    "caption": "flamingo_data.tasks.caption:CaptionTask",
-    "clip": "flamingo_data.tasks.clip:ClipTask",
-    "text": "flamingo_data.tasks.text:TextTask",
-    "mmc4": "flamingo_data.tasks.mmc4:Mmc4Task",
-    "conversation": "flamingo_data.tasks.conversation:make_conversation_task",
-    "interleaved": "flamingo_data.tasks.interleaved:InterleavedTask",
-    "video": "flamingo_data.tasks.video:make_video_task",
-    "features": "flamingo_data.tasks.features:make_features_task",
-}
-#: The models of the tasks whose factory takes its options as one object.
-_OPTIONS = {
-    "video": "flamingo_data.tasks.video:VideoTaskOptions",
-    "features": "flamingo_data.tasks.features:FeaturesTaskOptions",
-}
+
+class _OtherTask(NamedTuple):
+    """By name, so that its libraries load only when it is used."""
+
+    factory: str
+    options: str
 
 
-def options_of(name: str, factory: Any) -> type[checks.Model]:
-    return checks.import_object(name, _OPTIONS[name]) if name in _OPTIONS else checks.options_model(factory)
+#: Those that do not go through a reader and a format.
+_OTHERS = {
+    "clip": _OtherTask("flamingo_data.tasks.clip:ClipTask", "flamingo_data.tasks.clip:ClipOptions"),
+    "video": _OtherTask("flamingo_data.tasks.video:make_video_task", "flamingo_data.tasks.video:VideoTaskOptions"),
+    "features": _OtherTask(
+        "flamingo_data.tasks.features:make_features_task", "flamingo_data.tasks.features:FeaturesTaskOptions"
+    ),
+}
+BUILT_IN = (*READERS, *_OTHERS)
 
 
 def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
@@ -52,13 +54,7 @@ def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
         raise ConfigError(f"The key 'type' is missing in {where}. Valid types: {', '.join(BUILT_IN)}.")
     name = checks.validate(checks.Text, options.pop("type"), f"{where}.type")
     if ":" not in name:
-        name = checks.choice(f"{where}.type", name, BUILT_IN)
-        if context.processor is not None and name not in WITH_PROCESSOR:
-            raise ConfigError(f"The {name} task takes no processor. These do: {', '.join(WITH_PROCESSOR)}.")
-        factory = checks.import_object(where, (BUILT_IN if context.processor is None else WITH_PROCESSOR)[name])
-        if name in _OPTIONS:
-            return factory(context, checks.validate(options_of(name, factory), options, where, f"{where} ({name})"))
-        return checks.call_with_options(f"{where} ({name})", factory, options, context, path=where)
+        return _built_in(checks.choice(f"{where}.type", name, BUILT_IN), options, context, where)
 
     factory = checks.import_object(f"{where}.type", name)
     if not (isinstance(factory, type) and issubclass(factory, Task)):
@@ -70,17 +66,51 @@ def make_task(setting: Any, context: TaskContext, where: str = "task") -> Task:
         options.setdefault("processor", context.processor)
     if "image_processor" in wanted and "image_processor" not in options:
         options["image_processor"] = _callable_processor(context, wanted["image_processor"])
-    task = checks.call_with_options(f"{where} ({name})", factory, options, path=where)
+    task = checks.call_with_options(f"{where} ({name})", factory, options)
     return _with_transform(task, context, isinstance(options.get("image_processor"), Recipe))
 
 
-def defaults_of(name: Any, has_processor: bool) -> dict[str, Any]:
-    """The options of a built-in task, each with its default. Empty for any other task."""
-    path = (WITH_PROCESSOR if has_processor else BUILT_IN).get(name) if isinstance(name, str) else None
-    if not path:
+def options_models(name: str) -> list[type[checks.Model]]:
+    """Of a built-in task, one for each format that it can have. The default's comes first."""
+    if name in _OTHERS:
+        return [checks.import_object(name, _OTHERS[name].options)]
+    return [options_model(name, each) for each in formats_for(name)]
+
+
+def defaults_of(name: Any, given: Mapping[str, Any], has_processor: bool) -> dict[str, Any]:
+    """The options that a built-in task has with these set, each with its default. Empty for any other task."""
+    if name not in BUILT_IN:
         return {}
-    factory = checks.import_object("task", path.replace("make_conversation_task", "ConversationTask"))
-    return {key: field.default for key, field in options_of(name, factory).model_fields.items()}
+    name, given = _without_alias(name, given, has_processor)
+    is_other = name in _OTHERS
+    model = (
+        options_models(name)[0]
+        if is_other
+        else options_model(name, format_of(name, given.get("format"), has_processor))
+    )
+    return {key: field.default for key, field in model.model_fields.items()}
+
+
+def _built_in(name: str, given: Mapping[str, Any], context: TaskContext, where: str) -> Task:
+    has_processor = context.processor is not None
+    if name in _OTHERS:
+        if has_processor:
+            raise ConfigError(f"The {name} task takes no processor. These do: {', '.join(READERS)}.")
+        options = checks.validate(options_models(name)[0], given, where, f"{where} ({name})")
+        task: Task = checks.import_object(where, _OTHERS[name].factory)(context, options)
+        return task
+    name, given = _without_alias(name, given, has_processor)
+    format_class = format_of(name, given.get("format"), has_processor)
+    options = checks.validate(options_model(name, format_class), given, where, f"{where} ({name})")
+    is_fast = name == "caption" and format_class is FlamingoFormat
+    return (CaptionTask if is_fast else DocumentTask)(context, name, format_class, options)
+
+
+def _without_alias(name: str, given: Mapping[str, Any], has_processor: bool) -> tuple[str, Mapping[str, Any]]:
+    """NeVA counts `interleaved` among its templates. Here that is a task of its own."""
+    if has_processor or (name, given.get("template")) != ("conversation", "interleaved"):
+        return name, given
+    return "interleaved", {"format": "neva", **{key: value for key, value in given.items() if key != "template"}}
 
 
 def _callable_processor(context: TaskContext, parameter: inspect.Parameter) -> Any:

@@ -12,18 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from flamingo_data.common.checks import Count, Probability, checked
-from flamingo_data.common.media_types import IMAGE_SUFFIXES
-from flamingo_data.descriptions import Row, Strip
-from flamingo_data.errors import ConfigError
+from flamingo_data.common.checks import Count, Model, Probability, at_least, option
+from flamingo_data.descriptions import FieldUse, Row, Strip
+from flamingo_data.documents.caption import CaptionReader
+from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.formats.slots import pad
 from flamingo_data.media.crops import RandomArea
 from flamingo_data.media.seeding import DrawingFrom, seeded_if_random
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, attempt
-from flamingo_data.tasks.caption import advice_on_pairs, pairs_per_job, read_caption
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.images import ImageTask, finish_together
-from flamingo_data.tasks.tokens import at_least, pad
+from flamingo_data.tasks.images import ImageTask, finish_together, pairs_per_job
 from flamingo_data.text.encoder import TextEncoder
 
 _USUAL_LENGTH = 77
@@ -35,22 +34,23 @@ _Text = tuple[str, Any]  # A key and ids.
 _Example = tuple[_Text, Processed]
 
 
+class ClipOptions(Model):
+    max_tokens: Optional[Count] = option(None, "Tokens in a caption; by default the tokenizer's length, or 77.")
+    crop_scale: Optional[_Range] = option(None, "The least and greatest share of the area in a random crop.")
+    flip_probability: Probability = option(0.0, "The chance that an image is mirrored.")
+
+
 class ClipTask(ImageTask):
-    @checked
-    def __init__(
-        self,
-        context: TaskContext,
-        *,
-        max_tokens: Optional[Count] = None,
-        crop_scale: Optional[_Range] = None,
-        flip_probability: Probability = 0.0,
-    ) -> None:
+    accounts_for_fields = True
+
+    def __init__(self, context: TaskContext, options: ClipOptions) -> None:
+        max_tokens, crop_scale, self._reader = options.max_tokens, options.crop_scale, CaptionReader(options)
         self.text = (
             _OpenClipText(context.tokenizer, max_tokens)
             if hasattr(context.tokenizer, "context_length")
             else _TransformersText(context.encoder, max_tokens)
         )
-        self.crop_scale, self.flip_probability = crop_scale, flip_probability
+        self.crop_scale, self.flip_probability = crop_scale, options.flip_probability
         self.transform, self.samples_per_job = context.transform, pairs_per_job(context.transform)
         self._training_transform = _with_random_crop(context, *crop_scale) if crop_scale else self.transform
 
@@ -65,8 +65,11 @@ class ClipTask(ImageTask):
         return finish_together(results, samples, lambda text, image: (text, image))
 
     def _settled(self, sample: Sample) -> tuple[_Text, Callable[[], Processed]]:
-        ids, is_cut = self.text.encode(read_caption(sample, self.text.clean))
-        image = sample.member(IMAGE_SUFFIXES, "no_image")
+        [turn] = self._reader.read(sample).select(1, ()).turns
+        if not (caption := self.text.clean(turn.text).strip()):
+            raise Skip("empty_caption")
+        ids, is_cut = self.text.encode(caption)
+        image = turn.media[0].read()
         if is_cut:
             sample.note("truncated")
         transform = self._training_transform if sample.training else self.transform
@@ -84,7 +87,10 @@ class ClipTask(ImageTask):
         return {"type": "clip", "max_tokens": self.text.length, **crops}
 
     def advice(self, skipped: Mapping[str, int]) -> str:
-        return advice_on_pairs(skipped)
+        return self._reader.advice(skipped)
+
+    def field_use(self, sample: Sample) -> FieldUse:
+        return self._reader.field_use(sample)
 
     def describe(self, batch: Any) -> list[Row] | None:
         if not (recipe := self.transform.recipe):

@@ -12,7 +12,7 @@ from flamingo_data.media.transform import ImageTransform
 from flamingo_data.text.encoder import TextEncoder
 
 if TYPE_CHECKING:
-    from flamingo_data.tasks.processor.adapter import Adapter
+    from flamingo_data.formats.processor.adapter import Adapter
 
 
 @dataclass
@@ -56,7 +56,7 @@ class TaskContext:
 
     @cached_property
     def adapter(self) -> Adapter:
-        from flamingo_data.tasks.processor.adapter import Adapter  # Only a loader with a processor needs all that.
+        from flamingo_data.formats.processor.adapter import Adapter  # Only a loader with a processor needs all that.
 
         return Adapter(self.processor, self.encoder)
 

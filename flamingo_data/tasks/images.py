@@ -1,24 +1,15 @@
-"""Tasks whose images take the fused path, and finding the images of a sample that may have several."""
+"""The base of tasks on the fused image path, and decoding a job's images together."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable
 
 from torch.utils.data import default_collate
 
 from flamingo_data.common.media_types import IMAGE_SUFFIXES
-from flamingo_data.errors import BadSample
 from flamingo_data.media.jpeg import decode_together
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import Sample, Task, attempt
-
-T = TypeVar("T")
-
-_NUMBERED = re.compile(rf"([0-9]{{1,9}})\.(?:{'|'.join(IMAGE_SUFFIXES)})")
-# Each broken image costs a new layout of the whole document.
-_MOST_BROKEN_IMAGES = 100
 
 
 class ImageTask(Task):
@@ -48,24 +39,6 @@ def finish_together(results: list[Any], samples: list[Sample], finish: Callable[
     ]
 
 
-def image_suffixes(sample: Sample) -> list[str]:
-    """Those of `KEY.0.jpg`, `KEY.1.png`, ... by number; without any, that of a plain `KEY.jpg`."""
-    numbered = sorted((int(match[1]), suffix) for suffix in sample if (match := _NUMBERED.fullmatch(suffix)))
-    return [suffix for _, suffix in numbered] or [suffix for suffix in IMAGE_SUFFIXES if suffix in sample][:1]
-
-
-def lay_out_and_load(
-    lay_out: Callable[[], tuple[T, Sequence[int]]], load: Callable[[int], Processed], faults: dict[int, BadSample]
-) -> tuple[T, Iterator[Processed]]:
-    """A layout, and the images that it shows. One that fails joins `faults`, which the next layout must leave out."""
-    loaded: dict[int, Processed] = {}
-    for _ in range(_MOST_BROKEN_IMAGES + 1):
-        layout, shown = lay_out()
-        try:
-            for image in shown:
-                if image not in loaded:
-                    loaded[image] = load(image)
-            return layout, (loaded[image] for image in shown)
-        except BadSample as fault:
-            faults[image] = fault
-    raise next(iter(faults.values()))
+def pairs_per_job(transform: ImageTransform) -> int:
+    """A fused image is small and quick, so it takes many to make up for handing out a job."""
+    return 64 if transform.recipe else 16

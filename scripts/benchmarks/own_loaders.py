@@ -16,8 +16,8 @@ from flamingo_data.media.transform import ImageTransform
 from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.task import IMAGE_SUFFIXES
+from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.mmc4 import Mmc4Task
 
 
 def default(setting: Setting, data: DataSet) -> Iterator[Any]:
@@ -44,8 +44,8 @@ def _decode(sample: Sample) -> object:
 
 def decode_only(setting: Setting, data: DataSet) -> Iterator[Any]:
     """Threads that read in order and decode. Documents are also matched and tokenised, to know which images count."""
-    task = Mmc4Task(TaskContext(load_tokenizer(setting.tokenizer)))
-    task.transform = _DecodeOnly()
+    task = make_task("mmc4", TaskContext(load_tokenizer(setting.tokenizer)))
+    task.format.aspect.transform = _DecodeOnly()
     decode = task.prepare if data.kind == "mmc4" else _decode
     counted: queue.SimpleQueue[int] = queue.SimpleQueue()
     stop = threading.Event()

@@ -219,9 +219,10 @@ def test_a_loader_that_has_begun_goes_on_in_a_forked_process(workers, shards):
             return iter(take(loader, 60))
 
     loader = number_loader(shards, workers=workers, window_samples=2)
-    take(loader, 1)
+    reference = number_loader(shards, workers=workers, window_samples=2)
+    take(loader, 1), take(reference, 1)
     forked = torch.utils.data.DataLoader(Wrapper(), None, num_workers=1, timeout=30, multiprocessing_context="fork")
-    assert numbers(forked) == numbers(take(loader, 60))
+    assert numbers(forked) == numbers(take(reference, 60))
 
 
 class Arrays(Numbers):

@@ -29,6 +29,8 @@ def write(folder, suffix, word="cat"):
 
 def loader(tokenizer, source, **keys):
     keys = {"task": "text", "batch_size": 4, "lanes": 1, "workers": 0, "image_processor": {"size": 16}, **keys}
+    if keys["task"] == "text":
+        source = {**(source if isinstance(source, dict) else {"shards": source}), "ignore": "image"}
     return Loader(sources=[source], tokenizer=tokenizer, **keys)
 
 
@@ -107,6 +109,7 @@ def test_members_takes_the_image_from_another_column_and_from_no_other(tmp_path,
 def test_curation_sees_the_path_of_an_image(tmp_path, tokenizer):
     listed = {"file": put(tmp_path / "gone.txt", "1.png"), "field": "json[image]"}
     source = {"shards": table_of_paths(tmp_path), "exclude": listed, "filter": {"json[image]": {"not_in": ["2.png"]}}}
+    source["ignore"] = "edited"
     assert shades(tokenizer, source) == {"0": 0}
 
 

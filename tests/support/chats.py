@@ -18,6 +18,7 @@ from PIL import Image
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.media.recipes import Recipe
 from flamingo_data.task import Sample, attempt
+from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.text.templates import TEMPLATES
 from tests.support.shards import encode
@@ -71,6 +72,10 @@ def context(kind="bpe", *, side=28, tokenizer=None, **options):
     return TaskContext(tokenizer or chat_tokenizer(kind), **options)
 
 
+def task_of(name, context, **options):
+    return make_task({"type": name, **options}, context)
+
+
 def picture(shade, width=40, height=30):
     """A PNG of one grey, by which `shades` knows it again."""
     return encode(Image.new("RGB", (width, height), (shade,) * 3), "PNG")
@@ -110,7 +115,7 @@ def reason(task, sample):
 
 
 def decode(task, ids):
-    return task.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return task.format.encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def trained(task, example):

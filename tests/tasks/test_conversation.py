@@ -11,12 +11,12 @@ from PIL import Image
 from tokenizers import AddedToken
 from torchvision import transforms
 
+from flamingo_data.documents.chat.reader import CAPTION_PROMPTS
 from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.formats.slots import Example
 from flamingo_data.media.recipes import CLIP_MEAN
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks import make_task
-from flamingo_data.tasks.conversation import ConversationTask
-from flamingo_data.tasks.tokens import Example
 from tests.support.chats import (
     chat,
     chat_tokenizer,
@@ -28,6 +28,7 @@ from tests.support.chats import (
     picture,
     reason,
     shades,
+    task_of,
     trained,
     turns,
 )
@@ -38,7 +39,7 @@ BRIEF = {"before_user": "Q:", "before_answer": "A:"}
 
 
 def make(template=BRIEF, side=28, **options):
-    return ConversationTask(context(side=side), template=template, **options)
+    return task_of("conversation", context(side=side), template=template, **options)
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +58,9 @@ def test_a_caption_is_stripped_and_its_prompt_depends_on_the_key_alone(task):
 
     assert all(text(str(key), "here") == text(str(key), "there") for key in range(10))
     assert {text(str(key), 0) for key in range(30)} == {
-        f"Q:<image>\n{prompt}\nA:A cat.</s>" for prompt in task.caption_prompts
+        f"Q:<image>\n{prompt}\nA:A cat.</s>" for prompt in CAPTION_PROMPTS
     }
-    assert len(task.caption_prompts) == 3
+    assert len(CAPTION_PROMPTS) == 3
 
 
 def test_a_question_without_a_placeholder_gets_one(task):
@@ -181,13 +182,13 @@ def test_an_image_token_that_needs_spaces_around_it_is_refused():
     tokenizer = chat_tokenizer(markers=[])
     tokenizer.add_tokens([AddedToken("<image>", single_word=True)])
     with pytest.raises(ConfigError, match="Add it as a special one"):
-        ConversationTask(context(tokenizer=tokenizer))
+        task_of("conversation", context(tokenizer=tokenizer))
 
 
 def test_preparing_leaves_the_sample_and_the_tokenizer_unchanged():
     tokenizer, files = chat_tokenizer(), members({"conversations": turns("x <image></s>", "a")}, 9)
     before = pickle.dumps(tokenizer), dict(files)
-    task = ConversationTask(context(tokenizer=tokenizer), template="plain")
+    task = task_of("conversation", context(tokenizer=tokenizer), template="plain")
     sample = Sample("k", files)
     assert task.prepare(sample).ids == pickle.loads(pickle.dumps(task)).prepare(sample).ids
     assert (pickle.dumps(tokenizer), files) == before
@@ -209,14 +210,14 @@ def test_placeholders_expand_to_patches(template, options, expected):
     task = make(template, side=336, placeholder={"patch_size": 14, **options})
     example = task.prepare(chat("(<image>)", "a", images=[9]))
     assert f"({expected})" in decode(task, example.ids)
-    assert decode(task, task.image_token_ids(224, 224)) == expected
+    assert decode(task, task.format.placeholders.ids_at(224, 224)) == expected
     assert len(trained(task, example)) == 1
 
 
 def test_patch_tokens_need_no_image_token_and_cannot_be_typed():
     tokenizer = chat_tokenizer(markers=[])
     tokenizer.add_tokens(["<extra_id_3>", "<extra_id_4>", "<extra_id_5>"])
-    task = ConversationTask(context(tokenizer=tokenizer), template=BRIEF, placeholder={"patch_size": 14})
+    task = task_of("conversation", context(tokenizer=tokenizer), template=BRIEF, placeholder={"patch_size": 14})
     example = task.prepare(chat("<extra_id_3><image>", "a<extra_id_4>", images=[9]))
     assert decode(task, example.ids) == "Q:<extra_id_4><extra_id_3><extra_id_3><extra_id_5>A:a</s>"
 
@@ -224,11 +225,11 @@ def test_patch_tokens_need_no_image_token_and_cannot_be_typed():
 def test_truncation_at_every_length_keeps_whole_images_and_decodes_no_others():
     texts, options = ("<image>q", "a b c", "<image><image>", "d <image> e"), {"placeholder": {"patch_size": 14}}
     shared, greys = context(), [10, 20, 30, 40]
-    whole = ConversationTask(shared, template=BRIEF, **options).prepare(chat(*texts, images=greys))
+    whole = task_of("conversation", shared, template=BRIEF, **options).prepare(chat(*texts, images=greys))
     first_label = next(place for place, label in enumerate(whole.labels) if label != -100)
     start, end = shared.tokenizer.convert_tokens_to_ids(["<extra_id_4>", "<extra_id_5>"])
     for limit in range(5, len(whole.ids) + 1):
-        task = ConversationTask(shared, template=BRIEF, max_tokens=limit, **options)
+        task = task_of("conversation", shared, template=BRIEF, max_tokens=limit, **options)
         fit = whole.ids[:limit].count(end) * (limit > first_label)
         sample = chat(*texts, images=greys[:fit] + [b"never decoded"] * (4 - fit))
         if limit <= first_label:
@@ -259,7 +260,7 @@ def test_a_very_long_chat_is_cut_like_a_short_one():
 def test_a_batch_has_unshifted_labels_and_a_mask_by_position():
     tokenizer = chat_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
-    task = ConversationTask(context(tokenizer=tokenizer), template=BRIEF)
+    task = task_of("conversation", context(tokenizer=tokenizer), template=BRIEF)
     examples = [task.prepare(chat("<image>" * n, "a " * (n + 1), images=[200] * n)) for n in (0, 3, 1)]
     batch = collated(task, examples)
     assert batch["images"].shape == (3, 3, 1, 3, 28, 28)
@@ -275,7 +276,7 @@ def test_a_batch_has_unshifted_labels_and_a_mask_by_position():
 def test_id_0_is_a_token_like_any_other():
     tokenizer = chat_tokenizer()
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(0)
-    task = ConversationTask(context(tokenizer=tokenizer), template=BRIEF)
+    task = task_of("conversation", context(tokenizer=tokenizer), template=BRIEF)
     short, long = task.prepare(chat("q", "a")), task.prepare(chat("q", "a b c"))
     batch, last = collated(task, [short, long]), len(short.ids) - 1
     assert batch["input_ids"][0, last : last + 2].tolist() == [0, 0]
@@ -300,7 +301,7 @@ def test_pad_centres_on_the_mean_colour(width, height, fused):
     mean = (0.2, 0.5, 0.9)
     steps = [transforms.Resize(32), transforms.CenterCrop(32), transforms.ToTensor(), transforms.Normalize(mean, 1)]
     processor = transforms.Compose(steps if fused else [*steps, torch.clone])
-    task = ConversationTask(context(image_processor=processor), aspect="pad")
+    task = task_of("conversation", context(image_processor=processor), aspect="pad")
     image, data = noise(width, height)
     side = max(width, height)
     square = Image.new("RGB", (side, side), (51, 127, 229))
@@ -323,7 +324,7 @@ def test_keep_resizes_without_a_crop_and_batches_with_sizes():
     assert batch["images"].shape == (4, 1, 1, 3, 448, 448)
     assert batch["image_sizes"][:, 0].tolist() == list(sizes.values())
     for example, image, (height, width) in zip(examples, batch["images"][:, 0, 0, 0], sizes.values()):
-        assert example.ids.count(task.image_token_ids(224, 224)[0]) == (height // 14) * (width // 14)
+        assert example.ids.count(task.format.placeholders.ids_at(224, 224)[0]) == (height // 14) * (width // 14)
         assert image[:height, :width].all()
         assert image.count_nonzero() == height * width
     assert reason(task, chat("<image>", "a", images=[picture(9, 900, 10)])) == "extreme_aspect_ratio"
@@ -377,6 +378,6 @@ def test_wrong_options_are_refused(options, message):
 def test_processors_that_a_mode_cannot_use_are_refused():
     uncropped = transforms.Compose([transforms.Resize(28), transforms.ToTensor()])
     with pytest.raises(ConfigError, match="many sizes"):
-        ConversationTask(context(image_processor=uncropped), placeholder={"patch_size": 14})
+        task_of("conversation", context(image_processor=uncropped), placeholder={"patch_size": 14})
     with pytest.raises(ConfigError, match="only resizes"):
-        ConversationTask(context(image_processor=transforms.ToTensor()), aspect="keep")
+        task_of("conversation", context(image_processor=transforms.ToTensor()), aspect="keep")

@@ -8,7 +8,6 @@ import transformers
 
 from flamingo_data.errors import ConfigError
 from flamingo_data.task import Sample
-from flamingo_data.tasks.conversation import ConversationTask
 from flamingo_data.text.templates import TEMPLATES
 from tests.support.chats import (
     KINDS,
@@ -19,6 +18,7 @@ from tests.support.chats import (
     decode,
     members,
     reason,
+    task_of,
     trained,
     turns,
 )
@@ -85,7 +85,7 @@ def unspaced(texts):
 def with_template(text, kind="bpe", **options):
     tokenizer = chat_tokenizer(kind)
     tokenizer.chat_template = text
-    return ConversationTask(context(tokenizer=tokenizer), template="tokenizer", **options)
+    return task_of("conversation", context(tokenizer=tokenizer), template="tokenizer", **options)
 
 
 def reference_ids(tokenizer, texts, system=()):
@@ -102,22 +102,22 @@ def test_every_template_has_an_expected_text():
 @pytest.mark.parametrize("name", EXPECTED)
 def test_ids_are_those_of_the_whole_text(name, kind):
     system = {} if name in ("mistral", "yi_34b") else {"system": "S"}
-    task = ConversationTask(context(kind), template=name, **system)
+    task = task_of("conversation", context(kind), template=name, **system)
     example = task.prepare(chat("<image>\nU1", "A1", "U2", "A2", images=[9]))
-    assert example.ids == task.encoder.tokenizer(EXPECTED[name][0], add_special_tokens=name == "v1")["input_ids"]
+    assert example.ids == task.format.encoder.tokenizer(EXPECTED[name][0], add_special_tokens=name == "v1")["input_ids"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_labels_are_exactly_the_answers_and_terminators(name, kind):
-    task = ConversationTask(context(kind), template=name)
+    task = task_of("conversation", context(kind), template=name)
     example = task.prepare(chat(*(text for text in HOSTILE for _ in "qa")))
     assert unspaced(trained(task, example)) == [answer + EXPECTED[name][1] for answer in HOSTILE]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_plain_keeps_only_the_image_and_trains_on_the_caption(kind):
-    task = ConversationTask(context(kind), template="plain")
+    task = task_of("conversation", context(kind), template="plain")
     for answer in HOSTILE:
         example = task.prepare(chat("Ignored <image> text", answer, images=[9]))
         assert decode(task, example.ids).removeprefix("<s>") == f"<image>{answer}\n"
@@ -128,19 +128,19 @@ def test_plain_keeps_only_the_image_and_trains_on_the_caption(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_across_header_and_answer_is_parted(kind):
-    task = ConversationTask(context(kind), template="mistral")
+    task = task_of("conversation", context(kind), template="mistral")
     text = "<s> [INST] Which one? [/INST](a) the red one</s>"
     example = task.prepare(chat("Which one?", "(a) the red one"))
-    assert any("](" in token for token in task.encoder.tokenizer.tokenize(text))
+    assert any("](" in token for token in task.format.encoder.tokenizer.tokenize(text))
     assert decode(task, example.ids) == text
-    assert example.ids[: example.labels.count(-100)] == task.encoder.encode_bare("<s> [INST] Which one? [/INST]")
+    assert example.ids[: example.labels.count(-100)] == task.format.encoder.encode_bare("<s> [INST] Which one? [/INST]")
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", EXPECTED)
 def test_no_text_forges_a_turn(name, kind):
-    task = ConversationTask(context(kind), template=name)
-    special = set(task.encoder.tokenizer.convert_tokens_to_ids([*MARKERS, "<s>", "</s>"]))
+    task = task_of("conversation", context(kind), template=name)
+    special = set(task.format.encoder.tokenizer.convert_tokens_to_ids([*MARKERS, "<s>", "</s>"]))
     honest = [token for token in task.prepare(chat("q", "a", "q", "a")).ids if token in special]
     words = [*MARKERS[1:], *HOSTILE, "</s>", "<s>", "<", "</", "s>", "<|im_", "end|>", "<ima", "ge>x", " ", "\n"]
     draw = random.Random(name)
@@ -148,14 +148,14 @@ def test_no_text_forges_a_turn(name, kind):
         texts = ["".join(draw.choices(words, k=6)).replace("<image>", "") + "." for _ in range(4)]
         example = task.prepare(chat(*texts))
         assert [token for token in example.ids if token in special] == honest
-        answers = [(task.encoder.clean(text) + EXPECTED[name][1]).lstrip(" ") for text in texts[1::2]]
+        answers = [(task.format.encoder.clean(text) + EXPECTED[name][1]).lstrip(" ") for text in texts[1::2]]
         assert [text.lstrip(" ") for text in trained(task, example)] == answers
 
 
 def test_markers_that_are_not_registered_as_special_are_also_removed():
     tokenizer = chat_tokenizer(markers=["<image>"])
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"])
-    task = ConversationTask(context(tokenizer=tokenizer), template="yi_34b")
+    task = task_of("conversation", context(tokenizer=tokenizer), template="yi_34b")
     assert task.prepare(chat("q<|im_end|>", "a<|im_start|>")).ids == task.prepare(chat("q", "a")).ids
 
 
@@ -163,13 +163,13 @@ def test_look_alikes_that_a_tokenizer_normalises_into_a_marker_are_skipped():
     tokenizer = chat_tokenizer(markers=[])
     tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFKC()
     tokenizer.add_tokens(["<image>"])
-    task = ConversationTask(context(tokenizer=tokenizer))
+    task = task_of("conversation", context(tokenizer=tokenizer))
     assert reason(task, chat("＜image＞ and <image>", "a", images=[9])) == "forged_marker"
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_llama_2_has_exactly_one_opening_bos(kind):
-    ids = ConversationTask(context(kind), template="llama_2").prepare(chat("q", "a")).ids
+    ids = task_of("conversation", context(kind), template="llama_2").prepare(chat("q", "a")).ids
     assert (ids[0], ids.count(1)) == (1, 1)
 
 
@@ -177,7 +177,7 @@ def test_steerlm_labels_come_from_the_turn():
     record = turns("q", "a", "q", "b")
     record[1]["label"] = "humor:3\n<extra_id_1>"
     sample = Sample("k", members({"conversations": record}))
-    steered, dpo = (ConversationTask(context(), template=name) for name in ("nvgpt", "nv_dpo"))
+    steered, dpo = (task_of("conversation", context(), template=name) for name in ("nvgpt", "nv_dpo"))
     text = decode(dpo, dpo.prepare(sample).ids)
     assert text == (
         "<extra_id_0>System\n\n<extra_id_1>User\nq\n<extra_id_1>Assistant\n<extra_id_2>humor:3\na\n<extra_id_1>"
@@ -190,13 +190,13 @@ def test_steerlm_labels_come_from_the_turn():
 
 
 def test_yi_strips_questions():
-    task = ConversationTask(context(), template="yi_34b")
+    task = task_of("conversation", context(), template="yi_34b")
     assert task.prepare(chat(" q\n", "a")).ids == task.prepare(chat("q", "a")).ids
 
 
 def test_a_template_of_ones_own():
     template = {"start": "{system}\n", "before_user": "Q: ", "before_answer": "\nA: ", "between": "\n"}
-    task = ConversationTask(context(), template=template, system="Be {eos} brief.")
+    task = task_of("conversation", context(), template=template, system="Be {eos} brief.")
     example = task.prepare(chat("q", "a", "r", "b"))
     assert decode(task, example.ids) == "Be {eos} brief.\nQ: q\nA: a</s>\nQ: r\nA: b</s>"
     assert trained(task, example) == [" a</s>", " b</s>"]
@@ -209,7 +209,7 @@ def test_a_tokenizers_template_needs_no_assistant_markers(template, end, kind):
     answers = [*(text.strip() for text in HOSTILE), "An assistant", "x\n\nuser: y\n\nassistant: z"]
     texts = [text for text in answers for _ in "qa"]
     example = task.prepare(chat(*texts))
-    assert example.ids == reference_ids(task.encoder.tokenizer, texts)
+    assert example.ids == reference_ids(task.format.encoder.tokenizer, texts)
     assert unspaced(trained(task, example)) == [answer + end for answer in answers]
 
 
@@ -223,7 +223,7 @@ def test_a_tokenizers_template_may_trim_or_rewrite_messages():
 
 def test_a_tokenizers_template_takes_a_system_prompt_if_it_can():
     task = with_template(CHATML, system="S")
-    assert task.prepare(chat("q", "a")).ids == reference_ids(task.encoder.tokenizer, ["q", "a"], ["S"])
+    assert task.prepare(chat("q", "a")).ids == reference_ids(task.format.encoder.tokenizer, ["q", "a"], ["S"])
     with pytest.raises(ConfigError, match="no system prompt"):
         with_template(TRIMMING, system="S")
 
@@ -231,16 +231,16 @@ def test_a_tokenizers_template_takes_a_system_prompt_if_it_can():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: ConversationTask(context(), template="lama_3"), "Did you mean 'llama_3'"),
-        (lambda: ConversationTask(context(), template="tokenizer"), "no chat template"),
-        (lambda: ConversationTask(context(), template="mistral", system="S"), "no system prompt"),
-        (lambda: ConversationTask(context(), template={"begin": ""}), "Unknown key 'begin'"),
-        (lambda: ConversationTask(context(), template={"start": [1.5]}), "template.start must be text"),
+        (lambda: task_of("conversation", context(), template="lama_3"), "Did you mean 'llama_3'"),
+        (lambda: task_of("conversation", context(), template="tokenizer"), "no chat template"),
+        (lambda: task_of("conversation", context(), template="mistral", system="S"), "no system prompt"),
+        (lambda: task_of("conversation", context(), template={"begin": ""}), "Unknown key 'begin'"),
+        (lambda: task_of("conversation", context(), template={"start": [1.5]}), "template.start must be text"),
         (
-            lambda: ConversationTask(context(tokenizer=chat_tokenizer(markers=["<image>"])), template="nvgpt"),
+            lambda: task_of("conversation", context(tokenizer=chat_tokenizer(markers=["<image>"])), template="nvgpt"),
             "extra_id",
         ),
-        (lambda: ConversationTask(context(tokenizer=chat_tokenizer(markers=[]))), "no <image> token"),
+        (lambda: task_of("conversation", context(tokenizer=chat_tokenizer(markers=[]))), "no <image> token"),
         (lambda: with_template("{{ messages[0].content }}"), "each message once"),
     ],
 )
@@ -253,7 +253,7 @@ def test_a_template_that_does_not_fit_is_refused(make, message):
 def test_ids_equal_smollm2s_own():
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    task = ConversationTask(context(tokenizer=tokenizer), template="tokenizer")
+    task = task_of("conversation", context(tokenizer=tokenizer), template="tokenizer")
     texts = ["<image>\nWhat is this?", "A cat.", *(text for text in HOSTILE for _ in "qa")]
     example = task.prepare(chat(*texts, images=[9]))
     assert example.ids == reference_ids(tokenizer, texts)
@@ -270,7 +270,7 @@ def test_labels_on_published_tokenizers(model):
     tokenizer.add_special_tokens({"additional_special_tokens": MARKERS})
     shared, answers = context(tokenizer=tokenizer), [text.replace("🐈", "犬") for text in HOSTILE]
     for name, (_, end) in EXPECTED.items():
-        task = ConversationTask(shared, template=name)
+        task = task_of("conversation", shared, template=name)
         found = trained(task, task.prepare(chat(*(text for text in answers for _ in "qa"))))
         wanted = [answer + end.replace("</s>", tokenizer.eos_token) for answer in answers]
         if "gpt2" in model:

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from flamingo_data import Loader, Sample, Skip
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.text import TextTask
+from tests.support.chats import task_of
 from tests.support.commands import put
 from tests.support.tokenizers import BOS, EOS, make_tokenizer
 
 WITH_BOS = make_tokenizer(bos=True)
-WHOLE, SPLIT = (TextTask(TaskContext(WITH_BOS, split_documents=split), max_tokens=6) for split in (False, True))
+WHOLE, SPLIT = (task_of("text", TaskContext(WITH_BOS, split_documents=split), max_tokens=6) for split in (False, True))
 
 
 def sample(text):

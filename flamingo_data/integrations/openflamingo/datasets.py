@@ -17,7 +17,7 @@ from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.openflamingo.arguments import Arguments, LaionArguments, Mmc4Arguments
-from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches
+from flamingo_data.integrations.openflamingo.batches import LaionBatches, Mmc4Batches, OpenFlamingoTask
 from flamingo_data.integrations.openflamingo.counts import count_batches
 from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.runtime.ranks import find_rank
@@ -25,7 +25,6 @@ from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.patterns import ShardSpec
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.tokens import TokenTask
 
 
 class SharedEpoch:
@@ -153,8 +152,9 @@ def _context(given: Arguments, image_processor: Any, tokenizer: Any) -> TaskCont
     return TaskContext(tokenizer, image_processor, fast_decode=given.data_fast_decode)
 
 
-def _data_info(given: Arguments, name: str, dataset_type: str, task: TokenTask, epoch: int, floor: bool) -> DataInfo:
-    task.encoder.required_pad_id()  # Fails now, and not at the first batch.
+def _data_info(
+    given: Arguments, name: str, dataset_type: str, task: OpenFlamingoTask, epoch: int, floor: bool
+) -> DataInfo:
     source = TarSourceConfig(name=f"{name}_shards", shards=getattr(given, f"{name}_shards"), task=task)
     batch_size = getattr(given, f"batch_size_{name}")
     config = LoaderConfig.of({**given.loader_keys(), "sources": source, "batch_size": batch_size})

@@ -9,21 +9,23 @@ import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
 from PIL import Image
 
 from flamingo_data.common.media_types import IMAGE_SUFFIXES
+from flamingo_data.documents.embedded import EmbeddedJson
+from flamingo_data.documents.mmc4 import Mmc4Reader
+from flamingo_data.documents.record import TrackedRecord
 from flamingo_data.errors import Skip
+from flamingo_data.formats.chunks import Chunker
+from flamingo_data.formats.slots import Example, pad
+from flamingo_data.integrations.openflamingo.batches import Mmc4Batches
 from flamingo_data.media.decoding import to_rgb
 from flamingo_data.task import Sample
-from flamingo_data.tasks.chunks import ChunkFormat
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.mmc4 import Mmc4Task
-from flamingo_data.tasks.mmc4.embedded import EmbeddedJson
-from flamingo_data.tasks.tokens import Example, pad
 
 Text = tuple[torch.Tensor, torch.Tensor]
 
@@ -34,16 +36,16 @@ def filter_no_caption_or_no_image(sample: Mapping[str, Any]) -> bool:
 
 def preprocess_image(sample: Sequence[Image.Image], image_processor: Any) -> torch.Tensor:
     """PIL images as (N, 3, H, W), each mirrored with probability one half."""
-    transform = _context(None, image_processor).transform
+    transform = _context(_objects(None, image_processor)).transform
     return transform.stack([transform.apply(np.asarray(to_rgb(image)), random.random() < 0.5) for image in sample])
 
 
 def preprocess_laion_text(sample: Sequence[str], tokenizer: Any, max_tokens: int = 32) -> Text:
     """Captions as ids and mask, each (N, longest)."""
-    encoder = _context(tokenizer, None).encoder
-    text_format = ChunkFormat(encoder)
+    encoder = _context(_objects(tokenizer, None)).encoder
+    chunker = Chunker(encoder)
     try:
-        texts = [text_format.caption(encoder.clean(caption).strip()) for caption in sample]
+        texts = [chunker.caption(encoder.clean(caption).strip()) for caption in sample]
     except Skip as skip:
         raise ValueError(f"A caption was rejected: {skip}") from None
     return _text(encoder.encode_all(texts, max_tokens), encoder.required_pad_id(), None)
@@ -59,17 +61,16 @@ def preprocess_interleaved(
     max_tokens: int = 256,
 ) -> tuple[torch.Tensor, Text]:
     """The JSON in `sample[0]` as images (max_num_images, 3, H, W), and ids and mask (1, max_tokens)."""
-    task = Mmc4Task(
-        _context(tokenizer, clip_processor),
-        sim_threshold=sim_threshold,
-        min_num_images=min_num_images,
-        max_num_images=max_num_images,
-        max_tokens=max_tokens,
-    )
-    if isinstance(document := sample[0], dict):
-        return _document(task, lambda raw: task.prepare_record(EmbeddedJson(document), raw), {})
-    data = document.encode(errors="surrogatepass") if isinstance(document, str) else bytes(document)
-    return _document(task, task.prepare, {"json": data})
+    options = sim_threshold, min_num_images, max_num_images, max_tokens
+    task = _mmc4_task(_objects(tokenizer, clip_processor), *options)
+    raw = Sample("", {}, random_key=random.getrandbits(64))
+    try:
+        content = cast(Mmc4Reader, task.reader).parse_json(_parsed(sample[0], raw), TrackedRecord(raw))
+        example: Example = task.write(content, raw)
+    except Skip as skip:
+        raise ValueError(f"The document was rejected: {skip}") from None
+    images = task.batcher.transform.stack([*example.images, *[None] * (max_num_images - len(example.images))])
+    return images, _text([example.ids], task.pad_id, max_tokens)
 
 
 def preprocess_gpt_interleaved(
@@ -85,13 +86,11 @@ def preprocess_gpt_interleaved(
     return preprocess_interleaved([record], tokenizer, clip_processor, 0, min_num_images, max_num_images, max_tokens)
 
 
-def _document(task: Mmc4Task, prepare: Callable[[Sample], Any], members: dict[str, bytes]) -> tuple[torch.Tensor, Text]:
-    try:
-        example: Example = prepare(Sample("", members, random_key=random.getrandbits(64)))
-    except Skip as skip:
-        raise ValueError(f"The document was rejected: {skip}") from None
-    images = task.transform.stack([*example.images, *[None] * (task.max_num_images - len(example.images))])
-    return images, _text([example.ids], task.encoder.required_pad_id(), task.max_tokens)
+def _parsed(document: Any, sample: Sample) -> EmbeddedJson:
+    if isinstance(document, dict):
+        return EmbeddedJson(document)
+    data = document.encode(errors="surrogatepass") if isinstance(document, str) else bytes(document)
+    return EmbeddedJson.parse(data, sample.limits)
 
 
 def _text(rows: list[list[int]], pad_id: int, length: int | None) -> Text:
@@ -100,20 +99,26 @@ def _text(rows: list[list[int]], pad_id: int, length: int | None) -> Text:
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _UserObjects:
     """Compares by `identity`, and keeps both objects alive so that their ids stay theirs."""
 
     identity: tuple[Any, ...]
     parts: tuple[Any, Any] = field(compare=False)
 
 
-def _context(tokenizer: Any, image_processor: Any) -> TaskContext:
-    """Copying a tokenizer and probing a processor take far longer than one call, so both are kept."""
+def _objects(tokenizer: Any, image_processor: Any) -> _UserObjects:
     size = len(tokenizer) if hasattr(tokenizer, "__len__") else 0  # It changes when tokens are added.
     identity = id(tokenizer), id(image_processor), size, getattr(tokenizer, "pad_token", None)
-    return _cached_context(_Pair(identity, (tokenizer, image_processor)))
+    return _UserObjects(identity, (tokenizer, image_processor))
 
 
 @lru_cache(maxsize=8)
-def _cached_context(pair: _Pair) -> TaskContext:
-    return TaskContext(*pair.parts)
+def _context(objects: _UserObjects) -> TaskContext:
+    """Copying a tokenizer and probing a processor take far longer than one call, so both are kept."""
+    return TaskContext(*objects.parts)
+
+
+@lru_cache(maxsize=8)
+def _mmc4_task(objects: _UserObjects, threshold: float, fewest: int, most: int, max_tokens: int) -> Mmc4Batches:
+    options = {"sim_threshold": threshold, "min_num_images": fewest, "max_num_images": most, "max_tokens": max_tokens}
+    return Mmc4Batches(_context(objects), **options)

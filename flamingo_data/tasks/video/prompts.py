@@ -11,12 +11,12 @@ from pydantic import Field
 
 from flamingo_data.common import checks
 from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.formats.slots import pad
 from flamingo_data.media.notes import note
 from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank
 from flamingo_data.sources.rows.headers import column_name
 from flamingo_data.sources.vocabulary import CAPTION_FIELDS
 from flamingo_data.task import Sample
-from flamingo_data.tasks.tokens import pad
 from flamingo_data.text.cleaning import clean_text
 from flamingo_data.text.encoder import TextEncoder
 

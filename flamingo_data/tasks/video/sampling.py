@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import ClassVar, NamedTuple, Union
 
 from flamingo_data.errors import ConfigError, Skip
+from flamingo_data.media.video import evenly_spaced
 from flamingo_data.task import Sample
 from flamingo_data.tasks.video.footage import Footage, Measures
 
@@ -158,11 +159,6 @@ def cap_fps(fps: float, fps_max: float) -> CappedRate:
         return CappedRate(1, fps)
     interval = math.ceil(fps / fps_max)
     return CappedRate(interval, fps // interval)
-
-
-def evenly_spaced(length: int, count: int) -> list[int]:
-    """`count` indices below `length`, both ends included, rounded down."""
-    return [index * (length - 1) // max(1, count - 1) for index in range(count)]
 
 
 def trimmed(length: int) -> int:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from flamingo_data.common.limits import MB
-from flamingo_data.descriptions import Document, Row
+from flamingo_data.descriptions import Passage, Row
 from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.tools.preview.fields import FieldRenderer, count_rows, describe, flatten
 from flamingo_data.tools.preview.markup import OPENING, Html, SizeLimit, clipped, tag
@@ -89,7 +89,7 @@ def _with_keys(rows: list[Row], trace: Sequence[Mapping[str, Any]]) -> list[Row]
     """A batch that goes into a model as it is has no keys of its own."""
     for number, row in enumerate(rows):
         keys = [sample["key"] for sample in trace if sample["row"] == number]
-        if keys and all(isinstance(part, Document) and not part.key for part in row.parts):
-            parts = [part._replace(key=key) for part, key in zip(row.parts, keys) if isinstance(part, Document)]
+        if keys and all(isinstance(part, Passage) and not part.key for part in row.parts):
+            parts = [part._replace(key=key) for part, key in zip(row.parts, keys) if isinstance(part, Passage)]
             rows[number] = row._replace(key=None if row.key is None else keys[0], parts=parts)
     return rows

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
-from flamingo_data.descriptions import Document, Prompt, Row, Strip
-from flamingo_data.tasks.video.sampling import evenly_spaced
+from flamingo_data.descriptions import Passage, Prompt, Row, Strip
+from flamingo_data.media.video import evenly_spaced
 from flamingo_data.tools.preview.markup import Html, SizeLimit, card, clipped, joined, tag
 from flamingo_data.tools.preview.pictures import Levels, is_picture, picture
 from flamingo_data.tools.preview.words import TokenRenderer
@@ -45,8 +45,8 @@ class RowRenderer:
             key = f"row {number}" if row.key is None else row.key
             yield card(key, facts, meter(counts) if counts else None, body, details, wide=wide)
 
-    def _part(self, part: str | Strip | Prompt | Document) -> Html:
-        if isinstance(part, Document):
+    def _part(self, part: str | Strip | Prompt | Passage) -> Html:
+        if isinstance(part, Passage):
             return tag("div.flow", self._size_limit.fill(self._chunks(part)))
         if isinstance(part, Strip):
             return joined([tag("h3", part.title) if part.title else None, _strip(part)])
@@ -58,12 +58,12 @@ class RowRenderer:
             return tag("p.note", "No caption: it was dropped, or there is none.")
         return tag("p.text", clipped(part, _LONGEST_CAPTION), dir="auto")
 
-    def _segment(self, number: int, part: str | Strip | Prompt | Document) -> Html:
-        assert isinstance(part, Document)
+    def _segment(self, number: int, part: str | Strip | Prompt | Passage) -> Html:
+        assert isinstance(part, Passage)
         header = tag("header", tag("b.number", number, title="segment id"), tag("code.key", clipped(part.key)))
         return tag("section.segment.wide" if _is_long(part) else "section.segment", header, self._part(part))
 
-    def _chunks(self, document: Document) -> Iterator[Html]:
+    def _chunks(self, document: Passage) -> Iterator[Html]:
         """The text before the first image, and then each image with the text that follows it."""
         _, ids, losses, images, places, tokenizer, transform = document
 
@@ -91,7 +91,7 @@ class RowRenderer:
 
 def count_positions(row: Row) -> Counter[str]:
     """How many of a row's tokens are of each of `KINDS`. It is empty for a row without tokens."""
-    documents = [part for part in row.parts if isinstance(part, Document)]
+    documents = [part for part in row.parts if isinstance(part, Passage)]
     tokens = sum(len(document.ids) for document in documents)
     loss = sum(sum(document.losses) for document in documents)
     image = sum(len(place) for document in documents for place in document.places)
@@ -109,10 +109,10 @@ def meter(counts: Mapping[str, int]) -> Html:
 
 def _is_wide(row: Row) -> bool:
     frames = sum(len(part.real) for part in row.parts if isinstance(part, Strip))
-    return row.key is None or frames > 1 or any(isinstance(part, Document) and _is_long(part) for part in row.parts)
+    return row.key is None or frames > 1 or any(isinstance(part, Passage) and _is_long(part) for part in row.parts)
 
 
-def _is_long(document: Document) -> bool:
+def _is_long(document: Passage) -> bool:
     return len(document.images) > 1 or len(document.ids) - sum(map(len, document.places)) > _MOST_TOKENS_IN_A_COLUMN
 
 

@@ -14,11 +14,11 @@ from PIL import ImageOps
 
 from flamingo_data import Loader, Sample
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats.processor import visuals
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.runtime.tensors import finish
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.processor import visuals
 from tests.support.clips import clip
 from tests.support.vlms import (
     END,
@@ -172,8 +172,10 @@ def test_a_cut_keeps_whole_images_and_decodes_no_other(name, monkeypatch):
         counts.add(count)
         text = marker.join(processor.apply_chat_template(chat).split(marker)[: count + 1])
         own = processor(text=[text], images=[images[:count]], add_special_tokens=name != "gemma3")["input_ids"][0]
-        assert example.ids.tolist() == own[: task.most.tokens]
-        assert not set(own[task.most.tokens :]) & set(processor.tokenizer.encode(marker, add_special_tokens=False))
+        assert example.ids.tolist() == own[: task.example_budget.tokens]
+        assert not set(own[task.example_budget.tokens :]) & set(
+            processor.tokenizer.encode(marker, add_special_tokens=False)
+        )
     assert {1, 3} <= counts
 
 

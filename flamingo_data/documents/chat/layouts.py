@@ -1,0 +1,83 @@
+"""The ways in which a record holds a chat. A layout returns its messages, or None if the record is not of its kind.
+
+It takes the fields that it uses. Whatever content is then left makes the reader skip the record.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Callable, NamedTuple, Optional
+
+from flamingo_data.common.randomness import hash64
+from flamingo_data.documents import vocabulary as names
+from flamingo_data.documents.caption import caption_of
+from flamingo_data.documents.chat.messages import read_messages
+from flamingo_data.documents.chat.questions import read_answer, read_options, read_question, with_options
+from flamingo_data.documents.chat.slots import Message, Slot, split
+from flamingo_data.documents.document import ASSISTANT, USER
+from flamingo_data.documents.record import TrackedRecord, unpacked
+from flamingo_data.errors import Skip
+from flamingo_data.sources.vocabulary import TURN_FIELDS
+
+
+class ChatRecord(NamedTuple):
+    record: TrackedRecord
+    #: `image` or `video` if the record has or names such files, and else None.
+    media_kind: str | None
+    caption_prompts: Sequence[str]
+
+
+def messages(chat: ChatRecord) -> list[Message] | None:
+    """LLaVA, ShareGPT, transformers, the_cauldron, LLaMA-Factory and ms-swift."""
+    given = chat.record.fields.take(*TURN_FIELDS)
+    if given is None and not isinstance(chat.record.json, dict):
+        given = chat.record.json
+    return None if given is None else read_messages(given, chat.record)
+
+
+def prompt_and_completion(chat: ChatRecord) -> list[Message] | None:
+    """TRL, which trains on nothing in the prompt."""
+    fields = chat.record.fields
+    completion = unpacked(fields.peek("completion"))
+    if not (isinstance(completion, list) and not isinstance(unpacked(fields.peek("prompt")), str)):
+        return None
+    prompt, completion = (read_messages(fields.take(name), chat.record) for name in ("prompt", "completion"))
+    return [*(each._replace(turn=each.turn._replace(weight=0.0)) for each in prompt), *completion]
+
+
+def question_and_answer(chat: ChatRecord) -> list[Message] | None:
+    """VQA and multiple choice, Alpaca's `instruction` and `output`, and ms-swift's `query` and `response`."""
+    fields = chat.record.fields
+    is_vqa = fields.name_of("context", "question")
+    if not (is_vqa or (fields.name_of(*names.CONTEXT, *names.QUESTION) and fields.name_of(*names.ANSWER))):
+        return None
+    question, options = read_question(fields), read_options(fields)
+    parts = split(with_options(question, options))
+    answer = read_answer(chat.record, options)
+    # VQA's annotations lie apart from their images, and are easily read without them.
+    if is_vqa and not (chat.media_kind or any(isinstance(part, Slot) and part.target for part in parts)):
+        raise _no_image()
+    return [Message.of(USER, parts), Message.of(ASSISTANT, [answer])]
+
+
+def captioned_image(chat: ChatRecord) -> list[Message] | None:
+    """The sample's key picks the question."""
+    if (caption := caption_of(chat.record)) is None:
+        return None
+    if not chat.media_kind:
+        raise _no_image()
+    prompt = chat.caption_prompts[hash64(chat.record.sample.key, "prompt") % len(chat.caption_prompts)]
+    return [Message.of(USER, [Slot(chat.media_kind), f"{prompt}\n"]), Message.of(ASSISTANT, [caption.strip()])]
+
+
+def _no_image() -> Skip:
+    return Skip("no_image", "a caption or a question needs an image member, such as KEY.jpg")
+
+
+#: The first that knows the record reads it.
+LAYOUTS: list[Callable[[ChatRecord], Optional[list[Message]]]] = [
+    messages,
+    prompt_and_completion,
+    question_and_answer,
+    captioned_image,
+]

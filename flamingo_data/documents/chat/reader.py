@@ -1,0 +1,114 @@
+"""Reads a chat, a question or a caption as turns."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any, Union
+
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Model, Text, option
+from flamingo_data.common.media_types import IMAGE, VIDEO
+from flamingo_data.documents import vocabulary as names
+from flamingo_data.documents.chat.grounding import with_objects
+from flamingo_data.documents.chat.layouts import LAYOUTS, ChatRecord
+from flamingo_data.documents.chat.messages import read_messages
+from flamingo_data.documents.chat.slots import Files, Message, Slot, video_files, with_media
+from flamingo_data.documents.document import CHAT, SYSTEM, Document, Turn
+from flamingo_data.documents.reader import Reader
+from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
+from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.sources.vocabulary import AUDIO_FIELDS, SYSTEM_FIELDS
+
+CAPTION_PROMPTS = (
+    "Describe this image briefly.",
+    "Write a short caption for this picture.",
+    "In a few words, what does this image show?",
+)
+_ADVICE = {
+    "nothing_to_train": "No answer begins within max_tokens. Raise it, or give each image fewer tokens.",
+    "image_count_mismatch": "A conversation needs one <image> for each member KEY.0.jpg, KEY.1.jpg, ...",
+    "wrong_roles": "Turns must alternate between 'human' and 'gpt'. Template 'plain' takes one round, with an image.",
+    "template_mismatch": "The chat template does not fit these chats. Use another, or name a template such as 'v1'.",
+}
+
+
+class ChatReaderOptions(Model):
+    caption_prompts: Union[Text, list[Text], tuple[Text, ...]] = option(
+        CAPTION_PROMPTS, "The questions that a caption answers."
+    )
+
+
+class ChatReader(Reader):
+    kind, options_model = CHAT, ChatReaderOptions
+
+    def __init__(self, options: Any) -> None:
+        self._caption_prompts = checks.as_list(options.caption_prompts)
+        if not self._caption_prompts:
+            raise ConfigError("caption_prompts must be a list of one or more texts, not an empty one.")
+
+    def parse(self, record: TrackedRecord) -> Document:
+        fields = record.fields
+        _refuse_other_kinds(fields)
+        videos, images = video_files(record), Files(record, IMAGE)
+        kind = VIDEO if videos.files else IMAGE if images.files else None
+        messages = _with_history(self._messages(ChatRecord(record, kind, self._caption_prompts)), record)
+        slots = (part for message in messages for part in message.parts if isinstance(part, Slot) and not part.written)
+        if not self.takes_videos and (videos.files or videos.named or any(slot.kind == VIDEO for slot in slots)):
+            raise Skip("video_record", "a chat about a video needs a processor that takes videos")
+        if videos.named and not videos.files:
+            raise BadSample("missing_video", "it names a video, and has no member such as KEY.0.mp4")
+        turns = _with_system(with_objects(with_media(messages, images, videos, record), fields), record)
+        return Document(CHAT, turns, tools=unpacked(fields.take("tools")) or None)
+
+    def _messages(self, chat: ChatRecord) -> list[Message]:
+        for layout in LAYOUTS:
+            if (messages := layout(chat)) is not None:
+                return messages
+        found = ", ".join(
+            [*(f".{suffix}" for suffix in chat.record.members), *map(repr, chat.record.fields.values)][:10]
+        )
+        raise Skip("no_conversation", f"it has no conversations, question or caption; it has {found:.200}")
+
+    def advice(self, skipped: Mapping[str, int]) -> str:
+        return _ADVICE.get(
+            max(skipped, key=skipped.__getitem__, default=""),
+            "A sample needs KEY.json with 'conversations' or 'messages', or an image with a question in KEY.json or a "
+            "caption in KEY.txt. Are these shards of another type? 'flamingo-data convert llava' writes such shards.",
+        )
+
+
+def _refuse_other_kinds(fields: JsonFields) -> None:
+    """Each changes what a record means."""
+    for reason, choices in (("audio_record", AUDIO_FIELDS), ("preference_record", names.PREFERENCE)):
+        if name := next((name for name in choices if fields.peek(name)), None):
+            raise Skip(reason, f"it has the field {name!r}")
+    for name in ("kto_tag", "label"):
+        if (verdict := fields.peek(name)) is False or (name == "kto_tag" and verdict == 0):
+            raise Skip("preference_record", f"its {name!r} marks the answer as a bad one")
+
+
+def _with_history(messages: list[Message], record: TrackedRecord) -> list[Message]:
+    if not (history := unpacked(record.fields.peek(*names.HISTORY))) or not isinstance(history, (list, dict)):
+        return messages
+    earlier = read_messages(record.fields.take(*names.HISTORY), record)
+    start = int(messages[0].turn.role == SYSTEM)
+
+    def texts(some: list[Message]) -> list[str]:
+        return [
+            part for message in some if message.turn.role != SYSTEM for part in message.parts if isinstance(part, str)
+        ]
+
+    is_repeated = len(messages) > len(earlier) + start and texts(messages)[: len(texts(earlier))] == texts(earlier)
+    return messages if is_repeated else [*messages[:start], *earlier, *messages[start:]]
+
+
+def _with_system(turns: list[Turn], record: TrackedRecord) -> list[Turn]:
+    system = next(filter(None, map(record.fields.take, SYSTEM_FIELDS)), "")
+    if not isinstance(system, str):
+        raise BadSample("malformed_conversation", f"'system' is not text: {reprlib.repr(system)}")
+    if system.strip() and turns[0].role != SYSTEM:
+        return [Turn(SYSTEM, [system]), *turns]
+    if system.strip() and turns[0].text != system:
+        record.sample.note("second_system_prompt")
+    return turns

@@ -1,0 +1,1 @@
+"""The format of a Hugging Face `processor`. Its batches go into `model(**batch)` as they are."""

@@ -1,0 +1,179 @@
+"""All that the format needs to know of a processor, found by trying it out."""
+
+from __future__ import annotations
+
+import copy
+import io
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from flamingo_data.common.digests import digest
+from flamingo_data.common.limits import Limits
+from flamingo_data.common.randomness import permutation
+from flamingo_data.documents.document import Media
+from flamingo_data.errors import BadSample, ConfigError
+from flamingo_data.formats.format import UNBOUNDED, Budget, Note
+from flamingo_data.formats.processor.batches import Collator
+from flamingo_data.formats.processor.expansion import Expander
+from flamingo_data.formats.processor.positions import Rotary
+from flamingo_data.formats.processor.vocabulary import Cleaner, find_markers
+from flamingo_data.formats.processor.writer import Writer
+from flamingo_data.media.buffers import BufferPool
+from flamingo_data.media.families import Family, claimed_family
+from flamingo_data.runtime.tensors import finish
+from flamingo_data.text.chat_template import ChatTemplate
+from flamingo_data.text.encoder import TextEncoder
+from flamingo_data.text.spans import SpanEncoder, Transcript
+from flamingo_data.text.templates import added_tokens_in
+
+logger = logging.getLogger("flamingo_data")
+
+_MOST_GREY_LEVELS_APART = 2.01
+# One image alone, and two together: tall, wide and tiny.
+_PROBES = (((398, 163),), ((131, 540), (21, 30)))
+_QWEN = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
+_VIDEO_TYPE = 2
+
+
+class _Probe(NamedTuple):
+    text: str
+    images: list[Image.Image]
+    #: What the processor makes of them.
+    expected: Mapping[str, Any]
+
+
+class Adapter:
+    def __init__(self, processor: Any, encoder: TextEncoder) -> None:
+        processor = copy.deepcopy(processor)  # Calls change a tokenizer's settings, and the user may make their own.
+        self.name, self.encoder = type(processor).__name__, encoder
+        self.template = _chat_template(processor, encoder)
+        self.markers = find_markers(processor, self.template)
+        if "image" not in self.markers:
+            raise ConfigError(f"{self.name} writes no token for an image. Call it in a Task of your own.")
+        probes = [self._probe(processor, sizes) for sizes in _PROBES]
+        written = added_tokens_in(" ".join(self.markers.values()), encoder)
+        markers = [*written, *(self.template.markers if self.template else ())]
+        self.clean = Cleaner(encoder, getattr(processor, "chat_template", None), markers)
+        #: The ids that the model replaces with what it sees.
+        self.visual_ids = _visual_ids(processor, self.markers)
+        self.rotary = None
+        if any(kind.__name__ in _QWEN for kind in type(processor).__mro__):
+            pads = map(encoder.token_id, (processor.image_token, processor.video_token))
+            self.rotary = Rotary(next(pads), next(pads), processor.image_processor.merge_size)
+        self._has_grids = "image_grid_thw" in probes[0].expected
+        self._choose_path(processor, probes, SpanEncoder(encoder, markers))
+
+        large = self.family.measure(3000, 4000, alone=True).text if self.family else None
+        wording = getattr(processor, "chat_template", None), encoder.fingerprint()
+        #: It decides what fits, and so which samples pass.
+        self.fingerprint = digest((wording, large, [probe.expected["input_ids"].tolist() for probe in probes]), size=6)
+
+    @property
+    def family(self) -> Family | None:
+        return self.collator.family
+
+    def cleaned(self, text: str, note: Note) -> str:
+        if (clean := self.clean(text)) != text:
+            note("marker_removed")
+        return clean
+
+    def check_packing(self) -> None:
+        import transformers
+
+        if int(transformers.__version__.partition(".")[0]) < 5:
+            raise ConfigError("Packing with a processor needs transformers 5, or attention would cross examples.")
+        if self._has_grids and not self.rotary:
+            raise ConfigError(f"The positions of a packed row are not known for {self.name}. Turn packing off.")
+
+    def _probe(self, processor: Any, sizes: Sequence[tuple[int, int]]) -> _Probe:
+        """Noise, in which a shift by one pixel or another filter shows."""
+        noise = (permutation(61 * 67 * 3, "probe") % 256).astype(np.uint8).reshape(61, 67, 3)
+        images = [Image.fromarray(np.tile(noise, (7, 9, 1))[:height, :width]) for height, width in sizes]
+        text = self.markers["image"].join(["Look:\n", "and this. ", "\nGood."][: len(images) + 1])
+        try:
+            return _Probe(text, images, processor(text=[text], images=[images], return_tensors="pt"))
+        except Exception as error:
+            raise ConfigError(f"{self.name} fails on a text with images: {type(error).__name__}: {error}") from error
+
+    def _choose_path(self, processor: Any, probes: list[_Probe], spans: SpanEncoder) -> None:
+        types = _token_types(probes[-1].expected, self.visual_ids.get("video"))
+        pad_id = next(id_ for id_ in (self.encoder.pad_id, *self.encoder.eos_ids, 0) if id_ is not None)
+        reason = "it is of no family that is fused, or its settings are unusual"
+        for family in dict.fromkeys([claimed_family(processor), None]):
+            self.writer = Writer(self.encoder, spans, self.markers, Expander(processor, self.markers, family))
+            self.collator = Collator(family, pad_id, types)
+            if not (difference := next(filter(None, map(self._difference, probes)), None)):
+                logger.info(
+                    "%s %s.", self.name, "runs on the fused path" if family else f"is called as it is: {reason}"
+                )
+                return
+            reason = f"the fused path differs in {difference}"
+        raise ConfigError(
+            f"{self.name} cannot serve as the processor: its batches differ from the loader's in {difference}. "
+            "Call it in a Task of your own."
+        )
+
+    def _difference(self, probe: _Probe) -> str | None:
+        """The first field in which the loader's batch is not the processor's."""
+        pictures = [Media(partial(_as_file, image), Limits()) for image in probe.images]
+        try:
+            pieces = self.writer.pieces(
+                Transcript(probe.text), pictures, Budget(UNBOUNDED, UNBOUNDED), list[str]().append
+            )
+            example = next(pieces).finish()
+            ours = finish(self.collator.padded([example]), BufferPool())
+        except Exception as error:  # Processors are many, and their settings more.
+            return f"an error ({type(error).__name__}: {error})"
+        arrays = [*(image.values for image in example.rendered), *(v for each in example.fields for v in each.values())]
+        #: What one patch takes while its example waits to be packed.
+        self.patch_bytes = math.ceil(sum(array.nbytes for array in arrays) / example.patches)
+        level = 1 / (255 * max(self.family.normalization.std)) if self.family else 0
+        for name in sorted({*ours, *probe.expected} - {"labels"}):
+            mine, theirs = (np.asarray(batch.get(name, ()), np.float32) for batch in (ours, probe.expected))
+            slack = _MOST_GREY_LEVELS_APART * level * (name == "pixel_values")
+            if mine.shape != theirs.shape or np.abs(mine - theirs).max(initial=0) > slack:
+                return name
+        return None
+
+
+def _chat_template(processor: Any, encoder: TextEncoder) -> ChatTemplate | None:
+    if not getattr(processor, "chat_template", None):
+        return None
+    try:
+        return ChatTemplate(processor, encoder, in_parts=True)
+    except BadSample as fault:
+        raise ConfigError(f"The processor's chat template is unusable: {fault.detail}.") from None
+
+
+def _visual_ids(processor: Any, kinds: Mapping[str, str]) -> dict[str, int]:
+    """Gemma 3's processor names the token that opens an image, and its tokenizer the one that is meant."""
+    tokenizer = processor.tokenizer
+    tokens = {
+        kind: getattr(tokenizer, f"{kind}_token", None) or getattr(processor, f"{kind}_token", None) for kind in kinds
+    }
+    vocabulary = tokenizer.get_vocab()
+    return {kind: vocabulary[str(token)] for kind, token in tokens.items() if str(token) in vocabulary}
+
+
+def _token_types(batch: Mapping[str, Any], video_id: int | None) -> dict[str, dict[int, int]]:
+    ids = batch["input_ids"][0].tolist()
+    types = {
+        name: {token: value for token, value in zip(ids, batch[name][0].tolist()) if value}
+        for name in batch
+        if name.endswith("token_type_ids")
+    }
+    if video_id is not None and "mm_token_type_ids" in types:
+        types["mm_token_type_ids"][video_id] = _VIDEO_TYPE
+    return types
+
+
+def _as_file(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "BMP")
+    return file.getvalue()

@@ -1,0 +1,96 @@
+"""Examples as the keywords of a transformers model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from flamingo_data.formats.processor.positions import Rotary
+from flamingo_data.formats.processor.writer import ModelExample
+from flamingo_data.media.families import Family
+from flamingo_data.text.labels import IGNORED
+
+Rows = Sequence[Sequence[ModelExample]]
+
+
+@dataclass
+class Collator:
+    family: Family | None
+    pad_id: int
+    #: For each field such as `token_type_ids`, the tokens whose value is not 0.
+    token_types: Mapping[str, Mapping[int, int]]
+
+    def padded(self, examples: Sequence[ModelExample]) -> dict[str, Any]:
+        lengths = np.array([len(example.ids) for example in examples])
+        mask = np.arange(lengths.max()) < lengths[:, None]
+        fields = self._fields([[example] for example in examples], lengths.max())
+        return {**fields, "attention_mask": mask.astype(np.int64)}
+
+    def packed(self, rows: Rows, length: int, rotary: Rotary | None) -> dict[str, Any]:
+        """Models keep attention within each run of positions, but only without a mask and without a cache."""
+        fields = self._fields(rows, length)
+        # A row's padding is one more sequence. At position 0 throughout, it would be many.
+        sizes = [[*(len(each.ids) for each in row), length - sum(len(each.ids) for each in row)] for row in rows]
+        flat = np.array([size for row in sizes for size in row if size])
+        positions = np.concatenate([np.arange(size) for size in flat]).reshape(len(rows), length)
+        # A model predicts each label from the token before it, which here belongs to another example.
+        fields["labels"][positions == 0] = IGNORED
+        if rotary:
+            positions = np.concatenate([positions[None], rotary.positions(fields, flat)])
+        elif self.token_types.get("token_type_ids"):
+            positions, fields["token_type_ids"] = _indexing_positions(fields["token_type_ids"], flat)
+        ends = np.cumsum([0, *flat], dtype=np.int32)
+        sequences = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}
+        longest = {"max_length_q": int(flat.max()), "max_length_k": int(flat.max())}
+        return {**fields, "position_ids": positions, **sequences, **longest, "use_cache": False}
+
+    def _fields(self, rows: Rows, length: int) -> dict[str, Any]:
+        ids, labels = (np.full((len(rows), length), filler, np.int64) for filler in (self.pad_id, IGNORED))
+        called = defaultdict(list)
+        for number, row in enumerate(rows):
+            start = 0
+            for example in row:
+                place = number, slice(start, start := start + len(example.ids))
+                ids[place], labels[place] = example.ids, example.labels
+                for name, value in (item for fields in example.fields for item in fields.items()):
+                    called[name].append(value)
+        fields: dict[str, Any] = {"input_ids": ids, "labels": labels}
+        for name, values in self.token_types.items():
+            fields[name] = sum(((ids == token) * value for token, value in values.items()), np.zeros_like(ids))
+        rendered = [[example.rendered for example in row] for row in rows]
+        if self.family and any(map(any, rendered)):
+            fields.update(self.family.fields(rendered))
+        return {**fields, **{name: _joined(values) for name, values in called.items()}}
+
+
+def as_model_inputs(fields: Mapping[str, Any]) -> Any:
+    """What processors return: a mapping of tensors that has `to(device)`."""
+    from transformers import BatchFeature
+
+    return BatchFeature({k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()})
+
+
+def _indexing_positions(types: NDArray[np.int64], lengths: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Gemma 3's sliding layers look a token's type up by its position, and let an image's tokens see ahead.
+
+    With positions that restart, every example would get the first one's images, and see its own answers there.
+    So the types are given twice, and examples point into the two copies in turn. Only distances matter to the model.
+    """
+    length = types.shape[1]
+    copies = np.repeat(np.arange(len(lengths)) % 2, lengths).reshape(types.shape)
+    return np.arange(length) + length * (copies != copies[:, :1]), np.tile(types, 2)
+
+
+def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    """Along the first axis, with zeros to even out the others, as processors pad."""
+    _, *shape = map(max, zip(*(array.shape for array in arrays)))
+    out, start = np.zeros((sum(map(len, arrays)), *shape), arrays[0].dtype), 0
+    for array in arrays:
+        out[(slice(start, start := start + len(array)), *map(slice, array.shape[1:]))] = array
+    return out

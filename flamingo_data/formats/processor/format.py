@@ -1,0 +1,121 @@
+"""A chat goes through the processor's chat template. In other documents images stand in the text, all of it trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Optional
+
+from flamingo_data.common import checks
+from flamingo_data.common.checks import Count, Model, Text, at_least, option
+from flamingo_data.common.digests import digest
+from flamingo_data.common.media_types import IMAGE, VIDEO
+from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, TEXT, Document, Media
+from flamingo_data.formats import PROCESSOR
+from flamingo_data.formats.format import UNBOUNDED, Budget, Cutting, Draft, Format, ModelParts, Note
+from flamingo_data.formats.parts import TextStretch
+from flamingo_data.formats.processor.adapter import Adapter
+from flamingo_data.formats.processor.batcher import ModelBatcher
+from flamingo_data.formats.processor.chats import ChatWriter
+from flamingo_data.formats.processor.visuals import VideoOptions
+from flamingo_data.formats.processor.writer import Excerpt
+from flamingo_data.text.spans import Transcript
+
+_MAX_TOKENS = 2048
+
+
+class PatchOptions(Model):
+    max_patches: Optional[Count] = option(None, "Image patches or tiles in an example; by default those of a row.")
+
+
+class ModelChatOptions(PatchOptions):
+    system: Optional[Text] = option(None, "The system prompt of chats that have none.")
+    video: VideoOptions = option(VideoOptions(), "Which frames of a video the model sees.")
+
+
+class ProcessorFormat(Format):
+    name = PROCESSOR
+    options_models = {CAPTION: Model, TEXT: Model, PAGE: PatchOptions, CHAT: ModelChatOptions}  # noqa: RUF012
+
+    def __init__(self, model: ModelParts, kind: str, options: Any, max_images: int) -> None:
+        """An example may by default be as large as a packed row."""
+        self.adapter: Adapter = model.adapter
+        self.encoder, self._row_patches = self.adapter.encoder, model.row_patches
+        fewest = len(self.encoder.prefix) + len(self.encoder.suffix) + 2
+        tokens = at_least(fewest, options.max_tokens or model.row_tokens or _MAX_TOKENS, "max_tokens")
+        self.budget = Budget(
+            tokens, max_images, getattr(options, "max_patches", None) or model.row_patches or UNBOUNDED
+        )
+        self.takes_videos = VIDEO in self.adapter.markers
+        self._video: VideoOptions = getattr(options, "video", VideoOptions())
+        self._chats = ChatWriter(self.adapter, options.system) if kind == CHAT else None
+        if self._chats:  # Long texts are hashed, to keep a saved state small.
+            self._wording = digest((options.system, checks.as_list(options.caption_prompts)), size=4)
+
+    def batcher(self, fixed_tokens: bool, fixed_images: bool, frame_axis: bool) -> ModelBatcher:
+        return ModelBatcher(self.adapter, self.budget, self._row_patches, self._video.tokens_per_second)
+
+    def clean(self, text: str, note: Note) -> str:
+        return self.adapter.cleaned(text, note)
+
+    def options(self) -> dict[str, Any]:
+        bounds = {f"max_{name}": None if most == UNBOUNDED else most for name, most in self.budget._asdict().items()}
+        of_chats = {"wording": self._wording, "video": dict(self._video)} if self._chats else {}
+        return {"processor": self.adapter.fingerprint, **bounds, **of_chats}
+
+    def advice(self, skipped: Mapping[str, int]) -> str:
+        if "nothing_to_train" in skipped or "too_few_images" in skipped:
+            return (
+                "No trained token lies within max_tokens, max_images and max_patches. "
+                "Raise them, or lower the size of images in the processor."
+            )
+        return ""
+
+    def drafts(self, document: Document, cutting: Cutting) -> Iterator[Draft]:
+        if self._chats:
+            return self._chat(document, cutting, self._chats)
+        *runs, last = self.runs(document, cutting.note)
+        stretch = TextStretch([*runs, last + self.encoder.eos], cutting.part)
+        if cutting.part:
+            return self._rest(stretch, document.media, cutting)
+        return self._pieces(stretch, document.media, cutting)
+
+    def _chat(self, chat: Document, cutting: Cutting, chats: ChatWriter) -> Iterator[Draft]:
+        turns = chats.turns_to_write(chat.turns)
+        transcript, too_long = chats.transcript(turns, chat.tools, cutting.note), list[str]()
+        media = [each for turn in turns for each in turn.media]
+        piece = next(self.adapter.writer.pieces(transcript, media, cutting.budget, too_long.append, self._video), None)
+        if chat.turns[-1].role != ASSISTANT:
+            cutting.note("unanswered_turn")
+        if piece and not too_long:
+            yield _draft(piece, transcript)
+
+    def _pieces(self, stretch: TextStretch, images: Sequence[Media], cutting: Cutting) -> Iterator[Draft]:
+        marker = self.adapter.markers[IMAGE]
+        text = marker.join(stretch.texts)
+        transcript = Transcript(text, [(0, len(text))])
+        pieces = self.adapter.writer.pieces(transcript, images[stretch.images], cutting.budget, cutting.note)
+        if not cutting.splits:
+            return (_draft(piece, transcript) for piece in pieces)
+        every = list(pieces)
+        parts = stretch.parts_by_marked_text(marker, (piece.end for piece in every))
+        return (_draft(piece, transcript)._replace(part=part) for piece, part in zip(every, parts))
+
+    def _rest(self, stretch: TextStretch, images: Sequence[Media], cutting: Cutting) -> Iterator[Draft]:
+        """Where a last piece of one token would be left, which teaches nothing, a token less in each avoids that."""
+
+        def losses(tokens: int) -> int:
+            notes: list[str] = []
+            trial = cutting._replace(budget=cutting.budget._replace(tokens=tokens), note=notes.append)
+            drafts = list(self._pieces(stretch, images, trial))
+            if not (lone := sum(not draft.trains() for draft in drafts)) and tokens == cutting.budget.tokens:
+                return 0
+            return UNBOUNDED if lone == len(drafts) else len(notes) + lone + drafts[-1].leaves_rest
+
+        tokens = cutting.budget.tokens
+        if (lost := losses(tokens)) and losses(tokens - 1) < lost:
+            tokens -= 1
+        return self._pieces(stretch, images, cutting._replace(budget=cutting.budget._replace(tokens=tokens)))
+
+
+def _draft(piece: Excerpt, transcript: Transcript) -> Draft:
+    return Draft(piece.labels, piece.media, piece.finish, leaves_rest=piece.end < len(transcript.text))
