@@ -36,12 +36,12 @@ def captions(shard: int) -> Iterator[RawSample]:
 def documents(shard: int) -> Iterator[RawSample]:
     for place in range(DOCUMENTS_PER_SHARD):
         key = f"page-{shard}-{place:02d}"
-        fault = ("unrelated", "cut short", "no downloads", "unrelated")[shard] if place == _SPOILT_PLACE else None
-        data = _document(key, fault)
-        yield key, {"json": data[: len(data) // 2] if fault == "cut short" else data}
+        defect = ("unrelated", "cut short", "no downloads", "unrelated")[shard] if place == _SPOILT_PLACE else None
+        data = _document(key, defect)
+        yield key, {"json": data[: len(data) // 2] if defect == "cut short" else data}
 
 
-def _document(key: str, fault: str | None) -> bytes:
+def _document(key: str, defect: str | None) -> bytes:
     scenes = [Scene.named(f"{key}-{number}") for number in range(pick((1, 2, 2, 3, 3, 4), key, "images"))]
     sentences, about = [pick(_OPENINGS, key, "opening")], []
     for scene in scenes:
@@ -53,8 +53,8 @@ def _document(key: str, fault: str | None) -> bytes:
 
     images, matrix = [], []
     for number in permutation(len(scenes), "demo", key).tolist():  # As in MMC4, they are not in the text's order.
-        scene, match = scenes[number], None if fault == "unrelated" else about[number]
-        pixels = {} if fault == "no downloads" else {"image_base64": base64.b64encode(scene.jpeg()).decode()}
+        scene, match = scenes[number], None if defect == "unrelated" else about[number]
+        pixels = {} if defect == "no downloads" else {"image_base64": base64.b64encode(scene.jpeg()).decode()}
         images.append({"image_name": f"{scene.name}.jpg", **pixels})
         matrix.append([_similarity(scene, sentence, sentence == match) for sentence in range(len(sentences))])
     return json.dumps({"text_list": sentences, "image_info": images, "similarity_matrix": matrix}).encode()
