@@ -50,7 +50,7 @@ def test_a_job_comes_out_the_same_without_the_kernel(monkeypatch):
             return str(bad)
 
     def outcomes():
-        images = [attempt(transform.image, data, Limits()) for data in files]
+        images = [attempt(transform.load_lazily, data, Limits()) for data in files]
         decode_together(images)
         return [np.array(attempt(image) if callable(image) else image).tolist() for image in images]
 
