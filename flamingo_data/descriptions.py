@@ -23,6 +23,11 @@ class FieldUse(NamedTuple):
     #: Content for which the sample is skipped, each with what it holds.
     unused: Mapping[str, str]
 
+    def lines(self) -> list[str]:
+        """For people: each kind that it has, with its names."""
+        kinds = {**self._asdict(), "unused": [f"{name} ({what})" for name, what in self.unused.items()]}
+        return [f"{kind}: {', '.join(names):.400}" for kind, names in kinds.items() if names]
+
 
 class Strip(NamedTuple):
     frames: torch.Tensor  # (C, T, H, W)

@@ -31,6 +31,7 @@ from flamingo_data.stream.bottleneck import Bottleneck
 from flamingo_data.stream.pipeline import PositionedBatch, Samples, StreamSpec
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stats import RunningStats, logger
+from flamingo_data.tasks.survey import refuse_unused_content
 
 _STATE_NAME = "loader"
 
@@ -47,6 +48,8 @@ class Loader:
         self._state_name, self._is_alone = state_name, is_alone
         self._statistics, self._bottleneck, self._has_warned = RunningStats(), Bottleneck(), False
         self._configure(config)
+        for source in () if is_alone else self._spec.sources:  # The tools report it in their own way.
+            refuse_unused_content(source, config.limits)
         #: The tokenizer that was given, or the one that the config names.
         self.tokenizer = self._context.tokenizer
         #: The processor that was given, or the one that the config names.
@@ -318,7 +321,7 @@ class LoaderControl:
 
         It starts at `epoch`, but unlike `set_epoch` reads no `state_dir` yet, which leaves time to load a state.
         `state_name` tells its files from those of other loaders in that folder. With `is_alone` it makes one rank's
-        batches while no other rank runs, and does not try to take equal steps with them.
+        batches while no other rank runs, does not try to take equal steps with them, and only skips unused content.
         """
         loader = Loader.__new__(Loader)
         loader._initialize(config, state_name, is_alone)

@@ -51,6 +51,7 @@ def _yield(found: Yield) -> Iterator[str]:
     yield from (
         f"  {count:>9,}         {note}, in samples that are kept" for note, count in sorted(found.stats.notes.items())
     )
+    yield from (f"  {line}" for line in (found.fields.lines() if found.fields else ()))
     if tokens := found.tokens_per_image:
         yield "  tokens for each image: {least:,} to {most:,}, mean {mean:,.1f}".format(**tokens)
     if rows := found.thresholds():

@@ -18,6 +18,7 @@ from typing import Any
 
 from flamingo_data.cli._console import add_number, add_tokenizer_option, counted, progress_bar, show_result
 from flamingo_data.common.files import atomic_write
+from flamingo_data.descriptions import FieldUse
 from flamingo_data.errors import ConfigError
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.tools.preview.markup import OPENING
@@ -87,6 +88,8 @@ def _worded(result: Mapping[str, Any], output: Path) -> str:
     for title, counts in ("skipped", stats["skipped"]), ("failed shards", stats["shard_errors"]):
         if counts:
             lines.append(f"  {title}: {', '.join(f'{count:,} {reason}' for reason, count in sorted(counts.items()))}")
+    for source, use in result["record_fields"].items():
+        lines.append(f"  fields of {source}: {'; '.join(FieldUse(**use).lines())}")
     if result["cut_short"]:
         lines.append("  The page reached its size limit, so it ends early. Ask for fewer --rows.")
     return "\n".join([*lines, f"Wrote {output.as_uri()} ({result['bytes'] / 1e6:.1f} MB)"])

@@ -1,4 +1,4 @@
-"""Bounds on input and on patience. Users change them with `limits={...}`."""
+"""Bounds on input and on waiting. Users change them with `limits={...}`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ MB = 1 << 20
 
 
 class Limits(Model):
-    """Bounds on input and on patience."""
+    """Bounds on input and on waiting."""
 
     shards: Count = option(2_000_000, "Shards that a source may name.")
     member_bytes: Count = option(1024 * MB, "Bytes in one member of a sample.")

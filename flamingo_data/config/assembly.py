@@ -29,7 +29,6 @@ from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, Source
 from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.survey import refuse_unused_content
 
 logger = logging.getLogger("flamingo_data")
 
@@ -64,8 +63,6 @@ def assemble(config: LoaderConfig) -> Assembly:
         row_tokens=packing.max_tokens if packing else None,
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
-    for source in sources:
-        refuse_unused_content(source, config.limits)
     collator, batching, batch_size = _batching(config, [source.task for source in sources])
     config, epoch_length = _epochs(config, sources, batch_size, world_size)
     shares = peak_shares([source.weight for source in sources])
@@ -167,7 +164,7 @@ def _mixer(config: LoaderConfig, sources: Sequence[SourceSpec]) -> MixerFactory:
 
 
 def _default_processes(workers: int, sources: Sequence[SourceSpec]) -> int:
-    # A random image processor that is called as it is runs on one thread of a process at a time.
+    # An unfused, random image processor runs on one thread of a process at a time.
     takes_turns = any(getattr(getattr(each.task, "transform", None), "takes_turns", False) for each in sources)
     return max(1, workers) if takes_turns or workers > _MOST_WORKERS_IN_ONE_PROCESS else 1
 

@@ -49,10 +49,11 @@ def _field_map(field_map: Any, sample_type: SampleType, where: str) -> FieldMap:
     if not isinstance(field_map, dict):
         raise ConfigError(f"field_map in {where} must map fields to members, such as 'image: jpg'.")
     used = sample_type.required + sample_type.optional
-    checks.known_keys(f"field_map in {where}", field_map, used + sample_type.unused)
+    checks.known_keys(f"field_map in {where}", field_map, used + sample_type.unread)
     if missing := [name for name in sample_type.required if name not in field_map]:
         raise ConfigError(f"The key {missing[0]!r} is missing in field_map in {where}.")
-    return FieldMap({name: field_map[name] for name in used if name in field_map}, where)
+    media = {name: field_map[name] for name in ("audio", "video") if name in field_map}
+    return FieldMap({name: field_map[name] for name in used if name in field_map}, where, optional=media)
 
 
 def _sample_loader(name: Any, folder: EnergonFolder, may_run: bool, where: str) -> SampleLoader:

@@ -114,7 +114,8 @@ class Curation:
 
     @functools.cached_property
     def field_rules(self) -> FieldRules:
-        read = [each.field for each in (*self.exclude, *self.include, *self.joins, *self.conditions)]
+        read = [each.field for each in (*self.exclude, *self.include, *self.joins)]
+        read += [condition.field for condition in self.conditions]
         read += [field for fields in self.aliases.values() for field in fields]
         used = {name.lower() for field in read for name in (field.inner or field).path or [field.member]}
         ignored = {(field.member, *(field.inner or field).path)[-1].lower() for field in self.ignore}

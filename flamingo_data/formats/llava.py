@@ -107,6 +107,7 @@ class _ChatWriter:
         system = self._system_prompt(turns.pop(0)) if turns[0].role == SYSTEM else self._system
         if turns and turns[0].role == ASSISTANT and self._writer.template.drops_leading_answer:
             del turns[0]
+            cutting.note("leading_answer")
         ids, labels = self._writer.encode(system, self._rounds(turns), cutting.budget.tokens)
         if len(turns) % 2:
             cutting.note("unanswered_turn")

@@ -36,15 +36,18 @@ def survey_fields(source: SourceSpec, limits: Limits) -> FieldUse | None:
 def unused_content_message(name: str, use: FieldUse) -> str:
     found = "; ".join(f"{field!r} holds {what}" for field, what in islice(use.unused.items(), 8))
     return (
-        f"The first samples of {name} have content that the task would leave out: {found}. To use a field, name it in "
-        "the source's 'members', as in members: {jpg: NAME}, or bring it into a known layout with 'map'. To train "
-        f"without it, give the source 'ignore: [{', '.join(islice(use.unused, 8))}]'."
+        f"The first samples of {name} have content that the task would leave out: {found}. It uses "
+        f"{', '.join(use.used[:8])}. To use another field, name it in the source's 'members', as in "
+        "members: {jpg: NAME}, or bring it into a known layout with 'map'. To train without it, give the source "
+        f"'ignore: [{', '.join(islice(use.unused, 8))}]'."
     )
 
 
-def refuse_unused_content(source: SourceSpec, limits: Limits) -> None:
+def refuse_unused_content(source: SourceSpec, limits: Limits) -> FieldUse | None:
+    """What `survey_fields` finds, unless that has unused content."""
     if (use := survey_fields(source, limits)) and use.unused:
         raise ConfigError(unused_content_message(source.name, use))
+    return use
 
 
 def _first_samples(source: SourceSpec, limits: Limits) -> Iterator[Sample]:

@@ -44,7 +44,7 @@ def _decode(sample: Sample) -> object:
 
 def decode_only(setting: Setting, data: DataSet) -> Iterator[Any]:
     """Threads that read in order and decode. Documents are also matched and tokenised, to know which images count."""
-    task = make_task("mmc4", TaskContext(load_tokenizer(setting.tokenizer)))
+    task: Any = make_task("mmc4", TaskContext(load_tokenizer(setting.tokenizer)))
     task.format.aspect.transform = _DecodeOnly()
     decode = task.prepare if data.kind == "mmc4" else _decode
     counted: queue.SimpleQueue[int] = queue.SimpleQueue()

@@ -354,3 +354,13 @@ def test_an_exclusion_needs_no_leading_dot_and_may_name_a_shard_that_is_gone(tmp
     split = {"split_parts": {"train": ["a.tar"]}, "exclude": ["a.tar/1", "a.tar/./2", "gone.tar/0"]}
     describe(tmp_path, dataset=dataset(field_map=CAPTIONS), split=split)
     assert [record.key for record in records(source(tmp_path))] == ["./0"]
+
+
+def test_mapped_audio_is_reported_until_it_is_ignored(tmp_path):
+    field_map = {"images": "png", "texts": "json[texts]", "matched_text_indices": "json[at]", "audio": "flac"}
+    members = {"png": picture(10), "json": {"texts": ["A cat."], "at": [0]}, "flac": b"fLaC"}
+    folder = one_sample(tmp_path, dataset("SimilarityInterleavedSample", field_map=field_map), members)
+    keys = {"task": NEVA, "tokenizer": chat_tokenizer(), "batch_size": 1, "workers": 0, "evaluate": True}
+    with pytest.raises(ConfigError, match="holds audio"):
+        Loader(sources=[{"energon": folder}], **keys)
+    assert len(list(Loader(sources=[{"energon": folder, "ignore": "audio"}], **keys))) == 1

@@ -67,12 +67,13 @@ class ParsedMembers(Mapping[str, Any]):
 
 
 class FieldMap:
-    def __init__(self, field_map: Mapping[str, Any], where: str) -> None:
-        self._written = dict(field_map)
-        self._paths = {name: _paths(written, f"field_map.{name} in {where}") for name, written in field_map.items()}
+    def __init__(self, field_map: Mapping[str, Any], where: str, optional: Mapping[str, Any]) -> None:
+        """A sample may lack the `optional` fields, which are no part of the fingerprint."""
+        self._written, self._required = {**field_map, **optional}, list(field_map)
+        self._paths = {name: _paths(text, f"field_map.{name} in {where}") for name, text in self._written.items()}
 
     def fingerprint(self) -> str:
-        return ascii(sorted(self._paths.items()))
+        return ascii(sorted((name, self._paths[name]) for name in self._required))
 
     def __call__(self, members: ParsedMembers) -> dict[str, Any]:
         return {name: self._resolve(name, members) for name in self._paths}
@@ -88,6 +89,8 @@ class FieldMap:
             except (LookupError, ValueError):
                 continue
             return value
+        if name not in self._required:
+            return None
         found = ", ".join(f".{suffix}" for suffix in list(members)[:8])
         raise BadSample("missing_field", f"{name} is mapped to {self._written[name]}, and its members are {found}")
 

@@ -25,8 +25,8 @@ class SampleType(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...]
     layout: Callable[[_Fields, ParsedMembers], _Layout]
-    #: Fields that no task reads.
-    unused: tuple[str, ...] = ()
+    #: Fields that no built-in task reads, and that a sample may lack.
+    unread: tuple[str, ...] = ()
 
 
 class Translator:
@@ -76,7 +76,17 @@ def _similarity_interleaved(fields: _Fields, members: ParsedMembers) -> _Layout:
         "images": list(images),
         "matched_text_indices": as_list(_plain(fields.get("matched_text_indices"), members)),
     }
-    return {"json": _json(document), **images}
+    return {"json": _json(document), **images, **_other_media(fields)}
+
+
+def _other_media(fields: _Fields) -> _Layout:
+    """As members, so that a reader reports them, and `ignore` can name them."""
+    layout: _Layout = {}
+    for name, suffix in (("audio", "wav"), ("video", "mp4")):
+        for number, item in enumerate(each for each in as_list(fields.get(name)) if each is not None):
+            held = item if isinstance(item, bytes) else b""  # What a sample_loader has decoded is no file any more.
+            layout[f"{name}.{number}.{suffix}"] = item.suffix if isinstance(item, Unread) else held
+    return layout
 
 
 SAMPLE_TYPES = {
@@ -87,7 +97,7 @@ SAMPLE_TYPES = {
         ("images", "texts"),
         ("matched_text_indices",),
         _similarity_interleaved,
-        unused=("similarity_matrix", "audio", "video"),
+        unread=("similarity_matrix", "audio", "video"),
     ),
 }
 

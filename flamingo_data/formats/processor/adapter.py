@@ -109,9 +109,7 @@ class Adapter:
             self.writer = Writer(self.encoder, spans, self.markers, Expander(processor, self.markers, family))
             self.collator = Collator(family, pad_id, types)
             if not (difference := next(filter(None, map(self._difference, probes)), None)):
-                logger.info(
-                    "%s %s.", self.name, "runs on the fused path" if family else f"is called as it is: {reason}"
-                )
+                logger.info("%s %s.", self.name, "runs on the fused path" if family else f"runs unfused: {reason}")
                 return
             reason = f"the fused path differs in {difference}"
         raise ConfigError(

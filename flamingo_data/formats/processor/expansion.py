@@ -33,7 +33,7 @@ class Expansion(NamedTuple):
     load: Callable[[], Loaded]
 
 
-class _Called(NamedTuple):
+class _ProcessorOutput(NamedTuple):
     texts: list[str]
     patches: list[int]
     fields: Fields
@@ -79,17 +79,17 @@ class Expander:
             text, patches = self.family.measure(*picture.size(), alone)
         return self._markers["image"].replace(self.family.token, text), patches
 
-    def _call_with_images(self, pictures: Sequence[Media]) -> _Called:
+    def _call_with_images(self, pictures: Sequence[Media]) -> _ProcessorOutput:
         return self._call("image", len(pictures), images=[[Image.fromarray(pixels_of(each)) for each in pictures]])
 
-    def _call_with_video(self, video: Media, video_options: VideoOptions) -> _Called:
+    def _call_with_video(self, video: Media, video_options: VideoOptions) -> _ProcessorOutput:
         from transformers.video_utils import VideoMetadata
 
         frames, metadata = frames_of(video, video_options)
         options = {"video_metadata": [[VideoMetadata(**metadata)]], "do_sample_frames": False}
         return self._call("video", 1, videos=[[frames]], input_data_format="channels_last", **options)
 
-    def _call(self, kind: str, count: int, **inputs: Any) -> _Called:
+    def _call(self, kind: str, count: int, **inputs: Any) -> _ProcessorOutput:
         """With only the markers for a text, and EOS between them, its ids tell what each marker became."""
         tokenizer = self._processor.tokenizer
         text = tokenizer.eos_token.join([self._markers[kind]] * count)
@@ -99,7 +99,7 @@ class Expander:
         fields = {name: np.asarray(value) for name, value in result.items() if not _is_per_token(name)}
         shape = next(value.shape for name, value in fields.items() if name.startswith("pixel_values"))
         patches = math.prod(shape[:-3]) if len(shape) > 3 else math.prod(shape[:-1])
-        return _Called(written.split(tokenizer.eos_token), [math.ceil(patches / count)] * count, fields)
+        return _ProcessorOutput(written.split(tokenizer.eos_token), [math.ceil(patches / count)] * count, fields)
 
 
 def _is_per_token(field: str) -> bool:

@@ -13,8 +13,10 @@ from flamingo_data.common import checks
 from flamingo_data.common.checks import Count, Model, NonNegative, Number, Probability, option
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.errors import ConfigError
+from flamingo_data.tasks import defaults_of
 
 _A = TypeVar("_A", bound="Arguments")
+_CAPTION, _MMC4 = (defaults_of(task, {}, has_processor=False) for task in ("caption", "mmc4"))
 
 #: The loader's keys that are flags of ours, each with `data_` before it.
 _KEYS_WITH_A_FLAG = (
@@ -56,7 +58,7 @@ class Arguments(_PassedOn):
 
     workers: NonNegative = option(1, "Threads that prepare a rank's samples; 0 runs in the trainer's.")
     data_epoch_mode: Literal["continue", "restart"] = option("continue", "Where an epoch starts.")
-    data_flip_probability: Probability = option(0.5, "The chance of mirroring an image.")
+    data_flip_probability: Probability = option(_CAPTION["flip_probability"], "The chance of mirroring an image.")
 
     @classmethod
     def of(cls: type[_A], args: Any) -> _A:
@@ -78,7 +80,7 @@ class LaionArguments(Arguments):
     laion_shards: Any = Field(description="A shard pattern.")
     batch_size_laion: Count = Field(description="Samples in each rank's batch.")
     train_num_samples_laion: Optional[NonNegative] = option(None, "In an epoch; by default the recorded size.")
-    laion_max_tokens: Count = option(32, "Tokens at which a caption is cut.")
+    laion_max_tokens: Count = option(_CAPTION["max_tokens"], "Tokens at which a caption is cut.")
 
 
 class Mmc4Arguments(Arguments):
@@ -88,9 +90,9 @@ class Mmc4Arguments(Arguments):
     batch_size_mmc4: Count = Field(description="Documents in each rank's batch.")
     train_num_samples_mmc4: Optional[NonNegative] = option(None, "In an epoch; by default the recorded size.")
     mmc4_textsim_threshold: Number = Field(description="The least similarity at which an image is kept.")
-    mmc4_min_num_images: NonNegative = option(1, "A document with fewer images is skipped.")
-    mmc4_max_num_images: Count = option(6, "Images at which a document is cut.")
-    mmc4_max_tokens: Count = option(256, "Tokens at which a document is cut.")
+    mmc4_min_num_images: NonNegative = option(_MMC4["min_num_images"], "A document with fewer images is skipped.")
+    mmc4_max_num_images: Count = option(_MMC4["max_num_images"], "Images at which a document is cut.")
+    mmc4_max_tokens: Count = option(_MMC4["max_tokens"], "Tokens at which a document is cut.")
 
 
 def add_data_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

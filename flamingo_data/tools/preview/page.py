@@ -13,6 +13,7 @@ from typing import Any
 from flamingo_data.common.limits import MB
 from flamingo_data.descriptions import Passage, Row
 from flamingo_data.loader import Loader, LoaderControl
+from flamingo_data.tasks.survey import refuse_unused_content
 from flamingo_data.tools.preview.fields import FieldRenderer, count_rows, describe, flatten
 from flamingo_data.tools.preview.markup import OPENING, Html, SizeLimit, clipped, tag
 from flamingo_data.tools.preview.rows import KINDS, RowRenderer, count_positions
@@ -32,6 +33,9 @@ class PreviewPage:
         self._sections: list[Html] = []
         self._batches: list[dict[str, Any]] = []
         self._tokens: Counter[str] = Counter()
+        spec = LoaderControl(loader).spec
+        uses = {source.name: refuse_unused_content(source, spec.limits) for source in spec.sources}
+        self._field_uses = {name: use._asdict() for name, use in uses.items() if use}
 
     @property
     def is_full(self) -> bool:
@@ -54,6 +58,7 @@ class PreviewPage:
         return {
             "batches": self._batches,
             "tokens": {kind: self._tokens[kind] for kind in KINDS} if self._tokens else None,
+            "record_fields": self._field_uses,
             "cut_short": self.is_full,
             "stats": self._loader.stats(),
         }

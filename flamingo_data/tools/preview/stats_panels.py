@@ -1,4 +1,4 @@
-"""The side of the page: what the positions hold, what was skipped, and the form of a batch."""
+"""The side of the page: what the positions hold, what was skipped, the fields, and the form of a batch."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from flamingo_data.descriptions import FieldUse
 from flamingo_data.tools.preview.fields import worded
 from flamingo_data.tools.preview.markup import Html, clipped, joined, tag
 from flamingo_data.tools.preview.rows import meter
@@ -30,6 +31,9 @@ def panels(summary: Mapping[str, Any]) -> Iterator[Html]:
         yield _errors("Failed shards", stats["shard_errors"], stats["shard_error_examples"])
     if stats["notes"]:
         yield _counts("Losses within kept samples", stats["notes"])
+    for source, use in summary["record_fields"].items():
+        lines = (tag("p.facts", line) for line in FieldUse(**use).lines())
+        yield _panel(f"Fields of {clipped(source)}", None, *lines)
     if summary["batches"]:
         yield _panel("The first batch", None, *(_field(*each) for each in summary["batches"][0]["fields"].items()))
 

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from flamingo_data.descriptions import FieldUse
 from flamingo_data.stream.stats import Stats
 
 
@@ -25,6 +26,8 @@ class Yield:
     image_tokens: Counter[int] = field(default_factory=Counter)
     #: Of all accepted samples, if the task counts them.
     tokens: int = 0
+    #: Of the first samples, if the task keeps track.
+    fields: FieldUse | None = None
 
     @property
     def examples(self) -> dict[str, dict[str, str]]:
@@ -68,6 +71,7 @@ class Yield:
             "skipped_examples": self.examples,
             "notes": dict(self.stats.notes.most_common()),
             "thresholds": self.thresholds(),
+            "fields": self.fields and self.fields._asdict(),
             **({"tokens_per_image": self.tokens_per_image} if self.image_tokens else {}),
         }
 

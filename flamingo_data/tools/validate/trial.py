@@ -12,6 +12,7 @@ import torch
 from flamingo_data.errors import NoUsableDataError
 from flamingo_data.loader import LoaderControl
 from flamingo_data.task import Task
+from flamingo_data.tasks.survey import survey_fields, unused_content_message
 from flamingo_data.tools.loaders import trial_loader, without_warnings
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject
@@ -41,7 +42,10 @@ class TrialRun:
             selection = select(counts, most, self._spec.seed)
             found = measure_yield(source, self._spec, selection, threads, on_samples)
             trial.yields.append(found)
-            if not found.accepted:
+            found.fields = survey_fields(source, self._spec.limits)
+            if found.fields and found.fields.unused:
+                problems.append(Problem("unused_content", source.name, unused_content_message("it", found.fields)))
+            elif not found.accepted:
                 detail = f"none of {found.samples:,} samples was accepted. {source.task.advice(found.stats.skipped)}"
                 problems.append(Problem("nothing_usable", source.name, detail.strip()))
             if (failures := found.stats.skipped[_TASK_ERROR]) and self._subject.config.on_task_error != "skip":

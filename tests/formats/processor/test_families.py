@@ -92,7 +92,7 @@ def test_a_batch_is_the_processors_own_with_labels_on_the_answers(name, chats, c
     processor = processor_of(name)
     with caplog.at_level(logging.INFO, "flamingo_data"):
         loader = load(chats, processor)
-    assert ("called as it is" if name == "next" else "runs on the fused path") in caplog.text
+    assert ("runs unfused" if name == "next" else "runs on the fused path") in caplog.text
     [batch] = loader
     assert_same(batch, own_batch(processor, CHATS), processor)
     for labels, ids, (chat, _) in zip(batch["labels"], batch["input_ids"], CHATS):
@@ -219,7 +219,7 @@ def test_settings_that_the_fused_path_would_miss_have_the_processor_called(chats
     processor.image_processor.rescale_factor = 1 / 200
     with caplog.at_level(logging.INFO, "flamingo_data"):
         [batch] = load(chats, processor)
-    assert "called as it is: the fused path differs in pixel_values" in caplog.text
+    assert "runs unfused: the fused path differs in pixel_values" in caplog.text
     assert_same(batch, own_batch(processor, CHATS), processor)
 
 

@@ -16,10 +16,10 @@ import yaml
 from PIL import Image
 
 from flamingo_data import Loader
+from tests.formats.processor.test_families import CHATS, assert_same, own_batch
 from tests.support.commands import run
 from tests.support.shards import encode
 from tests.support.vlms import IMAGE, members, message, model_of, processor_of, shard_of
-from tests.tasks.processor.test_families import CHATS, assert_same, own_batch
 
 pytest.importorskip("transformers", minversion="5")
 
