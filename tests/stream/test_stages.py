@@ -16,7 +16,7 @@ def test_the_manuals_new_stage_runs_and_resumes(stop, tmp_path, monkeypatch):
     shards = number_shards(tmp_path, [20] * 4)
     plain = numbers(take(number_loader(shards, batch_size=3, lanes=1), 6))
     page, names = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(# flamingo_data/stream/echo.py.*?)```", page, re.DOTALL)[1], names)
     monkeypatch.setattr(assembly, "Batching", lambda collate: Batching(collate, [names["Echo"]]))
 
     first, resumed = (number_loader(shards, batch_size=3, lanes=1) for _ in range(2))

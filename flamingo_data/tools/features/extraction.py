@@ -67,7 +67,7 @@ class Extraction:
         """What all shards in one folder must share. Batch size and device change only rounding, so they may differ."""
         return {
             "features": stored.FORMAT_VERSION,
-            **self.source.curation.fingerprint(),
+            **{key: value for key, value in self.source.curation.fingerprint().items() if key != "ignore"},
             "members": self.source.curation.members,
             "clips": self.source.task.options(),
             "visual_encoder": self.visual.settings(),
