@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from flamingo_data.common.media_types import IMAGE, IMAGE_SUFFIXES
 from flamingo_data.documents.document import CAPTION, Document, Media
 from flamingo_data.documents.files import File, locate, member_file, named_files
 from flamingo_data.documents.reader import Reader
 from flamingo_data.documents.record import TrackedRecord
+from flamingo_data.documents.unused import is_plain_beside_a_caption
 from flamingo_data.errors import Skip
 from flamingo_data.sources.vocabulary import CAPTION_FIELDS
 from flamingo_data.text.parsing import parse_text
+
+if TYPE_CHECKING:
+    from flamingo_data.task import Sample
 
 
 class CaptionReader(Reader):
@@ -24,6 +29,17 @@ class CaptionReader(Reader):
         if not (file := member_file(record, suffix) if suffix else self.is_strict and _named_image(record)):
             raise record.lacks(IMAGE_SUFFIXES, "no_image")
         return Document.of(CAPTION, [Media(file.read, record.limits), caption])
+
+    def usual_image(self, sample: Sample) -> str | None:
+        """The image's suffix, if that member and `txt` are all that the sample says. It is quicker than `read`."""
+        others = [suffix for suffix in sample if suffix != "txt" and suffix != "json"]
+        if len(others) != 1 or others[0] not in IMAGE_SUFFIXES or "txt" not in sample or sample.field_rules.ignored:
+            return None
+        try:
+            is_plain = not (self.is_strict and "json" in sample) or is_plain_beside_a_caption(sample.json())
+        except Skip:
+            return None
+        return others[0] if is_plain else None
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         if "no_caption" in skipped or "no_image" in skipped:

@@ -22,6 +22,7 @@ from flamingo_data.sources.payloads import payload_suffix
 
 _PLACEHOLDER = re.compile(r"<(?:image|video)>")
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{.{0,200}?["'](?:role|from|content|value)["']\s*:""", re.DOTALL)
+_PLAIN_TEXT = re.compile(r"https?://.*|[\w ?-]{0,32}")
 _WORD = re.compile(r"[a-z]+|\d+")
 _LONGEST_PATH = 2048
 # A long list is of one kind, so its first items tell.
@@ -32,6 +33,14 @@ def unused_content(record: TrackedRecord, content: Content) -> Iterator[UnusedCo
     """One for each field and member that holds content, and that nothing has used."""
     judge = _Judge(record, content)
     return chain(judge.fields(), judge.members())
+
+
+def is_plain_beside_a_caption(fields: Any) -> bool:
+    """A quick look at parsed JSON. If it says yes, `unused_content` would find nothing there."""
+    for name, value in fields.items() if isinstance(fields, dict) else ():
+        if isinstance(value, (str, list, dict)) and name not in names.PLAIN and not _PLAIN_TEXT.fullmatch(str(value)):
+            return False
+    return True
 
 
 def field_use(record: TrackedRecord, content: Content) -> FieldUse:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
-from flamingo_data.documents.document import Document
+from flamingo_data.documents.caption import CaptionReader
 from flamingo_data.formats.flamingo import FlamingoFormat
 from flamingo_data.formats.slots import Example
+from flamingo_data.media.decoding import Bytes
 from flamingo_data.media.transform import Processed
 from flamingo_data.task import Sample, attempt
 from flamingo_data.tasks.document import DocumentTask
@@ -15,11 +16,12 @@ from flamingo_data.tasks.images import finish_together, pairs_per_job
 
 
 class _Pair(NamedTuple):
-    document: Document
+    read_image: Callable[[], Bytes]
     text: str
 
 
 class CaptionTask(DocumentTask):
+    reader: CaptionReader
     format: FlamingoFormat
 
     def __init__(self, *arguments: Any) -> None:
@@ -38,8 +40,12 @@ class CaptionTask(DocumentTask):
         return finish_together(results, samples, _with_image)
 
     def _read(self, sample: Sample) -> _Pair:
-        document = self.reader.read(sample).select(1, ())
-        return _Pair(document, self.format.chunker.caption(self.format.runs(document, sample.note)[-1]))
+        suffix = self.reader.usual_image(sample)
+        if suffix and (caption := self.format.clean(sample.text("txt"), sample.note).strip()):
+            return _Pair(partial(sample.__getitem__, suffix), self.format.chunker.caption(caption))
+        document = self.reader.read(sample)
+        caption = self.format.runs(document.select(1, ()), sample.note)[-1]
+        return _Pair(document.media[0].read, self.format.chunker.caption(caption))
 
     def _settled(
         self, sample: Sample, pair: _Pair, encoded: tuple[list[int], bool]
@@ -48,7 +54,7 @@ class CaptionTask(DocumentTask):
         if is_cut:
             sample.note("truncated")
         self.format.chunker.count_images(ids, 1)
-        data, flip = pair.document.media[0].read(), sample.chance(self.flip_probability, "flip")
+        data, flip = pair.read_image(), sample.chance(self.flip_probability, "flip")
         example = Example(sample.key, ids, self.format.caption_labels(ids), [])
         return example, self.format.transform.load_lazily(data, sample.limits, flip)
 

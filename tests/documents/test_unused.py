@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from flamingo_data import Loader, Skip
 from flamingo_data.errors import ConfigError
-from flamingo_data.task import Sample, attempt
+from flamingo_data.task import Sample
 from tests.support.chats import chat_tokenizer, context, decode, members, page, picture, shades, task_of, turns
 from tests.support.commands import put, refusal, run, run_json
 from tests.support.shards import write_shards
@@ -64,7 +64,7 @@ def test_an_unknown_field_with_media_or_turns_is_used_or_reported(tasks, record,
     tasks[kind].prepare(Sample("key", held))
     changed = {**held, f"{name.lower()}.png": picture(ADDED)} if as_member else with_field(held, name, value, in_turn)
     sample = Sample("key", changed)
-    if isinstance(example := attempt(tasks[kind].prepare, sample, sample), Skip):
+    if isinstance(example := tasks[kind].prepare_all([sample])[0], Skip):
         assert name.lower() in example.reason or example.reason == "image_count_mismatch"
     else:
         assert ADDED in shades(example) or SAID in decode(tasks[kind], example.ids)
