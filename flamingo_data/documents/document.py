@@ -135,6 +135,17 @@ class Document(Content):
         return any(text in turn.text for turn in self.turns)
 
 
+@dataclass
+class Pair(Document):
+    """A preference pair. Its `turns` are the prompt, which holds all of its media."""
+
+    chosen: Sequence[Turn] = ()
+    rejected: Sequence[Turn] = ()
+
+    def says(self, text: str) -> bool:
+        return any(text in turn.text for turn in (*self.turns, *self.chosen, *self.rejected))
+
+
 def merged(parts: Iterable[TurnPart]) -> list[TurnPart]:
     """With each run of texts as one, so that cleaning sees a special token that two of them would form."""
     runs: list[list[str] | Media | Mark] = []

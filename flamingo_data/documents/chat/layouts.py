@@ -27,12 +27,12 @@ class ChatRecord(NamedTuple):
     caption_prompts: Sequence[str]
 
 
-def messages(chat: ChatRecord) -> list[Message] | None:
+def messages(chat: ChatRecord, needs_last_answer: bool = True) -> list[Message] | None:
     """LLaVA, ShareGPT, transformers, the_cauldron, LLaMA-Factory and ms-swift."""
     given = chat.record.fields.take(*TURN_FIELDS)
     if given is None and not isinstance(chat.record.json, dict):
         given = chat.record.json
-    return None if given is None else read_messages(given, chat.record)
+    return None if given is None else read_messages(given, chat.record, needs_last_answer=needs_last_answer)
 
 
 def prompt_and_completion(chat: ChatRecord) -> list[Message] | None:
@@ -61,13 +61,17 @@ def question_and_answer(chat: ChatRecord) -> list[Message] | None:
 
 
 def captioned_image(chat: ChatRecord) -> list[Message] | None:
-    """The sample's key picks the question."""
     if (caption := caption_of(chat.record)) is None:
         return None
+    return [caption_question(chat), Message.of(ASSISTANT, [caption.strip()])]
+
+
+def caption_question(chat: ChatRecord) -> Message:
+    """The sample's key picks it."""
     if not chat.media_kind:
         raise _no_image()
     prompt = chat.caption_prompts[hash64(chat.record.sample.key, "prompt") % len(chat.caption_prompts)]
-    return [Message.of(USER, [Slot(chat.media_kind), f"{prompt}\n"]), Message.of(ASSISTANT, [caption.strip()])]
+    return Message.of(USER, [Slot(chat.media_kind), f"{prompt}\n"])
 
 
 def _no_image() -> Skip:

@@ -28,7 +28,7 @@ _MEDIA_TYPES = {
 }
 
 
-def read_messages(given: Any, record: TrackedRecord) -> list[Message]:
+def read_messages(given: Any, record: TrackedRecord, *, needs_last_answer: bool = True) -> list[Message]:
     given = unpacked(given)
     columns = list(given.values()) if isinstance(given, dict) else []
     if columns and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
@@ -37,7 +37,27 @@ def read_messages(given: Any, record: TrackedRecord) -> list[Message]:
         raise BadSample("malformed_conversation", "'conversations' must be a list of turns")
     if len(given) > _MOST_TURNS:
         raise BadSample("too_many_turns", f"it has {len(given):,} turns, and {_MOST_TURNS:,} are read at most")
+    if not needs_last_answer:
+        given = [*given[:-1], _answered(given[-1])]
     return [message for item in given for message in _read_item(item, record)]
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether it is a turn or a list of them, and not a text. An answer may well be JSON of another kind."""
+    value = unpacked(value)
+    first = JsonFields(value[0] if isinstance(value, list) and value else value, frozenset())
+    role = first.peek(*names.ROLE)
+    role = role[0] if isinstance(role, list) and role else role
+    return str(role).lower() in _ROLES and bool(first.name_of(*names.CONTENT, "tool_calls", "function_call"))
+
+
+def _answered(item: Any) -> Any:
+    """A test set has null, or nothing, in the place of its answers."""
+    fields = JsonFields(item, frozenset())
+    if (role := fields.peek(*names.ROLE)) is None:
+        return {**item, ASSISTANT: ""} if fields.values and not fields.name_of(*names.ANSWERED) else item
+    is_blank = _ROLES.get(str(role).lower()) == ASSISTANT and not fields.name_of(*names.CONTENT)
+    return {**item, "content": ""} if is_blank else item
 
 
 def as_text(value: Any) -> str | None:

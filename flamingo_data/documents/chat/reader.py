@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Union
+from typing import Any, Callable, ClassVar, Union
 
 from flamingo_data.common import checks
 from flamingo_data.common.checks import Model, Text, option
@@ -29,18 +29,24 @@ _ADVICE = {
     "nothing_to_train": "No answer begins within max_tokens. Raise it, or give each image fewer tokens.",
     "image_count_mismatch": "A conversation needs one <image> for each member KEY.0.jpg, KEY.1.jpg, ...",
     "wrong_roles": "Turns must alternate between 'human' and 'gpt'. Template 'plain' takes one round, with an image.",
+    "preference_record": "Read pairs of a chosen and a rejected answer with 'task: preference'.",
     "template_mismatch": "The chat template does not fit these chats. Use another, or name a template such as 'v1'.",
 }
 
 
-class ChatReaderOptions(Model):
+class CaptionPromptOptions(Model):
     caption_prompts: Union[Text, list[Text], tuple[Text, ...]] = option(
         CAPTION_PROMPTS, "The questions that a caption answers."
     )
 
 
+class ChatReaderOptions(CaptionPromptOptions):
+    """Those that a preference pair has no use for."""
+
+
 class ChatReader(Reader):
-    kind, options_model = CHAT, ChatReaderOptions
+    kind = CHAT
+    options_model: ClassVar[type[Model]] = ChatReaderOptions
 
     def __init__(self, options: Any) -> None:
         self._caption_prompts = checks.as_list(options.caption_prompts)
@@ -48,11 +54,17 @@ class ChatReader(Reader):
             raise ConfigError("caption_prompts must be a list of one or more texts, not an empty one.")
 
     def parse(self, record: TrackedRecord) -> Document:
+        _refuse_preferences(record.fields)
+        return self._chat(record, self._messages)
+
+    def _chat(self, record: TrackedRecord, messages_of: Callable[[ChatRecord], list[Message]]) -> Document:
+        """The messages with the record's media, history, system prompt and tools."""
         fields = record.fields
-        _refuse_other_kinds(fields)
+        if name := next((name for name in AUDIO_FIELDS if fields.peek(name)), None):
+            raise Skip("audio_record", f"it has the field {name!r}")
         videos, images = video_files(record), Files(record, IMAGE)
         kind = VIDEO if videos.files else IMAGE if images.files else None
-        messages = _with_history(self._messages(ChatRecord(record, kind, self._caption_prompts)), record)
+        messages = _with_history(messages_of(ChatRecord(record, kind, self._caption_prompts)), record)
         slots = (part for message in messages for part in message.parts if isinstance(part, Slot) and not part.written)
         if not self.takes_videos and (videos.files or videos.named or any(slot.kind == VIDEO for slot in slots)):
             raise Skip("video_record", "a chat about a video needs a processor that takes videos")
@@ -65,10 +77,7 @@ class ChatReader(Reader):
         for layout in LAYOUTS:
             if (messages := layout(chat)) is not None:
                 return messages
-        found = ", ".join(
-            [*(f".{suffix}" for suffix in chat.record.members), *map(repr, chat.record.fields.values)][:10]
-        )
-        raise Skip("no_conversation", f"it has no conversations, question or caption; it has {found:.200}")
+        raise lacking(chat.record, "no_conversation", "conversations, question or caption")
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         return _ADVICE.get(
@@ -78,11 +87,14 @@ class ChatReader(Reader):
         )
 
 
-def _refuse_other_kinds(fields: JsonFields) -> None:
-    """Each changes what a record means."""
-    for reason, choices in (("audio_record", AUDIO_FIELDS), ("preference_record", names.PREFERENCE)):
-        if name := next((name for name in choices if fields.peek(name)), None):
-            raise Skip(reason, f"it has the field {name!r}")
+def lacking(record: TrackedRecord, reason: str, what: str) -> Skip:
+    found = ", ".join([*(f".{suffix}" for suffix in record.members), *map(repr, record.fields.values)][:10])
+    return Skip(reason, f"it has no {what}; it has {found:.200}")
+
+
+def _refuse_preferences(fields: JsonFields) -> None:
+    if name := next((name for name in names.PREFERENCE if fields.peek(name)), None):
+        raise Skip("preference_record", f"it has the field {name!r}, so it is for 'task: preference'")
     for name in ("kto_tag", "label"):
         if (verdict := fields.peek(name)) is False or (name == "kto_tag" and verdict == 0):
             raise Skip("preference_record", f"its {name!r} marks the answer as a bad one")
