@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Callable, NamedTuple, TypeVar, cast
 
@@ -176,6 +176,14 @@ class Task(ABC):
             f"packing needs a task whose examples can share a row, which {type(self).__name__} is not. "
             "Turn packing off, or derive your task from flamingo_data.PackableTask."
         )
+
+    def with_stand_ins(self, tasks: Sequence[Task], kinds: Collection[str]) -> Task:
+        """The task that gives each batch a stand-in for those `kinds` of media that it lacks and `tasks` can have."""
+        return self
+
+    def lacking(self, examples: Sequence[Any]) -> Sequence[str]:
+        """The kinds of media for which a batch of these examples gets a stand-in."""
+        return ()
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         """The task that collates when the examples of `others` share batches with this one's."""

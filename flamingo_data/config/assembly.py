@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, cast
 
 from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import make_image_processor, make_processor, make_tokenizer
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting, open_sources
@@ -15,7 +16,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.exchange import DistributedExchange
-from flamingo_data.runtime.ranks import find_rank
+from flamingo_data.runtime.ranks import find_rank, has_process_group
 from flamingo_data.state.fingerprint import flat_fingerprint
 from flamingo_data.state.planner import NamedSource, Planner
 from flamingo_data.state.probing import ShardProber
@@ -63,7 +64,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         row_tokens=packing.max_tokens if packing else None,
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
-    collator, batching, batch_size = _batching(config, [source.task for source in sources])
+    collator, batching, batch_size = _batching(config, [source.task for source in sources], world_size)
     config, epoch_length = _epochs(config, sources, batch_size, world_size)
     shares = peak_shares([source.weight for source in sources])
     spec = LoaderSpec(
@@ -127,7 +128,7 @@ def _task(setting: TaskSetting, context: TaskContext, where: str) -> Task | None
     return None if setting is None else make_task(setting, context, where)
 
 
-def _batching(config: LoaderConfig, tasks: Sequence[Task]) -> tuple[Task, Batching, int | None]:
+def _batching(config: LoaderConfig, tasks: Sequence[Task], world_size: int) -> tuple[Task, Batching, int | None]:
     """The task that collates, the stages that follow the mixer, and the rows of a batch unless those choose them."""
     first, *others = tasks
     if any(isinstance(other, BucketedTask) != isinstance(first, BucketedTask) for other in others):
@@ -135,14 +136,29 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task]) -> tuple[Task, Batchi
     task, packing = first.mixed_with(others) if others else first, config.packs
     if isinstance(task, BucketedTask) and not packing:
         return task, Batching(task.collate, [Bucketer], BatchesInTurn), None
-    batching = Batching(task.collate)
+    if kinds := _stand_in_kinds(config, world_size):
+        task = task.with_stand_ins(tasks, kinds)
+    batching = Batching(task.collate, lacking=task.lacking)
     if packing:
         task = task.with_rows_of(packing.max_tokens, packing.max_images)
         packer = partial(Packer, task=task, block_rows=packing.block_rows)
-        batching = Batching(task.collate_packed, [packer], prefetch_size=_EXAMPLES_PER_PACKED_ROW * packing.block_rows)
+        ahead, lacking = _EXAMPLES_PER_PACKED_ROW * packing.block_rows, partial(_lacking_in_rows, task)
+        batching = Batching(task.collate_packed, [packer], prefetch_size=ahead, lacking=lacking)
     if config.batch_size is None:
         raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
     return task, batching, config.batch_size
+
+
+def _stand_in_kinds(config: LoaderConfig, world_size: int) -> Sequence[str]:
+    """No rank knows what the others' batches hold. DDP wants a gradient for the tower even if it has one rank."""
+    if config.stand_ins is not None:
+        return config.stand_ins
+    in_step = (world_size > 1 or has_process_group()) and (config.equal_steps or not config.evaluate)
+    return (IMAGE, VIDEO) if in_step else ()
+
+
+def _lacking_in_rows(task: Task, rows: list[list[Any]]) -> Sequence[str]:
+    return task.lacking([example for row in rows for example in row])
 
 
 def _mixer(config: LoaderConfig, sources: Sequence[SourceSpec]) -> MixerFactory:

@@ -52,6 +52,9 @@ class LoaderConfig(Model):
     evaluate: Flag = option(False, "Make one pass in the order of the data, with nothing random.")
     equal_steps: Flag = option(False, "In an evaluation pass, give all ranks as many full batches, with filler.")
     packing: Union[Flag, PackingConfig, None] = option(False, "True, or the options of packing.")
+    stand_ins: Optional[list[Literal["image", "video"]]] = option(
+        None, "Media that every batch must have; by default both, where ranks take steps together."
+    )
     uint8_images: Flag = option(False, "Leave normalising to normalize(), on the device.")
     fast_decode: Flag = option(False, "Decode large JPEGs at a reduced scale, with a small error.")
     resampled: Flag = option(False, "Draw blocks, or shards, with replacement.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Callable, ClassVar, NamedTuple, Protocol
 
 from flamingo_data.common.checks import Model
@@ -88,6 +88,8 @@ class Batcher(Protocol):
     def packing_options(self) -> list[Any]: ...
     def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> Batcher: ...
     def mixed_with(self, others: Sequence[Any]) -> Batcher: ...
+    def with_stand_ins(self, stand_ins: Mapping[str, Any]) -> Batcher: ...
+    def lacking(self, examples: Sequence[Any]) -> list[str]: ...
     def describe(self, batch: Any) -> list[Row] | None: ...
     def image_tokens(self, example: Any) -> Sequence[int]: ...
 
@@ -122,6 +124,10 @@ class Format(ABC):
     def options(self) -> dict[str, Any]:
         """Its settings that must not change when a run resumes."""
         return {"tokenizer": self.encoder.fingerprint()}  # It decides what fits, and so which samples pass.
+
+    def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Any]:
+        """The smallest example of each of these kinds of media, if a batch without it skips part of the model."""
+        return {}
 
     def clean(self, text: str, note: Note) -> str:
         """Without the tokens that only a format may write."""

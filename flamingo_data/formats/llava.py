@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Optional, Union
 
 from flamingo_data.common import checks
 from flamingo_data.common.checks import Text, option
 from flamingo_data.common.digests import digest
+from flamingo_data.common.media_types import IMAGE
 from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, SYSTEM, USER, Document, Media, Turn
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.formats.format import Cutting, Draft, ModelParts, is_trained
 from flamingo_data.formats.parts import TokenStretch
 from flamingo_data.formats.placeholders import LLAMA_3_TOKENS
 from flamingo_data.formats.slot_format import ImageOptions, SlotFormat
+from flamingo_data.formats.slots import Example
 from flamingo_data.text.chat_template import ChatTemplateWriter
+from flamingo_data.text.labels import IGNORED
 from flamingo_data.text.spans import SpanEncoder, Transcript
 from flamingo_data.text.templates import TEMPLATES, Round, Template, TemplateWriter
 
@@ -42,6 +45,13 @@ class LlavaFormat(SlotFormat):
 
     def options(self) -> dict[str, Any]:
         return {**(self._chats.options if self._chats else {}), **super().options()}
+
+    def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Example]:
+        if IMAGE not in kinds:
+            return {}
+        pixels = self.aspect.blank()
+        ids = self.placeholders.ids_at(*pixels.shape[-2:])
+        return {IMAGE: Example("", ids, [IGNORED] * len(ids), [pixels])}
 
     def drafts(self, document: Document, cutting: Cutting) -> Iterator[Draft]:
         if not self._chats:

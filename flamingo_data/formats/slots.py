@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from flamingo_data.common.checks import at_least
+from flamingo_data.common.media_types import IMAGE
 from flamingo_data.descriptions import Passage, Row
 from flamingo_data.formats.placeholders import Placeholders
+from flamingo_data.formats.stand_ins import find_place
 from flamingo_data.media.buffers import Deferred
 from flamingo_data.media.transform import ImageTransform, Processed
 from flamingo_data.task import block_budget
@@ -56,6 +58,8 @@ class SlotBatcher:
     shape: Shape
     #: Those of every source whose examples it batches, by which a preview finds their images.
     placeholders: Sequence[Placeholders] = ()
+    #: What a batch without an image gets in its padding.
+    stand_in: Example | None = None
 
     def describe(self, batch: Any) -> list[Row] | None:
         return [_describe_row(batch, row, self) for row in range(len(batch["keys"]))]
@@ -76,6 +80,12 @@ class SlotBatcher:
         images = at_least(images, max_images or roomy, "packing.max_images")
         return replace(self, shape=replace(self.shape, max_tokens=tokens, max_images=images))
 
+    def with_stand_ins(self, stand_ins: Mapping[str, Example]) -> SlotBatcher:
+        return replace(self, stand_in=stand_ins[IMAGE])
+
+    def lacking(self, examples: Sequence[Example]) -> list[str]:
+        return [IMAGE] if self.stand_in and not any(example.images for example in examples) else []
+
     def block_budget(self, rows: int) -> tuple[int, int]:
         return block_budget(rows, *self.budget())
 
@@ -95,7 +105,7 @@ class SlotBatcher:
         batch = self._batch([_joined(row) for row in rows], fixed_tokens=True)
         del batch["attention_mask"]  # A model that is given one lets attention cross examples.
         slots = self._image_slots(batch["num_images"])
-        position_ids, segment_ids = np.zeros((2, len(rows), self.shape.max_tokens), np.int64)
+        position_ids, segment_ids = np.zeros((2, *batch["input_ids"].shape), np.int64)
         image_segment_ids = np.zeros((len(rows), slots), np.int64)
         for index, row in enumerate(rows):
             tokens = images = 0
@@ -110,8 +120,13 @@ class SlotBatcher:
 
     def _batch(self, examples: list[Example], fixed_tokens: bool) -> dict[str, Any]:
         length = self.shape.max_tokens if fixed_tokens else None
+        if stand_in := self.lacking(examples) and self.stand_in:
+            host, start, length = find_place([len(example.ids) for example in examples], len(stand_in.ids), length)
+            examples = [*examples[:host], replace(examples[host], images=stand_in.images), *examples[host + 1 :]]
         # Padding is masked by position, so any id will do if the tokenizer has none for it.
         input_ids, attention_mask = pad([example.ids for example in examples], self.encoder.pad_id or 0, length)
+        if stand_in:
+            input_ids[host, start : start + len(stand_in.ids)] = stand_in.ids
         num_images = np.array([len(example.images) for example in examples], np.int64)
         slots = self._image_slots(num_images)
         return {
@@ -168,6 +183,8 @@ def _describe_row(batch: Mapping[str, Any], row: int, batcher: SlotBatcher) -> R
         keys, of_token, of_image = batch["keys"][row], batch["segment_ids"][row], batch["image_segment_ids"][row]
     else:
         keys, of_token, of_image = [batch["keys"][row]], batch["attention_mask"][row], torch.ones(len(images))
+    if batcher.stand_in and (batch["input_ids"][row][of_token == 0] == batcher.stand_in.ids[0]).any():
+        images = []
     documents, shared = [], (batcher.encoder.tokenizer, batcher.transform)
     for segment, key in enumerate(keys, 1):
         ids, labels = (batch[name][row][of_token == segment] for name in ("input_ids", "labels"))

@@ -60,6 +60,11 @@ class Aspect:
         size = self.kept_size(image.height, image.width)
         return resize(image.pixels, size, filter=self.transform.recipe.filter, flip=flip)
 
+    def blank(self) -> Processed:
+        """What `load` makes of a black square."""
+        square = np.zeros((self.short_side, self.short_side, 3), np.uint8)
+        return np.ascontiguousarray(square.transpose(2, 0, 1)) if self.mode == "keep" else self.transform.probe(square)
+
     def fixed_size(self) -> tuple[int, ...] | None:
         """The height and width of every result, or None if they depend on the image."""
         if self.mode == "keep":

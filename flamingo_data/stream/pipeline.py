@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
@@ -41,6 +41,8 @@ Samples = list[SampleInBatch]
 class CollatedBatch(NamedTuple):
     batch: Any
     samples: Samples
+    #: The kinds of media for which it has a stand-in.
+    stand_ins: Sequence[str]
 
 
 class StreamSpec(NamedTuple):
@@ -177,7 +179,8 @@ class _Pipeline:
         if not rows:
             return PositionedBatch(None, position, stats, [], 0)
         self._last_row = rows[-1] if self._spec.fills else None
-        batch, samples = stats.timed("collate", partial(self._batch, rows, self._last_row))
+        batch, samples, stand_ins = stats.timed("collate", partial(self._batch, rows, self._last_row))
+        stats.stand_ins.update(stand_ins)
         return PositionedBatch(batch, position, stats, samples, len(rows))
 
     def _batch(self, rows: list[Item], filler: Item | None) -> CollatedBatch:
@@ -187,8 +190,10 @@ class _Pipeline:
             for index, row in enumerate(full)
             for each in row.origins
         ]
-        batch = self._collate(full)
-        return CollatedBatch(without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch, samples)
+        batch, lacking = self._collate(full), self._spec.batching.lacking
+        stand_ins = lacking([row.value for row in full]) if lacking and not self._spec.is_dry_run else ()
+        batch = without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch
+        return CollatedBatch(batch, samples, stand_ins)
 
     def _collate(self, rows: list[Item]) -> Any:
         try:

@@ -39,6 +39,8 @@ class Batching:
     gatherer: type[Gatherer] = RowsInTurn
     #: About how many examples the stages take from a lane at a time.
     prefetch_size: float = 0
+    #: The kinds of media for which `collate` gives those values a stand-in.
+    lacking: Callable[[list[Any]], Sequence[str]] | None = None
 
 
 @dataclass(frozen=True)

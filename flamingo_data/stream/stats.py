@@ -37,6 +37,7 @@ class Stats:
         self.delivered: Counter[str] = Counter()  # By source.
         self.skipped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
+        self.stand_ins: Counter[str] = Counter()  # By kind of media.
         self.incidents: dict[str, list[Incident]] = {}
         self.shard_errors: dict[str, tuple[str, str]] = {}
         self.bytes_read = self.bytes_fetched = self.requests = self.retries = self.filler_rows = 0
@@ -72,6 +73,7 @@ class Stats:
             known = self.incidents.setdefault(reason, [])
             if len(known) < _EXAMPLES_PER_REASON:
                 known[:] = list(dict.fromkeys(known + incidents))[:_EXAMPLES_PER_REASON]
+        self.stand_ins.update(other.stand_ins)
         self.shard_errors.update(other.shard_errors)
         self.bytes_read += other.bytes_read
         self.bytes_fetched += other.bytes_fetched
@@ -134,6 +136,7 @@ class RunningStats:
             "skipped_examples": _examples(total.incidents, ("shard", "key", "detail")),
             "notes": dict(total.notes),
             "filler_rows": total.filler_rows,
+            "stand_ins": dict(total.stand_ins),
             "shard_errors": {reason: len(shards) for reason, shards in failed.items()},
             "shard_error_examples": _examples(failed, ("shard", "detail")),
             "bytes_read": total.bytes_read,

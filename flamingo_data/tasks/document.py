@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -173,6 +173,18 @@ class DocumentTask(PackableTask):
         packer = copy.copy(self)
         packer.batcher = self.batcher.with_rows_of(max_tokens, max_images)
         return packer
+
+    def with_stand_ins(self, tasks: Sequence[Task], kinds: Collection[str]) -> Task:
+        formats = dict.fromkeys(task.format for task in tasks if isinstance(task, DocumentTask))
+        made = [format_.stand_ins(kinds) for format_ in formats if format_.budget.images]
+        if not (stand_ins := {kind: example for each in made for kind, example in each.items()}):
+            return self
+        collator = copy.copy(self)
+        collator.batcher = self.batcher.with_stand_ins(stand_ins)
+        return collator
+
+    def lacking(self, examples: Sequence[Any]) -> Sequence[str]:
+        return self.batcher.lacking(examples)
 
     def mixed_with(self, others: Sequence[Task]) -> Task:
         super().mixed_with(others)

@@ -96,13 +96,13 @@ def _processor(name):
     return AutoProcessor.from_pretrained(DOCUMENTS / "processors" / name)
 
 
-def make_loader(data, name):
+def make_loader(data, name, **more):
     keys = json.loads(json.dumps(CASES[name]).replace("$data", json.dumps(str(data))[1:-1]))
     if "processor" in keys:
         keys["processor"] = _processor(keys["processor"])
     else:
         keys |= {"tokenizer": tokenizer(), "image_processor": {"size": 28, "mean": 0.5, "std": 0.5}}
-    return Loader(seed=7, workers=0, window_samples=4, **keys)
+    return Loader(seed=7, workers=0, window_samples=4, **keys, **more)
 
 
 def steps(loader, name, count):

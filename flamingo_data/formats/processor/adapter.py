@@ -6,7 +6,7 @@ import copy
 import io
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,8 +22,9 @@ from flamingo_data.formats.format import UNBOUNDED, Budget, Note
 from flamingo_data.formats.processor.batches import Collator
 from flamingo_data.formats.processor.expansion import Expander
 from flamingo_data.formats.processor.positions import Rotary
+from flamingo_data.formats.processor.stand_ins import make_stand_ins
 from flamingo_data.formats.processor.vocabulary import Cleaner, find_markers
-from flamingo_data.formats.processor.writer import Writer
+from flamingo_data.formats.processor.writer import ModelExample, Writer
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.media.families import Family, claimed_family
 from flamingo_data.runtime.tensors import finish
@@ -51,7 +52,7 @@ class _Probe(NamedTuple):
 class Adapter:
     def __init__(self, processor: Any, encoder: TextEncoder) -> None:
         processor = copy.deepcopy(processor)  # Calls change a tokenizer's settings, and the user may make their own.
-        self.name, self.encoder = type(processor).__name__, encoder
+        self.name, self.encoder, self._processor = type(processor).__name__, encoder, processor
         self.template = _chat_template(processor, encoder)
         self.markers = find_markers(processor, self.template)
         if "image" not in self.markers:
@@ -82,6 +83,9 @@ class Adapter:
         if (clean := self.clean(text)) != text:
             note("marker_removed")
         return clean
+
+    def stand_ins(self, kinds: Collection[str]) -> dict[str, ModelExample]:
+        return make_stand_ins(self._processor, self.markers, self.family, kinds)
 
     def check_packing(self) -> None:
         import transformers

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from flamingo_data.descriptions import Row
 from flamingo_data.errors import ConfigError
 from flamingo_data.formats.format import UNBOUNDED, Budget
 from flamingo_data.formats.processor.adapter import Adapter
-from flamingo_data.formats.processor.batches import as_model_inputs
+from flamingo_data.formats.processor.batches import Collator, as_model_inputs
 from flamingo_data.formats.processor.readback import describe
 from flamingo_data.formats.processor.writer import ModelExample
 
@@ -23,17 +23,18 @@ _BLOCK_BYTES = 256 * MB
 @dataclass(frozen=True)
 class ModelBatcher:
     adapter: Adapter
+    collator: Collator
     most: Budget
     #: `packing.max_patches`, if it is set.
     row_patches: int | None
     tokens_per_second: int | None
 
     def collate(self, examples: list[ModelExample]) -> Any:
-        return as_model_inputs(self.adapter.collator.padded(examples))
+        return as_model_inputs(self.collator.padded(examples))
 
     def collate_packed(self, rows: list[list[ModelExample]]) -> Any:
         rotary = self.adapter.rotary and replace(self.adapter.rotary, tokens_per_second=self.tokens_per_second)
-        return as_model_inputs(self.adapter.collator.packed(rows, self.most.tokens, rotary))
+        return as_model_inputs(self.collator.packed(rows, self.most.tokens, rotary))
 
     def cost(self, example: ModelExample) -> tuple[int, ...]:
         return len(example.ids), len(example.images), example.patches
@@ -61,8 +62,14 @@ class ModelBatcher:
         images = at_least(self.most.images, max_images or UNBOUNDED, "packing.max_images")
         return replace(self, most=Budget(tokens, images, self.row_patches or self.most.patches))
 
+    def with_stand_ins(self, stand_ins: Mapping[str, ModelExample]) -> ModelBatcher:
+        return replace(self, collator=replace(self.collator, stand_ins=stand_ins))
+
+    def lacking(self, examples: Sequence[ModelExample]) -> list[str]:
+        return self.collator.lacking(examples)
+
     def image_tokens(self, example: ModelExample) -> Sequence[int]:
         return example.images
 
     def describe(self, batch: Any) -> list[Row] | None:
-        return describe(batch, self.adapter)
+        return describe(batch, self.adapter, self.collator)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from flamingo_data.formats.processor.positions import Rotary
+from flamingo_data.formats.processor.stand_ins import kinds_in
 from flamingo_data.formats.processor.writer import ModelExample
+from flamingo_data.formats.stand_ins import find_place
 from flamingo_data.media.families import Family
 from flamingo_data.text.labels import IGNORED
 
@@ -25,16 +27,23 @@ class Collator:
     pad_id: int
     #: For each field such as `token_type_ids`, the tokens whose value is not 0.
     token_types: Mapping[str, Mapping[int, int]]
+    #: By kind of media, what a batch without any gets in its padding.
+    stand_ins: Mapping[str, ModelExample] = field(default_factory=dict)
+
+    def lacking(self, examples: Sequence[ModelExample]) -> list[str]:
+        """The kinds for which a batch of these examples gets a stand-in."""
+        present = kinds_in(examples) if self.stand_ins else ()
+        return [kind for kind in self.stand_ins if kind not in present]
 
     def padded(self, examples: Sequence[ModelExample]) -> dict[str, Any]:
-        lengths = np.array([len(example.ids) for example in examples])
-        mask = np.arange(lengths.max()) < lengths[:, None]
-        fields = self._fields([[example] for example in examples], lengths.max())
+        fields = self._fields([[example] for example in examples])
+        mask = np.arange(fields["input_ids"].shape[1]) < np.array([[len(example.ids)] for example in examples])
         return {**fields, "attention_mask": mask.astype(np.int64)}
 
     def packed(self, rows: Rows, length: int, rotary: Rotary | None) -> dict[str, Any]:
         """Models keep attention within each run of positions, but only without a mask and without a cache."""
         fields = self._fields(rows, length)
+        length = fields["input_ids"].shape[1]
         # A row's padding is one more sequence. At position 0 throughout, it would be many.
         sizes = [[*(len(each.ids) for each in row), length - sum(len(each.ids) for each in row)] for row in rows]
         flat = np.array([size for row in sizes for size in row if size])
@@ -50,7 +59,12 @@ class Collator:
         longest = {"max_length_q": int(flat.max()), "max_length_k": int(flat.max())}
         return {**fields, "position_ids": positions, **sequences, **longest, "use_cache": False}
 
-    def _fields(self, rows: Rows, length: int) -> dict[str, Any]:
+    def _fields(self, rows: Rows, length: int | None = None) -> dict[str, Any]:
+        """Padded to `length` or to the longest row, and further if the stand-ins need it."""
+        stand_ins = [self.stand_ins[kind] for kind in self.lacking([example for row in rows for example in row])]
+        lengths = [sum(len(example.ids) for example in row) for row in rows]
+        host, _, length = find_place(lengths, sum(len(each.ids) for each in stand_ins), length)
+        rows = [[*row, *stand_ins] if number == host else row for number, row in enumerate(rows)]
         ids, labels = (np.full((len(rows), length), filler, np.int64) for filler in (self.pad_id, IGNORED))
         called = defaultdict(list)
         for number, row in enumerate(rows):

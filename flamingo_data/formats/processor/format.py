@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Optional
 
 from flamingo_data.common import checks
@@ -52,7 +52,12 @@ class ProcessorFormat(Format):
             self._wording = digest((options.system, checks.as_list(options.caption_prompts)), size=4)
 
     def batcher(self, fixed_tokens: bool, fixed_images: bool, frame_axis: bool) -> ModelBatcher:
-        return ModelBatcher(self.adapter, self.budget, self._row_patches, self._video.tokens_per_second)
+        return ModelBatcher(
+            self.adapter, self.adapter.collator, self.budget, self._row_patches, self._video.tokens_per_second
+        )
+
+    def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Any]:
+        return self.adapter.stand_ins([kind for kind in kinds if kind == IMAGE or self._chats])
 
     def clean(self, text: str, note: Note) -> str:
         return self.adapter.cleaned(text, note)

@@ -44,7 +44,7 @@ class Rotary:
 
     def _grids(self, fields: Mapping[str, Any], kind: str) -> Iterator[NDArray[np.int64]]:
         steps: Any = repeat(1)
-        if kind == "video" and "second_per_grid_ts" in fields:
+        if kind == "video" and "second_per_grid_ts" in fields and fields["video_grid_thw"][:, 0].max() > 1:
             if not self.tokens_per_second:
                 raise ConfigError(
                     "To pack videos for Qwen2.5-VL, give the task the model's vision_config.tokens_per_second, "

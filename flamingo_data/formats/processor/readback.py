@@ -10,19 +10,21 @@ import torch
 
 from flamingo_data.descriptions import Passage, Row
 from flamingo_data.formats.processor.adapter import Adapter
+from flamingo_data.formats.processor.batches import Collator
 from flamingo_data.text.labels import IGNORED
 
 _Pictures = Iterator[tuple[torch.Tensor, int]]
 
 
-def describe(batch: Mapping[str, Any], adapter: Adapter) -> list[Row]:
+def describe(batch: Mapping[str, Any], adapter: Adapter, collator: Collator) -> list[Row]:
     """The batch has no keys, so neither have its rows."""
     rows, pictures, is_packed = [], _pictures(batch, adapter), "attention_mask" not in batch
+    in_padding = {collator.pad_id, *(token for each in collator.stand_ins.values() for token in each.ids.tolist())}
     for number, (ids, labels) in enumerate(zip(batch["input_ids"].tolist(), batch["labels"].tolist())):
         documents = []
         for start, end in _sequences(batch, number):
-            if set(ids[start:end]) != {adapter.collator.pad_id}:
-                losses = [label != IGNORED for label in labels[start:end]]
+            losses = [label != IGNORED for label in labels[start:end]]
+            if any(losses) or not in_padding.issuperset(ids[start:end]):
                 documents.append(_document(ids[start:end], losses, pictures, adapter))
         rows.append(Row(None if is_packed else "", documents, padding=len(ids) - sum(len(d.ids) for d in documents)))
     return rows
