@@ -20,6 +20,7 @@ from benchmarks.setting import DataSet, Setting
 
 # Each is a module with `measure(setting)`, which returns the rows of a table.
 _WITH_THEIR_OWN_DATA = {"video", "planning", "order", "traffic", "costly", "pages"}
+_CHATS = ["images", "videos"]
 _MODULES = sorted(Path(__file__).with_name("benchmarks").glob("*.py"))
 PARTS = [module.stem for module in _MODULES if "\ndef measure(" in module.read_text(encoding="utf-8")]
 
@@ -34,6 +35,7 @@ def parse_args() -> argparse.Namespace:
     )
     parser.add_argument("--peers", default=os.environ.get("FLAMINGO_PEERS", ""), help="what .ci/install-peers filled")
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="loaders to compare")
+    parser.add_argument("--chats", nargs="+", choices=_CHATS, default=_CHATS, help="kinds for the part chats")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a hub name or a folder")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each loader, in turn with the others")
@@ -47,8 +49,8 @@ def parse_args() -> argparse.Namespace:
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
     if not (args.laion or args.mmc4) and (not args.parts or set(args.parts) - _WITH_THEIR_OWN_DATA):
         parser.error("give --laion or --mmc4 shards; 'flamingo-data demo --output demo' writes some")
-    if args.large and not args.laion:
-        parser.error("--large needs --laion")
+    if (args.large or "chats" in args.parts) and not args.laion:
+        parser.error("--large and the part chats need --laion, whose images they are made of")
     return args
 
 
@@ -75,7 +77,8 @@ def main() -> None:
             from benchmarks.mosaics import write_mosaics
 
             sets.insert(len(args.laion), write_mosaics(sets[len(args.laion) - 1], scratch / "large"))
-        options = {name: getattr(args, name) for name in ("tokenizer", "workers", "rounds", "seconds", "soak_seconds")}
+        names = ("tokenizer", "workers", "rounds", "seconds", "soak_seconds", "chats")
+        options = {name: getattr(args, name) for name in names}
         setting = Setting(sets, args.only, Path(args.peers).absolute(), scratch.absolute(), **options)
         results = {}
         for part in args.parts or ["throughput"]:

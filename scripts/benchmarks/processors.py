@@ -22,7 +22,7 @@ from flamingo_data import Loader
 
 PROMPT = "Describe this image."
 SAMPLES, WARM_UP_BATCHES = 1024, 4
-_CHAT_TEMPLATE = (
+QWEN_TEMPLATE = (
     "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\\n' }}{% for part in turn.content %}"
     "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
     "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
@@ -51,13 +51,18 @@ def measure(setting: Setting) -> Rows:
     return rows
 
 
+def qwen_tokenizer(name: str) -> Any:
+    """The benchmark's tokenizer with Qwen's special tokens."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|pad|>", model_max_length=sys.maxsize)
+    tokens = ("im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
+    tokenizer.add_tokens([f"<|{token}|>" for token in tokens], special_tokens=True)
+    return tokenizer
+
+
 def _qwen(tokenizer_name: str) -> Any:
-    """Qwen2-VL's processor with its default settings, on the benchmark's tokenizer."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_name, pad_token="<|pad|>")
-    names = ("im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad")
-    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    """Qwen2-VL's processor with its default settings."""
     images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen2VLVideoProcessor()
-    return transformers.Qwen2VLProcessor(images, tokenizer, videos, chat_template=_CHAT_TEMPLATE)
+    return transformers.Qwen2VLProcessor(images, qwen_tokenizer(tokenizer_name), videos, chat_template=QWEN_TEMPLATE)
 
 
 def _collate(processor: Any, pairs: list[tuple[bytes, bytes]]) -> Any:

@@ -69,6 +69,8 @@ class Setting:
     rounds: int
     seconds: float
     soak_seconds: float
+    #: Which kinds the part `chats` measures.
+    chats: list[str]
 
     def args(self, data: DataSet, **changes: Any) -> SimpleNamespace:
         values = {"workers": self.workers, "seed": 0, "rank": 0, "world_size": 1, "dataset_resampled": True}
@@ -106,6 +108,11 @@ def load_tokenizer(name: str) -> Any:
 
 def process_tree() -> list[psutil.Process]:
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds() -> float:
+    """Of this process and its living descendants."""
+    return sum(sum(process.cpu_times()[:2]) for process in process_tree())
 
 
 def memory_mb() -> float:

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks.contenders import BASELINE, CONTENDERS
-from benchmarks.setting import DataSet, Rows, Setting, load_tokenizer, memory_mb, process_tree, processor
+from benchmarks.setting import DataSet, Rows, Setting, cpu_seconds, load_tokenizer, memory_mb, processor
 
 _WARM_UP_SECONDS = 2
 
@@ -95,9 +95,9 @@ def _run(name: str, setting: Setting, data: DataSet) -> dict[str, float]:
         next(batches)
         peak = memory_mb()  # It takes a while, during which batches pile up, so it stays outside the timing.
         consume(_WARM_UP_SECONDS)
-        cpu = _cpu_seconds()
+        cpu = cpu_seconds()
         samples, seconds = consume(setting.seconds)
-        cpu = _cpu_seconds() - cpu
+        cpu = cpu_seconds() - cpu
         peak = max(peak, memory_mb())
     return {
         "samples/s": samples / seconds,
@@ -105,7 +105,3 @@ def _run(name: str, setting: Setting, data: DataSet) -> dict[str, float]:
         "peak MB": peak,
         "first batch s": first_batch,
     }
-
-
-def _cpu_seconds() -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in process_tree())
