@@ -5,14 +5,12 @@ from __future__ import annotations
 import errno
 import io
 import struct
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from fractions import Fraction
 from functools import cache
-from pathlib import Path
-from typing import Any, BinaryIO, Callable, NamedTuple, Union
+from typing import Any, BinaryIO, Callable, Literal, NamedTuple, Protocol, Union
 
 import numpy as np
 
@@ -22,6 +20,7 @@ from flamingo_data.errors import BadSample, StoreError
 from flamingo_data.media.containers import Length, check_length
 from flamingo_data.media.decoding import Pixels, check_size
 from flamingo_data.media.frame_colours import RgbConverter, peak_nits
+from flamingo_data.media.frame_times import WHOLE, FrameTimes, Stretch, packets_of
 from flamingo_data.media.notes import note
 
 # FFmpeg picks a demuxer by content, and some (HLS, DASH, concat) open whatever the content names.
@@ -29,8 +28,15 @@ _SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist":
 # Decoders count the padding of their buffers against `max_pixels`.
 _PIXEL_HEADROOM = 2
 
+
+class Seekable(Protocol):
+    """A `Path`, or a file in a store."""
+
+    def open(self, mode: Literal["rb"], /) -> AbstractContextManager[BinaryIO]: ...
+
+
 #: A file, its bytes, or what reads them.
-Content = Union[Path, bytes, Callable[[], bytes]]
+Content = Union[Seekable, bytes, Callable[[], bytes]]
 
 
 class _Orientation(NamedTuple):
@@ -41,27 +47,28 @@ class _Orientation(NamedTuple):
     column_step: int = 1
 
 
-class _Keyframe(NamedTuple):
-    shown_at: int
-    #: A time to seek to that is not past it.
-    seek_time: int
-
-
 class Clip:
-    """An MP4, MOV, MKV, WebM or AVI file. Anything wrong with its content raises `BadSample`.
+    """An MP4, MOV, MKV, WebM or AVI file, or a stretch of one. Anything wrong with its content raises `BadSample`.
 
-    Making one lists the packets and decodes one frame. It keeps nothing open, so it may wait and be pickled.
+    Making one lists the frames' times, and decodes one frame to learn its colours and which way is up. It keeps nothing
+    open, so it may wait and be pickled.
     """
 
-    def __init__(self, source: Content, limits: Limits) -> None:
+    def __init__(self, source: Content, limits: Limits, stretch: Stretch = WHOLE) -> None:
         self._source, self._limits = source, limits
-        with self._opened(is_first=True) as (container, stream):
+        with self._opened(is_first=True) as (file, container, stream):
             converter = RgbConverter(load_av(), stream.codec_context)
             check_frame_size(stream.codec_context.height, stream.codec_context.width, limits)
-            self._list_frames(container, stream)
+            self._listing = listing = FrameTimes(file, container, stream, stretch, limits)
+            self._times, self._time_base = listing.shown, listing.time_base
+            #: When its first frame appears in the file.
+            self.start_seconds = float((self._times[0] - listing.origin) * self._time_base)
             #: Whether frames are evenly spaced in time. If not, `fps` is their average rate.
             self.constant_rate, self.fps = self._rate(stream)
-            with closing(self._decode(container, stream, [0])) as frames:
+            is_stated = not self.constant_rate and stream.frames == len(self) and stream.average_rate
+            #: As other decoders report it, which count how long the last frame stays.
+            self.average_fps = float(stream.average_rate) if is_stated else self.fps
+            with closing(self._decode(container, stream, self._times[:1])) as frames:
                 first = next(frames)
             converter.check(first)
             self._peak_nits = peak_nits(first)
@@ -85,24 +92,23 @@ class Clip:
         wanted = sorted(set(indices))
         if wanted and not 0 <= wanted[0] <= wanted[-1] < len(self):
             raise IndexError(f"Frames {wanted[0]} to {wanted[-1]} were asked of a clip of {len(self)}.")
-        height, width = self._stored_size
+        times, (height, width) = [self._times[index] for index in wanted], self._stored_size
         transposed, row_step, column_step = self._orientation
-        with self._opened() as (container, stream), closing(self._decode(container, stream, wanted)) as frames:
+        with self._opened() as (_, container, stream), closing(self._decode(container, stream, times)) as frames:
             convert = RgbConverter(load_av(), stream.codec_context)
             for index, frame in zip(wanted, frames):
                 pixels = convert(frame, height, width, self._peak_nits)
                 yield index, (pixels.swapaxes(0, 1) if transposed else pixels)[::row_step, ::column_step]
 
     @contextmanager
-    def _opened(self, is_first: bool = False) -> Iterator[tuple[Any, Any]]:
+    def _opened(self, is_first: bool = False) -> Iterator[tuple[BinaryIO, Any, Any]]:
         av, source = load_av(), fetch(self._source)
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
         options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
         try:
             # FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one.
             with ExitStack() as stack:
-                file: BinaryIO = io.BytesIO(source) if isinstance(source, bytes) else source.open("rb")
-                stack.enter_context(file)
+                file = io.BytesIO(source) if isinstance(source, bytes) else stack.enter_context(source.open("rb"))
                 length = check_length(file, self._limits.clip_frames) if is_first else None
                 if length is Length.CUT_SHORT:
                     raise BadSample("corrupt_video", "it is cut short or damaged; copy it again")
@@ -113,42 +119,19 @@ class Clip:
                     raise BadSample("corrupt_video", "it has no video stream that FFmpeg can decode")
                 stream.codec_context.thread_count = 1  # The loader's pool is already as wide as the user wants.
                 stream.codec_context.options = dict(bounded)
-                yield container, stream
+                yield file, container, stream
                 if length is Length.UNSTATED:
                     note("clip_length_unstated", source)
         except av.FFmpegError as error:
             raise BadSample("corrupt_video", f"it is no whole MP4, MOV, MKV, WebM or AVI: {error.strerror}") from None
+        except StoreError:
+            raise
         except FileNotFoundError:
             raise BadSample("missing_file", f"there is no file {source!s}") from None
         except (OSError, ValueError, OverflowError) as error:
             if getattr(error, "errno", errno.EINVAL) == errno.EINVAL:  # The content led to an impossible seek.
                 raise BadSample("corrupt_video", str(error)) from None
             raise StoreError(f"Cannot read {source!s}: {error}. Check its permissions and its mount.") from None
-
-    def _list_frames(self, container: Any, stream: Any) -> None:
-        """List the frames' times from the packets. Headers misstate their number, and do not show a variable rate."""
-        times: list[int] = []
-        self._keyframes: list[_Keyframe] = []
-        # AVI stores no times, so FFmpeg makes them up in decoding order. Reordered frames can then only be counted.
-        self._counted = container.format.name == "avi" and bool(stream.codec_context.has_b_frames)
-        stated_frames = 0 if container.format.name == "avi" else stream.frames  # A live AVI states a billion.
-        for number, packet in enumerate(_packets(container, stream), 1):
-            if max(number, stated_frames) > self._limits.clip_frames:
-                raise BadSample("clip_too_long", self._limits.exceeded("clip_frames", "it has too many frames"))
-            if packet.is_corrupt:
-                raise BadSample("corrupt_video", f"it is damaged or cut short at frame {number}")
-            time = packet.dts if self._counted or packet.pts is None else packet.pts
-            if time is None:
-                raise BadSample("corrupt_video", f"frame {number} has no time")
-            if packet.is_keyframe:
-                self._keyframes.append(_Keyframe(time, time if packet.dts is None else min(time, packet.dts)))
-            # A cut made without re-encoding leaves frames that are hidden, or that lack their keyframe.
-            if self._keyframes and time >= self._keyframes[0].shown_at and not packet.is_discard:
-                times.append(time)
-        if not times:
-            raise BadSample("corrupt_video", "it has no frames")
-        self._keyframes.sort()
-        self._times, self._time_base = sorted(set(times)), Fraction(stream.time_base)
 
     def _rate(self, stream: Any) -> tuple[bool, float]:
         ticks = np.array(self._times, np.float64) - self._times[0]
@@ -162,18 +145,17 @@ class Clip:
             return True, float("nan")
         return len(set(np.diff(ticks))) == 1, float((len(self) - 1) / self.seconds(-1))
 
-    def _decode(self, container: Any, stream: Any, indices: list[int]) -> Generator[Any, None, None]:
-        """Yield one frame for each of these rising indices."""
-        runs: dict[int, list[int]] = {}
-        for index in indices:
-            keyframe = bisect_right(self._keyframes, (self._times[index], float("inf"))) - 1
-            runs.setdefault(0 if self._counted else keyframe, []).append(index)
+    def _decode(self, container: Any, stream: Any, times: list[int]) -> Generator[Any, None, None]:
+        """Yield the frame that is shown at each of these rising times."""
+        listing, runs = self._listing, dict[int, list[int]]()
+        for time in times:
+            runs.setdefault(listing.keyframe_number(time), []).append(time)
         for keyframe, run in runs.items():
-            pending = deque(self._times[index] for index in run)
+            pending = deque(run)
             # Some "keyframes" only start a gradual refresh. What they cannot give is decoded from the beginning.
             for start in dict.fromkeys([keyframe, 0]):
                 frames = self._frames_from(container, stream, start, set(pending))
-                for time, frame in zip(self._times, frames) if self._counted else ((f.pts, f) for f in frames):
+                for time, frame in zip(listing.listed, frames) if listing.are_counted else ((f.pts, f) for f in frames):
                     if time == pending[0]:
                         yield frame
                         pending.popleft()
@@ -182,21 +164,22 @@ class Clip:
                 if not pending:
                     break
             else:
-                raise BadSample("corrupt_video", f"frame {run[-len(pending)]} cannot be decoded")
+                seconds = float((pending[0] - listing.origin) * self._time_base)
+                raise BadSample("corrupt_video", f"the frame at {seconds:.2f} seconds cannot be decoded")
 
     def _frames_from(self, container: Any, stream: Any, keyframe: int, wanted: set[int]) -> Iterator[Any]:
         """Yield frames until the wanted times are covered. Damage ends them early: FFmpeg would smear over it."""
-        decoder = stream.codec_context
+        decoder, are_counted = stream.codec_context, self._listing.are_counted
         # In H.264, a frame that none refers to says so. Other codecs' flags do not promise as much.
-        may_skip = decoder.name == "h264" and not self._counted
-        start, seek_time = self._keyframes[keyframe]
+        may_skip = decoder.name == "h264" and not are_counted
+        start, seek_time = self._listing.keyframes[keyframe]
         container.seek(seek_time, stream=stream)
-        started, unsent = False, set(self._times[-1:] if self._counted else wanted)
-        for packet in _packets(container, stream):
-            if self._counted or packet.pts is None:
+        started, unsent = False, set(self._listing.listed[-1:] if are_counted else wanted)
+        for packet in packets_of(container, stream):
+            if are_counted or packet.pts is None:
                 packet.pts = packet.dts
             # A seek may land early, and the frames that an open GOP shows before its keyframe need the one before.
-            started = started or (packet.is_keyframe and packet.pts == start)
+            started = started or packet.pts == start
             if not started or packet.pts is None or packet.pts < start:
                 continue
             if may_skip:
@@ -220,12 +203,8 @@ def load_av() -> Any:
     return checks.import_extra("av", "video", "Reading video")
 
 
-def fetch(content: Content) -> bytes | Path:
+def fetch(content: Content) -> bytes | Seekable:
     return content() if callable(content) else content
-
-
-def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    return (packet for packet in container.demux(stream) if packet.size)
 
 
 def _orientation_of(frame: Any) -> _Orientation:
