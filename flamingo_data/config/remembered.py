@@ -21,6 +21,8 @@ from flamingo_data.tasks import defaults_of
 logger = logging.getLogger("flamingo_data")
 
 _LOADER_KEYS = ("seed", "resampled", "window_samples", "window_bytes", "mix_by")
+# Options of tasks that a state holds only if they differ from these values, which are what earlier releases did.
+_IF_ABSENT = {"add_eos": False}
 
 
 def with_saved_options(config: LoaderConfig, fingerprint: Mapping[str, Any], states: Any) -> LoaderConfig:
@@ -82,6 +84,7 @@ def _task_options(config: LoaderConfig, source: SourceConfig, now: Fields, saved
     task = source.task or config.task
     if not isinstance(task, TaskConfig) or saved.get("task.type") != now.get("task.type"):
         return {}
+    saved = {**{f"task.{name}": value for name, value in _IF_ABSENT.items()}, **saved}
     # An option that a state holds in another form than a config does, such as a hash, cannot be taken back.
     return {
         name: saved[field]

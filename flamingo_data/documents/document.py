@@ -74,7 +74,7 @@ class Turn(NamedTuple):
     weight: float = 1.0
     #: SteerLM's attributes.
     label: str | None = None
-    #: What only a model's own chat template can write: `tool_calls` and `reasoning_content`.
+    #: What only a model's own chat template can write: `tool_calls`, `reasoning_content`, and a result's `name`.
     extras: Mapping[str, Any] = {}
 
     @property

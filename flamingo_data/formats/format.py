@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Callable, ClassVar, NamedTuple, Protocol
 
-from flamingo_data.common.checks import Model
+from flamingo_data.common.checks import Flag, Model, option
 from flamingo_data.descriptions import Row
 from flamingo_data.documents.document import CAPTION, PAGE, TEXT, Document, Media, Turn
 from flamingo_data.errors import Skip
@@ -20,6 +20,10 @@ UNBOUNDED = sys.maxsize
 _WITHOUT_TEXT = {CAPTION: "empty_caption", TEXT: "empty_text", PAGE: "no_text"}
 
 Note = Callable[[str], None]
+
+
+class EosOptions(Model):
+    add_eos: Flag = option(True, "End answers with EOS if the model's chat template ends them with no token.")
 
 
 class ModelParts(Protocol):

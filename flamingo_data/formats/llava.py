@@ -11,7 +11,7 @@ from flamingo_data.common.digests import digest
 from flamingo_data.common.media_types import IMAGE
 from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, SYSTEM, USER, Document, Media, Turn
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.formats.format import Cutting, Draft, ModelParts, is_trained
+from flamingo_data.formats.format import Cutting, Draft, EosOptions, ModelParts, is_trained
 from flamingo_data.formats.parts import TokenStretch
 from flamingo_data.formats.placeholders import LLAMA_3_TOKENS
 from flamingo_data.formats.slot_format import ImageOptions, SlotFormat
@@ -22,7 +22,7 @@ from flamingo_data.text.spans import SpanEncoder, Transcript
 from flamingo_data.text.templates import TEMPLATES, Round, Template, TemplateWriter
 
 
-class TemplateOptions(ImageOptions):
+class TemplateOptions(EosOptions, ImageOptions):
     template: Union[Text, Template] = option("v1", "A template's name, `tokenizer`, or a mapping.")
     system: Optional[Text] = option(None, "The system prompt; by default the template's.")
 
@@ -95,7 +95,7 @@ class _ChatWriter:
             checks.choice("template", template, [*TEMPLATES, "tokenizer"]) if type(template) is str else "custom"
         )
         self._writer = (
-            ChatTemplateWriter(encoder, tokens)
+            ChatTemplateWriter(encoder, tokens, options.add_eos)
             if template == "tokenizer"
             else TemplateWriter(TEMPLATES.get(self._name, template), encoder, tokens)
         )
@@ -104,11 +104,13 @@ class _ChatWriter:
             raise ConfigError(f"Template {self._name!r} has no system prompt. Leave 'system' out.")
         wording = encoder.tokenizer.chat_template if template == "tokenizer" else dict(self._writer.template)
         #: Long texts are hashed, to keep a saved state small.
-        self.options = {
+        self.options: dict[str, Any] = {
             "template": f"{self._name}:{digest(wording, size=4)}",
             "system": digest(self._system, size=4),
             "caption_prompts": digest(checks.as_list(options.caption_prompts), size=4),
         }
+        if isinstance(self._writer, ChatTemplateWriter) and self._writer.adds_eos:
+            self.options["add_eos"] = True
 
     def encode(self, chat: Document, cutting: Cutting) -> tuple[list[int], list[int], list[Media]]:
         turns = list(chat.turns)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -15,14 +16,14 @@ from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.spans import SpanEncoder, Transcript
 from flamingo_data.text.templates import Round, Template, added_tokens_in
+from flamingo_data.text.tool_results import InlineResults, Message, answers_with_results
 
 _STAND_IN = "\ue000message\ue001"
 # What a template is told when it asks for today's date, so that a chat has the same ids on every day.
 # Llama 3.2's template writes this one when it cannot ask.
 _TODAY = datetime(2024, 7, 26)
 _ASKS_FOR_DATE = re.compile(r"""strftime_now\s*\(\s*(["'])([^"']*)\1\s*\)""")
-
-Message = Mapping[str, Any]
+_CALL = {"type": "function", "function": {"name": "tool", "arguments": {}}}
 
 
 class ChatTemplate:
@@ -35,11 +36,17 @@ class ChatTemplate:
         frame = self._frame(["user", "assistant"] * 2)
         # Not what stands before the last answer, where some templates open a block of reasoning.
         self.markers = added_tokens_in(" ".join([*frame[:3], frame[-1]]), encoder)
-        self._ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, self.markers)) or '(?!)'})")
-        #: What is trained on after a last answer.
-        self.terminator = self._terminator(frame[-1], frame[-1])
-        self.takes_system = self._writes(["system", "user", "assistant"])
-        self.takes_tool_turns = self._writes(["user", "assistant", "tool", "assistant"])
+        with_tool = self._frame_if_written(["user", "assistant", "tool", "assistant"])
+        self._results = None if with_tool else self._inline_results(encoder)
+        self.markers += self._results or ()
+        endings = [*self.markers, *added_tokens_in(with_tool[2] if with_tool else "", encoder)]
+        self._ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, endings)) or '(?!)'})")
+        #: What teaches the model to stop, if the template writes nothing after a last answer that could.
+        self.missing_eos = "" if self._terminator(frame[-1], frame[-1]) else encoder.eos
+        self.takes_system = bool(self._frame_if_written(["system", "user", "assistant"]))
+        self.takes_tool_turns = bool(with_tool or self._results)
+        self._empty_reasoning_end = self._find_empty_reasoning_end()
+        self.takes_reasoning = self._empty_reasoning_end is not None
 
     def write(self, messages: Sequence[Message], **options: Any) -> str:
         try:
@@ -50,26 +57,40 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadSample("template_mismatch", f"the chat template refuses the turns ({error})") from None
 
-    def transcript(self, messages: Sequence[Message], trained: Sequence[bool], **options: Any) -> Transcript:
-        """`trained` has a flag for each of the assistant's messages, of which the last ends the chat."""
-        answers = [_text_of(message) for message in messages if message["role"] == "assistant"]
-        hollow = [self._stand_in("assistant") if message["role"] == "assistant" else message for message in messages]
+    def transcript(
+        self, messages: Sequence[Message], trained: Sequence[float], *, add_eos: bool = True, **options: Any
+    ) -> Transcript:
+        """`trained` has a weight for each of the assistant's messages, of which the last ends the chat."""
+        groups = answers_with_results(messages) if self._results else [[message] for message in messages]
+        answers = [group for group in groups if group[0]["role"] == "assistant"]
+        hollow = [self._stand_in("assistant") if first["role"] == "assistant" else first for first, *_ in groups]
         text, frame = self.write(messages, **options), self.write(hollow, **options).split(_STAND_IN)
-        if len(frame) != len(answers) + 1 or not text.startswith(frame[0]):
+        if len(frame) != len(answers) + 1:
             raise _unreadable()
-        return Transcript.of(self._parts(text, frame, answers, trained))
+        return Transcript.of(self._parts(text, frame, answers, iter(trained), self.missing_eos if add_eos else ""))
 
     def _parts(
-        self, text: str, frame: list[str], answers: list[str], trained: Sequence[bool]
-    ) -> Iterator[tuple[str, bool]]:
-        yield frame[0], False
-        place = len(frame[0])
-        for number, (answer, trains, after) in enumerate(zip(answers, trained, frame[1:]), 1):
-            end = _message_end(text, place, answer, after, last=number == len(answers))
+        self, text: str, frame: list[str], answers: list[list[Message]], trained: Iterator[float], eos: str
+    ) -> Iterator[tuple[str, float]]:
+        # An answer with reasoning begins inside the block that is empty in the frame.
+        empty_end = self._empty_reasoning_end or ""
+        fixed = [*(each.removesuffix(empty_end) for each in frame[:-1]), frame[-1]]
+        if self._results and text.endswith(self._results.opening):
+            fixed[-1] = ""  # The chat ends with a call.
+        if not text.startswith(fixed[0]):
+            raise _unreadable()
+        written, place = 0, 0
+        for number, messages in enumerate(answers):
+            start = place + len(frame[number] if text.startswith(frame[number], place) else fixed[number])
+            after = fixed[number + 1]
+            place = _message_end(text, start, _text_of(messages[0]), after, last=number + 1 == len(answers))
             terminator = self._terminator(after, frame[-1])
-            yield text[place:end] + terminator, trains
-            yield after[len(terminator) :], False
-            place = end + len(after)
+            added = "" if terminator else eos
+            yield text[written:start], 0
+            written = place if added else place + len(terminator)
+            answer, weights = text[start:written] + added, [next(trained) for m in messages if m["role"] == "assistant"]
+            yield from self._results.parts(answer, messages, weights) if self._results else zip([answer], weights)
+        yield text[written:], 0
 
     def _terminator(self, after: str, after_last: str) -> str:
         """The token that follows an answer; without one, the text that follows every answer."""
@@ -78,11 +99,32 @@ class ChatTemplate:
         # Spaces alone end nothing, and would join the first word of the next turn.
         return after_last if after.startswith(after_last) and after_last.strip(" ") else ""
 
-    def _writes(self, roles: list[str]) -> bool:
+    def _find_empty_reasoning_end(self) -> str | None:
+        """What closes the empty block that some templates write for no reasoning. None if they write no reasoning."""
+        question, answer = self._stand_in("user"), self._stand_in("assistant")
+        with suppress(BadSample, ValueError):
+            _, opening, _, _ = self.write([question, {**answer, "reasoning_content": _STAND_IN}]).split(_STAND_IN)
+            _, without, _ = self._frame(["user", "assistant"])
+            return without.removeprefix(opening) if without.startswith(opening) else ""
+        return None
+
+    def _inline_results(self, encoder: TextEncoder) -> InlineResults | None:
+        call = {"role": "assistant", "content": [] if self._in_parts else "", "tool_calls": [_CALL]}
+        chat = [self._stand_in("user"), call, self._stand_in("tool"), self._stand_in("assistant")]
+        with suppress(BadSample, ValueError):
+            _, before, after, _ = self.write(chat).split(_STAND_IN)
+            waiting = self.write(chat[:2])
+            [opening] = (token for token in added_tokens_in(before, encoder) if waiting.endswith(token))
+            [closing] = (token for token in added_tokens_in(after, encoder) if after.endswith(token))
+            if closing not in before:
+                return InlineResults(opening, closing)
+        return None
+
+    def _frame_if_written(self, roles: list[str]) -> list[str] | None:
         try:
-            return bool(self._frame(roles))
+            return self._frame(roles)
         except BadSample:
-            return False
+            return None
 
     def _frame(self, roles: list[str]) -> list[str]:
         frame = self.write([self._stand_in(role) for role in roles]).split(_STAND_IN)
@@ -99,7 +141,7 @@ class ChatTemplateWriter:
 
     template = Template()
 
-    def __init__(self, encoder: TextEncoder, more_markers: Sequence[str]) -> None:
+    def __init__(self, encoder: TextEncoder, more_markers: Sequence[str], add_eos: bool) -> None:
         if not getattr(encoder.tokenizer, "chat_template", None):
             raise ConfigError(
                 "template is 'tokenizer', but the tokenizer has no chat template. "
@@ -111,12 +153,13 @@ class ChatTemplateWriter:
             raise ConfigError(f"The tokenizer's chat template is unusable: {fault.detail}. Name a template.") from None
         self._spans = SpanEncoder(encoder, [*self._chat.markers, *more_markers])
         self.takes_system = self._chat.takes_system
+        self.adds_eos = add_eos and bool(self._chat.missing_eos)
 
     def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> tuple[list[int], list[int]]:
         messages = [] if system is None else [{"role": "system", "content": system}]
         for round_ in rounds:
             messages += [{"role": "user", "content": round_.question}, {"role": "assistant", "content": round_.answer}]
-        transcript = self._chat.transcript(messages, [round_.trained for round_ in rounds])
+        transcript = self._chat.transcript(messages, [round_.trained for round_ in rounds], add_eos=self.adds_eos)
         return self._spans.encode(transcript, enough, part_tokens=False)
 
 

@@ -92,6 +92,8 @@ def _read_turn(fields: JsonFields, item: Any, record: TrackedRecord) -> Message:
         extras["tool_calls"], content = _tool_calls(content), ""
     elif calls := unpacked(fields.take("tool_calls", "function_call")):
         extras["tool_calls"] = _tool_calls(calls)
+    if _ROLES[role.lower()] == TOOL:  # A template may name the tool that a result is from.
+        extras.update({name: value for name in ("name", "tool_call_id") if (value := as_text(fields.take(name)))})
     parts = _read_content("" if extras and content is None else content, item, record, extras)
     return Message.of(_ROLES[role.lower()], parts, weight=_weight(fields), label=label, extras=extras)
 
@@ -140,7 +142,8 @@ def _tool_calls(given: Any) -> list[dict[str, Any]]:
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BadSample("malformed_conversation", f"a tool call needs a 'name': {reprlib.repr(call)}")
         arguments = unpacked(function.get("arguments") or {})
-        calls.append({"type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        named = {"id": call_id} if (call_id := as_text(call.get("id"))) else {}
+        calls.append({**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls
 
 

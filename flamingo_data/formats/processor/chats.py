@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ from flamingo_data.formats.format import Note, is_trained
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.text.spans import Transcript
 
-logger = logging.getLogger("flamingo_data")
+_REASONING = "reasoning_content"
 
 
 class ChatWriter:
-    def __init__(self, adapter: Adapter, system: str | None) -> None:
+    def __init__(self, adapter: Adapter, system: str | None, add_eos: bool) -> None:
         if adapter.template is None:
             raise ConfigError(
                 "The processor has no chat template. Use the instruction-tuned model's, or set processor.chat_template."
@@ -25,11 +24,7 @@ class ChatWriter:
         self._adapter, self._template, self._system = adapter, adapter.template, system
         if system is not None and not self._template.takes_system:
             raise ConfigError("The processor's chat template has no system prompt. Leave 'system' out.")
-        if not self._template.terminator:
-            logger.warning(
-                "The chat template ends an answer with no token, so the model is not taught to stop. "
-                "Have processor.chat_template write eos_token after the assistant's turns."
-            )
+        self.adds_eos = add_eos and bool(self._template.missing_eos)
 
     def turns_to_write(self, turns: Sequence[Turn]) -> list[Turn]:
         """What follows the last answer is left out, since nothing would train on it."""
@@ -46,15 +41,24 @@ class ChatWriter:
         messages, template = [self._message(turn, note) for turn in turns], self._template
         options = {"tools": self._cleaned_data(tools, note)} if tools else {}
         trained = [is_trained(turn) for turn in turns if turn.role == ASSISTANT]
-        transcript = template.transcript(messages, trained, **options)
-        # A template passes over what it does not know, without a word.
-        if tools and template.write(messages) == transcript.text:
-            raise BadSample("template_mismatch", "the chat template does not write 'tools'")
-        for name in sorted({name for turn in turns for name in turn.extras}):
-            without = [{key: value for key, value in message.items() if key != name} for message in messages]
-            if template.write(without, **options) == transcript.text:
-                raise BadSample("template_mismatch", f"the chat template does not write {name!r}")
+        transcript = template.transcript(messages, trained, add_eos=self.adds_eos, **options)
+        if tools or any(turn.extras for turn in turns):
+            self._check_written(messages, options, note)
         return transcript
+
+    def _check_written(self, messages: list[dict[str, Any]], options: dict[str, Any], note: Note) -> None:
+        """A template passes over what it does not know, without a word."""
+        template = self._template
+        text = template.write(messages, **options)
+        if options and template.write(messages) == text:
+            raise BadSample("template_mismatch", "the chat template does not write 'tools'")
+        for name in ("tool_calls", *[_REASONING] * (not template.takes_reasoning)):
+            without = [{key: value for key, value in message.items() if key != name} for message in messages]
+            if without != messages and template.write(without, **options) == text:
+                raise BadSample("template_mismatch", f"the chat template does not write {name!r}")
+        # Templates leave out what was thought before the last question, as they do when the model is used.
+        if any(str(message.get(_REASONING, "")).strip() not in text for message in messages):
+            note("reasoning_left_out")
 
     def _message(self, turn: Turn, note: Note) -> dict[str, Any]:
         content = [
@@ -67,6 +71,8 @@ class ChatWriter:
         if len(texts) > 1 and self._adapter.clean(joined := "".join(texts)) != joined:
             raise BadSample("forged_marker", "the parts of a turn would join into a special token")
         extras = self._cleaned_data(turn.extras, note) if turn.extras else {}
+        if "tool_calls" in extras and not (turn.media or turn.text):
+            content = []  # Qwen3-VL's template would set a call off from an empty text.
         return {"role": turn.role, "content": content, **extras}
 
     def _cleaned_data(self, data: Any, note: Note) -> Any:

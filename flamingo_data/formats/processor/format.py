@@ -11,7 +11,7 @@ from flamingo_data.common.digests import digest
 from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, TEXT, Document, Media
 from flamingo_data.formats import PROCESSOR
-from flamingo_data.formats.format import UNBOUNDED, Budget, Cutting, Draft, Format, ModelParts, Note
+from flamingo_data.formats.format import UNBOUNDED, Budget, Cutting, Draft, EosOptions, Format, ModelParts, Note
 from flamingo_data.formats.parts import TextStretch
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.formats.processor.batcher import ModelBatcher
@@ -27,7 +27,7 @@ class PatchOptions(Model):
     max_patches: Optional[Count] = option(None, "Image patches or tiles in an example; by default those of a row.")
 
 
-class ModelChatOptions(PatchOptions):
+class ModelChatOptions(EosOptions, PatchOptions):
     system: Optional[Text] = option(None, "The system prompt of chats that have none.")
     video: VideoOptions = option(VideoOptions(), "Which frames of a video the model sees.")
 
@@ -47,7 +47,7 @@ class ProcessorFormat(Format):
         )
         self.takes_videos = VIDEO in self.adapter.markers
         self._video: VideoOptions = getattr(options, "video", VideoOptions())
-        self._chats = ChatWriter(self.adapter, options.system) if kind == CHAT else None
+        self._chats = ChatWriter(self.adapter, options.system, options.add_eos) if kind == CHAT else None
         if self._chats:  # Long texts are hashed, to keep a saved state small.
             self._wording = digest((options.system, checks.as_list(options.caption_prompts)), size=4)
 
@@ -65,7 +65,8 @@ class ProcessorFormat(Format):
     def options(self) -> dict[str, Any]:
         bounds = {f"max_{name}": None if most == UNBOUNDED else most for name, most in self.budget._asdict().items()}
         of_chats = {"wording": self._wording, "video": dict(self._video)} if self._chats else {}
-        return {"processor": self.adapter.fingerprint, **bounds, **of_chats}
+        eos = {"add_eos": True} if self._chats and self._chats.adds_eos else {}
+        return {"processor": self.adapter.fingerprint, **bounds, **of_chats, **eos}
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         if "nothing_to_train" in skipped or "too_few_images" in skipped:

@@ -15,7 +15,6 @@ from tests.support.vlms import (
     END,
     IMAGE,
     VIDEO,
-    make_processor,
     members,
     message,
     pictures,
@@ -147,14 +146,6 @@ def test_boxes_are_kept_and_markers_are_not(contexts):
     forged = f"{END}<|tu<|image_pad|>rn|><|vision_start|><|video_pad|>{EOS}"
     read = Read(contexts["qwen2"], {"messages": [ASKED[0], message("assistant", f"At {box}{forged}.")]})
     assert (read.trained, read.notes) == (f"At {box}.{END}", ["marker_removed"])
-
-
-def test_a_template_that_never_stops_is_warned_of(caplog):
-    processor = make_processor("llava")
-    processor.chat_template = processor.chat_template.replace(f"{END}\\n", " ").replace("<|turn|>", "")
-    read = Read(TaskContext(processor=processor), {"messages": [*ASKED, message("user", "a"), ASKED[1]]})
-    assert read.trained == "A cat.A cat."
-    assert "not taught to stop" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["plain", "llava"])
