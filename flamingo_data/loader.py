@@ -7,10 +7,12 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, NoReturn
 
 import torch
 
+from flamingo_data.batch import BatchInfo, with_info
 from flamingo_data.common import checks
 from flamingo_data.config.assembly import Assembly, assemble
 from flamingo_data.config.files import Config, read_config
@@ -18,6 +20,7 @@ from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.remembered import with_saved_options
 from flamingo_data.errors import ConfigError, MissingLanesError
 from flamingo_data.order.layout import Layout
+from flamingo_data.runtime.accumulation import Accumulation
 from flamingo_data.runtime.agreement import Agreement
 from flamingo_data.runtime.copies import WorkerCopies
 from flamingo_data.runtime.equal_steps import EqualSteps
@@ -47,6 +50,7 @@ class Loader:
         """Set up what lasts as long as this object does."""
         self._state_name, self._is_alone = state_name, is_alone
         self._statistics, self._bottleneck, self._has_warned = RunningStats(), Bottleneck(), False
+        self._accumulation = Accumulation(self._weight_ahead)
         self._configure(config)
         for source in () if is_alone else self._spec.sources:  # The tools report it in their own way.
             refuse_unused_content(source, config.limits)
@@ -65,7 +69,7 @@ class Loader:
         self._state_dir = StateDir(folder, self._state_name) if folder else None
         self._prefetcher = Prefetcher(config.pin_memory and torch.cuda.is_available(), config.start_method)
         self._use(assembly)
-        self._samples, self._real_rows = Samples(), 0
+        self._samples, self._rows, self._real_rows = Samples(), 0, 0
 
     def _use(self, assembly: Assembly) -> None:
         self._config, self._spec, self._context, self._run_state = assembly
@@ -132,8 +136,7 @@ class Loader:
     @property
     def filler(self) -> list[bool]:
         """For each row of the last batch, whether it is only there for equal steps."""
-        rows = {row for *_, row in self._samples}
-        return [row >= self._real_rows for row in range(max(rows, default=-1) + 1)]
+        return [row >= self._real_rows for row in range(self._rows)]
 
     @property
     def data_parallel_group(self) -> Any:
@@ -173,7 +176,7 @@ class Loader:
         return [
             {"source": sources[source].name, "shard": sources[source].shards.label(shard), "key": key, "row": row}
             | ({"filler": True} if row >= self._real_rows else {})
-            for source, shard, key, row in self._samples
+            for source, shard, key, row, *_ in self._samples
         ]
 
     def progress(self) -> dict[str, float]:
@@ -220,7 +223,7 @@ class Loader:
         self._copies.position_set()
         if self._state_dir:
             self._state_dir.take_over()
-        self._samples = []
+        self._samples, self._rows = [], 0
 
     def _recover(self) -> None:
         """After a jump to an epoch, take up the stream from the state folder if there is one."""
@@ -237,7 +240,7 @@ class Loader:
     def _next(self) -> tuple[Any, bool]:
         began = time.perf_counter()
         output = self._advance(self._spec)
-        self._samples, self._real_rows = output.samples, output.real_rows
+        self._samples, self._rows, self._real_rows = output.samples, output.rows, output.real_rows
         if output.batch is None and not self._spec.training:
             skipped = dict(output.stats.skipped)
             logger.warning("Rank %d has no usable sample in this pass: %s", self._layout.rank, skipped)
@@ -247,7 +250,26 @@ class Loader:
         now = time.perf_counter()
         self._statistics.record(output.stats, int(output.batch is not None), now - began)
         self._bottleneck.record(now, now - began, output.stats.seconds)
-        return output.batch, self._epochs.progress.finished
+        names, progress = [source.name for source in self._spec.sources], self._epochs.progress
+        info = BatchInfo(output.samples, names, output.rows, output.real_rows, output.weight)
+        if self._spec.training and output.batch is not None:
+            self._accumulation.add(info, progress, self._config.batches_per_step, self._spec.epoch_length)
+        return with_info(output.batch, info), progress.finished
+
+    def _weight_ahead(self, batches: int) -> float:
+        """The weight of the next batches of this epoch. They are made now, but the position stays."""
+        progress, total = self._epochs.progress, 0.0
+        if progress.finished or (self._equal_steps and self._equal_steps.is_exhausted_at(progress.position)):
+            return total
+        try:
+            for output in islice(self._prefetcher.peek(self._stream(self._spec)), batches):
+                total += output.weight
+                if output.ends_pass:
+                    break
+        except BaseException:
+            self.close()
+            raise
+        return total
 
     def _advance(self, spec: LoaderSpec) -> PositionedBatch:
         self._membership.check(self._layout, self._run_state.fingerprint)
@@ -365,6 +387,16 @@ class LoaderControl:
     def resume(self, states: Any) -> None:
         """As `load_state_dict`, but another world size or batch size needs no `on_change`."""
         self._loader._load(states, any_layout=True)
+
+    def accumulate(self, batches: int, epoch_limit: int | None = None) -> None:
+        """Tell `step_loss` that the framework steps after so many batches, and divides each loss by that number."""
+        if batches > 1 and self.config.batches_per_step not in (1, batches):
+            raise ConfigError(
+                f"batches_per_step is {self.config.batches_per_step}, but the framework accumulates {batches} batches. "
+                "Leave batches_per_step out."
+            )
+        accumulation = self._loader._accumulation
+        accumulation.framework_batches, accumulation.epoch_limit = batches, epoch_limit
 
     def accept_new_order(self) -> None:
         """Do not warn of starting at a later epoch without a state, because the caller has told the user."""

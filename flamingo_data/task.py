@@ -124,6 +124,14 @@ class Sample(Mapping[str, bytes]):
         return self._members if isinstance(self._members, Members) else Members(self._members, None)
 
 
+class ExampleSize(NamedTuple):
+    tokens: int
+    #: A video counts as one.
+    images: int = 0
+    #: The weight of each token's turn, or nothing if all are 1.
+    weights: Sequence[float] = ()
+
+
 class Task(ABC):
     """Turns samples into examples, and examples into batches. It holds no state, and runs on several threads."""
 
@@ -131,6 +139,8 @@ class Task(ABC):
     samples_per_job = 8
     #: Whether `field_use` tells anything.
     accounts_for_fields = False
+    #: Whether `loss_weighting` applies: it tells each `example_size`, and its batches have `labels` for each token.
+    has_weighted_labels = False
     #: What `Loader.normalize` does to this task's uint8 images, if not what the image processor would.
     normalization: Normalization | None = None
 
@@ -145,6 +155,15 @@ class Task(ABC):
     def collate(self, examples: list[Any]) -> Any:
         """Return a batch. NumPy arrays in its dicts, lists and tuples reach the trainer as tensors."""
         return default_collate(examples)
+
+    def example_size(self, example: Any) -> ExampleSize | None:
+        """For `batch.info`, `stats()` and `loss_weighting`. A row must hold its examples back to back."""
+        return None
+
+    def tokens_in_a_row(self, batch: Any) -> int:
+        """The tokens in each row of a batch that `collate` made, with padding; 0 if that is not known."""
+        ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        return ids.shape[1] if getattr(ids, "ndim", 0) == 2 else 0
 
     def options(self) -> dict[str, Any]:
         """Settings, as plain data, that must not change when a run resumes."""

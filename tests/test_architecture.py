@@ -25,7 +25,7 @@ LAYERS = [
     ["runtime"],
     ["stream"],
     ["state"],
-    ["task", "descriptions"],
+    ["task", "descriptions", "batch"],
     ["order", "curation"],
     ["media", "text"],
     ["sources"],

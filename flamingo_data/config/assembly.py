@@ -83,6 +83,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         on_task_error=config.on_task_error,
         shares=[1] * len(sources) if config.evaluate else shares,
         fills=config.is_one_pass or config.equal_steps,
+        loss_weighting=_loss_weighting(config, collator),
     )
     exchange = DistributedExchange(config.group, world_size, config.limits, config.is_one_pass)
     planner = Planner(
@@ -143,7 +144,7 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task], world_size: int) -> t
         task = task.with_rows_of(packing.max_tokens, packing.max_images)
         packer = partial(Packer, task=task, block_rows=packing.block_rows)
         ahead, lacking = _EXAMPLES_PER_PACKED_ROW * packing.block_rows, partial(_lacking_in_rows, task)
-        batching = Batching(task.collate_packed, [packer], prefetch_size=ahead, lacking=lacking)
+        batching = Batching(task.collate_packed, [packer], prefetch_size=ahead, packs=True, lacking=lacking)
     if config.batch_size is None:
         raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
     return task, batching, config.batch_size
@@ -159,6 +160,14 @@ def _stand_in_kinds(config: LoaderConfig, world_size: int) -> Sequence[str]:
 
 def _lacking_in_rows(task: Task, rows: list[list[Any]]) -> Sequence[str]:
     return task.lacking([example for row in rows for example in row])
+
+
+def _loss_weighting(config: LoaderConfig, collator: Task) -> str:
+    if config.loss_weighting != "token" and not collator.has_weighted_labels:
+        raise ConfigError(
+            f"loss_weighting needs a task on text with labels, which {type(collator).__name__} is not. Remove the key."
+        )
+    return config.loss_weighting
 
 
 def _mixer(config: LoaderConfig, sources: Sequence[SourceSpec]) -> MixerFactory:

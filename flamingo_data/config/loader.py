@@ -20,6 +20,7 @@ WINDOW_BYTES = 64 * MB
 EpochMode = Literal["continue", "restart", "pass"]
 Shuffle = Literal["blocks", "shards"]
 ChangePolicy = Literal["raise", "continue"]
+LossWeighting = Literal["token", "sample", "sqrt"]
 ErrorPolicy = Literal["skip", "raise"]
 _Limits = Annotated[Limits, BeforeValidator(lambda value: value or {})]
 _Folder = Annotated[Optional[PathText], BeforeValidator(lambda value: value or None)]
@@ -55,6 +56,8 @@ class LoaderConfig(Model):
     stand_ins: Optional[list[Literal["image", "video"]]] = option(
         None, "Media that every batch must have; by default both, where ranks take steps together."
     )
+    loss_weighting: LossWeighting = option("token", "Each of an example's n trained tokens weighs 1, 1/n or 1/√n.")
+    batches_per_step: Count = option(1, "Batches that your own loop accumulates; adapters take the framework's.")
     uint8_images: Flag = option(False, "Leave normalising to normalize(), on the device.")
     fast_decode: Flag = option(False, "Decode large JPEGs at a reduced scale, with a small error.")
     resampled: Flag = option(False, "Draw blocks, or shards, with replacement.")

@@ -43,9 +43,9 @@ class EqualSteps:
             self._last = output._replace(batch=None) if output.ends_pass else None
         if output.batch is None:
             assert output.filler_batch
-            batch, samples, stand_ins = output.filler_batch
+            batch, samples, stand_ins, rows, _ = output.filler_batch
             output.stats.stand_ins.update(stand_ins)
-            output = output._replace(batch=copy.deepcopy(batch), samples=samples, real_rows=0)
+            output = output._replace(batch=copy.deepcopy(batch), samples=samples, real_rows=0, rows=rows, weight=0)
         if most is None:
             return output._replace(ends_pass=all_ranks(output.ends_pass, self._group))
         if done + 1 >= most and not output.ends_pass:

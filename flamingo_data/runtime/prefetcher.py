@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+from collections import deque
+from collections.abc import Iterator
+from itertools import count
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -25,9 +28,23 @@ class Prefetcher:
         self._producer: InlineProducer | ProcessProducer | None = None
         self._place: object = None
         self._stop: Any = None
+        self._peeked: deque[PositionedBatch] = deque()
 
     def next(self, stream: StreamSpec) -> PositionedBatch:
         """Return the first batch of `stream`."""
+        producer = self._producer_of(stream)
+        return self._peeked.popleft() if self._peeked else producer.next()
+
+    def peek(self, stream: StreamSpec) -> Iterator[PositionedBatch]:
+        """Yield the batches of `stream`, and keep them for `next`."""
+        producer = self._producer_of(stream)
+        self.set_next_stream(stream)
+        for index in count():
+            if index == len(self._peeked):
+                self._peeked.append(producer.next())
+            yield self._peeked[index]
+
+    def _producer_of(self, stream: StreamSpec) -> InlineProducer | ProcessProducer:
         if self._producer is None or self._place != (os.getpid(), stream):  # A fork loses a producer's threads.
             self.close()
             pinned = self._pinned and _may_pin()
@@ -38,7 +55,7 @@ class Prefetcher:
                 self._producer = InlineProducer(stream, pinned)
             # Unlike weakref's, this finalizer does nothing in a forked child, and runs before children are joined.
             self._stop = Finalize(self, self._producer.close, exitpriority=10)
-        return self._producer.next()
+        return self._producer
 
     def set_next_stream(self, stream: StreamSpec | None) -> None:
         """Record where the producer's next batch starts. If `next` asks for another stream, the producer restarts."""
@@ -48,6 +65,7 @@ class Prefetcher:
         if self._producer:
             self._stop()
         self._producer = None
+        self._peeked.clear()
 
 
 def _may_pin() -> bool:

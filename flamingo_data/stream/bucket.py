@@ -70,7 +70,7 @@ class Bucketer:
             self.stats.add(stats)
             for job in jobs:
                 item, notes = self.stats.timed("prepare", job)
-                self.stats.notes.update(notes)
+                self.stats.note(notes, self._lane.spec.sources[item.origins[0].source].name)
                 self._keep(self._finished, item, bucket)
             batch = self._finished.pop_full(bucket)
         if not batch:

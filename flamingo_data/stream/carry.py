@@ -34,7 +34,8 @@ class CarryOver:
             self._begun, fetched = self._addresses.popleft(), self._fetches.popleft()()
             self._ready += self._usable(fetched)
             self._addresses.extendleft(item.origins[0].address for item in reversed(self._ready))
-            self.stats.notes.update(fetched.notes)
+            source, *_ = self._begun
+            self.stats.note(fetched.notes, self._lane.spec.sources[source].name)
         self._left = max(0, len(self._ready) - 1)
         if not self._ready:
             return self._examples.take()

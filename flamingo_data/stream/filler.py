@@ -9,10 +9,7 @@ from flamingo_data.text.labels import IGNORED
 
 
 def without_loss_from(batch: Any, row: int) -> Any:
-    """Mask the `labels` of the rows from `row` on.
-
-    A batch without `labels` stays as it is, and its trainer has to read `loader.filler`.
-    """
+    """Mask the `labels` of the rows from `row` on. Without `labels`, `step_loss` and Trainer drop those rows."""
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if getattr(labels, "ndim", 0):
         batch["labels"][row:] = IGNORED

@@ -10,11 +10,13 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any, Callable, NamedTuple
 
+from flamingo_data.batch import SampleInBatch
 from flamingo_data.errors import FlamingoDataError, NoUsableDataError, TaskError
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import START
 from flamingo_data.state.phases import Phase
 from flamingo_data.state.positions import LanePosition, Position, SampleAddress
+from flamingo_data.stream.account import take_account
 from flamingo_data.stream.carry import CarryOver
 from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
@@ -25,16 +27,6 @@ from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
 
-
-class SampleInBatch(NamedTuple):
-    """Where one example of a batch came from, and the row that holds it."""
-
-    source: int
-    shard: int
-    key: str
-    row: int
-
-
 Samples = list[SampleInBatch]
 
 
@@ -43,6 +35,9 @@ class CollatedBatch(NamedTuple):
     samples: Samples
     #: The kinds of media for which it has a stand-in.
     stand_ins: Sequence[str]
+    rows: int
+    #: See `BatchInfo.weight`.
+    weight: float
 
 
 class StreamSpec(NamedTuple):
@@ -67,6 +62,8 @@ class PositionedBatch(NamedTuple):
     samples: Samples
     #: The rows before any filler.
     real_rows: int
+    rows: int = 0
+    weight: float = 0
     ends_pass: bool = False
     #: At the end of a pass, a batch of filler for the steps that other ranks have left.
     filler_batch: CollatedBatch | None = None
@@ -151,7 +148,8 @@ class _Pipeline:
         for watchdog in self._watchdogs:
             watchdog.pass_ended(self._layout.world_size == 1)
         needs_filler = self._spec.fills and self._layout.world_size > 1
-        yield output._replace(ends_pass=True, filler_batch=self._batch([], self._any_row()) if needs_filler else None)
+        filler = self._batch([], self._any_row(), Stats()) if needs_filler else None
+        yield output._replace(ends_pass=True, filler_batch=filler)
 
     def _any_row(self) -> Item:
         """A row to use as filler. A rank that has had none takes the first row of any rank's pass."""
@@ -179,21 +177,17 @@ class _Pipeline:
         if not rows:
             return PositionedBatch(None, position, stats, [], 0)
         self._last_row = rows[-1] if self._spec.fills else None
-        batch, samples, stand_ins = stats.timed("collate", partial(self._batch, rows, self._last_row))
-        stats.stand_ins.update(stand_ins)
-        return PositionedBatch(batch, position, stats, samples, len(rows))
+        made = stats.timed("collate", partial(self._batch, rows, self._last_row, stats))
+        stats.stand_ins.update(made.stand_ins)
+        return PositionedBatch(made.batch, position, stats, made.samples, len(rows), made.rows, made.weight)
 
-    def _batch(self, rows: list[Item], filler: Item | None) -> CollatedBatch:
+    def _batch(self, rows: list[Item], filler: Item | None, stats: Stats) -> CollatedBatch:
         full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows
-        samples = [
-            SampleInBatch(each.source, each.shard, each.key, index)
-            for index, row in enumerate(full)
-            for each in row.origins
-        ]
         batch, lacking = self._collate(full), self._spec.batching.lacking
         stand_ins = lacking([row.value for row in full]) if lacking and not self._spec.is_dry_run else ()
         batch = without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch
-        return CollatedBatch(batch, samples, stand_ins)
+        samples, weight = take_account(batch, full, len(rows), self._spec, stats)
+        return CollatedBatch(batch, samples, stand_ins, len(full), weight)
 
     def _collate(self, rows: list[Item]) -> Any:
         try:

@@ -107,7 +107,7 @@ class Preparer:
         value, notes, size = self._results.popleft()
         self.stats.bytes_read += size
         if notes:
-            self.stats.notes.update(notes)
+            self.stats.note(notes, self._spec.sources[self._source].name)
         return value
 
     def _end_slice(self, end: SliceEnd) -> None:

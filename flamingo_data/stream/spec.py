@@ -39,6 +39,8 @@ class Batching:
     gatherer: type[Gatherer] = RowsInTurn
     #: About how many examples the stages take from a lane at a time.
     prefetch_size: float = 0
+    #: Whether a row's value is a list of examples.
+    packs: bool = False
     #: The kinds of media for which `collate` gives those values a stand-in.
     lacking: Callable[[list[Any]], Sequence[str]] | None = None
 
@@ -65,6 +67,7 @@ class LoaderSpec:
     shares: Sequence[float]
     #: Whether a pass's batches are filled up, for equal steps on all ranks.
     fills: bool = False
+    loss_weighting: str = "token"
     #: Set while batches are skipped. Only the work that decides which samples they hold is done.
     is_dry_run: bool = False
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from flamingo_data.errors import BadSample, ShardError, Skip
@@ -17,6 +17,7 @@ logger = logging.getLogger("flamingo_data")
 
 _EXAMPLES_PER_REASON = 5
 _LONGEST_DETAIL = 400
+_COUNTED_BY_SOURCE = ("tokens", "labels", "images", "truncated")
 _UNLIMITED_WARNINGS = 5
 _SECONDS_BETWEEN_WARNINGS = 60
 
@@ -38,9 +39,11 @@ class Stats:
         self.skipped: Counter[str] = Counter()
         self.notes: Counter[str] = Counter()
         self.stand_ins: Counter[str] = Counter()  # By kind of media.
+        #: For each of `_COUNTED_BY_SOURCE`.
+        self.by_source: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.incidents: dict[str, list[Incident]] = {}
         self.shard_errors: dict[str, tuple[str, str]] = {}
-        self.bytes_read = self.bytes_fetched = self.requests = self.retries = self.filler_rows = 0
+        self.bytes_read = self.bytes_fetched = self.requests = self.retries = self.filler_rows = self.padding_tokens = 0
         #: What the stages have waited for, or spent, by kind of work.
         self.seconds: dict[str, float] = {}
 
@@ -49,6 +52,12 @@ class Stats:
         incidents = self.incidents.setdefault(skip.reason, [])
         if len(incidents) < _EXAMPLES_PER_REASON:
             incidents.append(Incident(shard, key, skip.detail[:_LONGEST_DETAIL], isinstance(skip, BadSample)))
+
+    def note(self, notes: Sequence[str], source: str) -> None:
+        """Count what was lost from one sample."""
+        self.notes.update(notes)
+        if "truncated" in notes:
+            self.by_source["truncated"][source] += 1
 
     def shard_error(self, error: ShardError) -> None:
         self.shard_errors[error.shard] = error.reason, error.detail
@@ -82,6 +91,9 @@ class Stats:
         for kind, seconds in other.seconds.items():
             self.seconds[kind] = self.seconds.get(kind, 0) + seconds
         self.filler_rows += other.filler_rows
+        self.padding_tokens += other.padding_tokens
+        for kind, counts in other.by_source.items():
+            self.by_source[kind].update(counts)
 
     def drain(self) -> Stats:
         """Return the counts so far, and reset them."""
@@ -132,6 +144,8 @@ class RunningStats:
             "batches": self._batches,
             "delivered": sum(total.delivered.values()),
             "delivered_by_source": dict(total.delivered),
+            **{f"{kind}_by_source": dict(total.by_source[kind]) for kind in _COUNTED_BY_SOURCE},
+            "padding_tokens": total.padding_tokens,
             "skipped": dict(total.skipped),
             "skipped_examples": _examples(total.incidents, ("shard", "key", "detail")),
             "notes": dict(total.notes),

@@ -20,7 +20,7 @@ from flamingo_data.formats.slots import pad
 from flamingo_data.media.crops import RandomArea
 from flamingo_data.media.seeding import DrawingFrom, seeded_if_random
 from flamingo_data.media.transform import ImageTransform, Processed
-from flamingo_data.task import Sample, attempt
+from flamingo_data.task import ExampleSize, Sample, attempt
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.images import ImageTask, finish_together, pairs_per_job
 from flamingo_data.text.encoder import TextEncoder
@@ -82,6 +82,12 @@ class ClipTask(ImageTask):
         keys, ids = zip(*texts)
         return {"images": self.transform.batch(images), **self.text.batch(ids), "keys": list(keys)}
 
+    def example_size(self, example: _Example) -> ExampleSize | None:
+        if type(self).collate is not ClipTask.collate:  # A subclass may have examples of another form.
+            return None
+        (_, ids), _ = example
+        return ExampleSize(self.text.count(ids), images=1)
+
     def options(self) -> dict[str, Any]:
         crops = {"crop_scale": self.crop_scale, "flip_probability": self.flip_probability}
         return {"type": "clip", "max_tokens": self.text.length, **crops}
@@ -129,6 +135,9 @@ class _TransformersText:
         """The ids, and whether they were cut."""
         return self._encoder.encode_cut([text], self.length)[0]
 
+    def count(self, ids: list[int]) -> int:
+        return len(ids)
+
     def batch(self, rows: Any) -> dict[str, NDArray[np.int64]]:
         return dict(zip(("input_ids", "attention_mask"), pad(rows, self._pad_id, self.length)))
 
@@ -165,6 +174,10 @@ class _OpenClipText:
         with DrawingFrom():  # This call must not use up one of the sample's seeds.
             longer = self._tokenizer([text], context_length=self.length + 1).numpy()[0]
         return ids, not np.array_equal(ids, longer[:-1])
+
+    def count(self, ids: NDArray[np.int64]) -> int:
+        """The ids before the padding, which is a run of one id."""
+        return len(ids) if ids[-1] != ids[-2] else len(ids) - int(np.argmax(ids[::-1] != ids[-1]))
 
     def batch(self, rows: Any) -> dict[str, NDArray[np.int64]]:
         return {"input_ids": np.stack(rows)}

@@ -11,9 +11,10 @@ from flamingo_data.descriptions import FieldUse, Row
 from flamingo_data.documents.document import CAPTION, CHAT, PAGE, TEXT, Content, Document
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.formats.format import UNBOUNDED, Cutting, Draft, Format
-from flamingo_data.task import PackableTask, Part, Pieces, Sample, Task
+from flamingo_data.task import ExampleSize, PackableTask, Part, Pieces, Sample, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.recipes import reader_of, recipe_of
+from flamingo_data.text.weights import without_weights
 
 # Each broken image costs a new layout of the whole document.
 _MOST_BROKEN_IMAGES = 100
@@ -23,7 +24,7 @@ _NOTED_ONCE = {"marker_removed"}
 
 
 class DocumentTask(PackableTask):
-    accounts_for_fields = True
+    accounts_for_fields = has_weighted_labels = True
 
     def __init__(self, context: TaskContext, name: str, format_class: type[Format], options: Any) -> None:
         """`name` is the task's type, and `options` are of `recipes.options_model`."""
@@ -153,6 +154,9 @@ class DocumentTask(PackableTask):
     def cost(self, example: Any) -> tuple[int, ...]:
         return self.batcher.cost(example)
 
+    def example_size(self, example: Any) -> ExampleSize | None:
+        return ExampleSize(len(example.ids), len(example.images), getattr(example, "weights", ()))
+
     def budget(self) -> Any:
         return self.batcher.budget()
 
@@ -164,7 +168,7 @@ class DocumentTask(PackableTask):
 
     def describe(self, batch: Any) -> list[Row] | None:
         # A subclass may make batches of another form.
-        return self.batcher.describe(batch) if type(self).collate is DocumentTask.collate else None
+        return self.batcher.describe(without_weights(batch)) if type(self).collate is DocumentTask.collate else None
 
     def image_tokens(self, example: Any) -> Sequence[int]:
         return self.batcher.image_tokens(example)

@@ -85,9 +85,9 @@ class Collator:
 
 def as_model_inputs(fields: Mapping[str, Any]) -> Any:
     """What processors return: a mapping of tensors that has `to(device)`."""
-    from transformers import BatchFeature
+    from flamingo_data.formats.processor.inputs import ModelInputs
 
-    return BatchFeature({k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()})
+    return ModelInputs({k: torch.from_numpy(v) if isinstance(v, np.ndarray) else v for k, v in fields.items()})
 
 
 def _indexing_positions(types: NDArray[np.int64], lengths: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

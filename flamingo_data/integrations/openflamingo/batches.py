@@ -37,6 +37,10 @@ class LaionBatches(OpenFlamingoTask, CaptionTask):
         images = self.batcher.transform.batch([example.images[0] for example in examples], [len(examples)])
         return images, pad([example.ids for example in examples], self.pad_id)
 
+    def tokens_in_a_row(self, batch: Any) -> int:
+        _, (ids, _) = batch
+        return ids.shape[1]
+
 
 class Mmc4Batches(OpenFlamingoTask):
     name = "mmc4"
@@ -45,6 +49,9 @@ class Mmc4Batches(OpenFlamingoTask):
         """`images (B, N, 3, H, W), [(ids, mask), ...]`, with each row of text as (1, L)"""
         text = pad([example.ids for example in examples], self.pad_id, self.example_budget.tokens)
         return self.batcher.image_batch(examples, self.example_budget.images), Deferred(_pairs, *text)
+
+    def tokens_in_a_row(self, batch: Any) -> int:
+        return self.example_budget.tokens
 
 
 def _pairs(pool: BufferPool, ids: Any, mask: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:

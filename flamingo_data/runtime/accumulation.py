@@ -1,0 +1,34 @@
+"""Groups a rank's batches into optimizer steps, counted from each epoch's start."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Callable
+
+from flamingo_data.batch import BatchInfo, OptimizerStep
+from flamingo_data.state.epochs import Progress
+
+
+class Accumulation:
+    def __init__(self, weight_ahead: Callable[[int], float]) -> None:
+        """`weight_ahead` is a method of the loader, which a batch must not keep alive."""
+        method = weakref.WeakMethod(weight_ahead)
+        self._weight_ahead: Callable[[int], float] = lambda count: ahead(count) if (ahead := method()) else 0.0
+        #: A framework's batches in a step. It divides each loss by that number, even in an epoch's shorter last step.
+        self.framework_batches = 1
+        #: Where a framework cuts its epochs short.
+        self.epoch_limit: int | None = None
+        self._open = OptimizerStep()
+        self._next: tuple[int, int] | None = None
+
+    def add(self, info: BatchInfo, progress: Progress, batches_per_step: int, epoch_length: int | None) -> None:
+        """Put the batch that has led to `progress` into its step."""
+        if not self._open.batches_left or self._next != (progress.epoch, progress.done):
+            self._open.batches_left = 0  # The loader was moved in mid-step.
+            self._open = OptimizerStep(divisor=self.framework_batches, weight_ahead=self._weight_ahead)
+        ends = [end - progress.done for end in (epoch_length, self.epoch_limit) if end and end >= progress.done]
+        left = -progress.done % (self.framework_batches if self.framework_batches > 1 else batches_per_step)
+        step, self._next = self._open, (progress.epoch, progress.done + 1)
+        step.weight += info.weight
+        step.batches_left = 0 if progress.finished else min([left, *ends])
+        info.optimizer_step, info.ends_step = step, not step.batches_left

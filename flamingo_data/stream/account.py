@@ -1,0 +1,84 @@
+"""Finds a batch's examples among its tokens, gives the tokens their loss weights, and counts them by source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from flamingo_data.batch import SampleInBatch
+from flamingo_data.media.buffers import BufferPool, Deferred
+from flamingo_data.stream.spec import LoaderSpec
+from flamingo_data.stream.stage import Item
+from flamingo_data.stream.stats import Stats
+from flamingo_data.task import ExampleSize
+from flamingo_data.text.labels import IGNORED
+from flamingo_data.text.weights import WeightedLabels, has_token_labels
+
+#: Each of an example's n trained tokens weighs n to this power.
+_EXPONENTS = {"token": 0.0, "sample": -1.0, "sqrt": -0.5}
+_UNKNOWN = ExampleSize(0)
+
+
+class Account(NamedTuple):
+    samples: list[SampleInBatch]
+    #: See `BatchInfo.weight`.
+    weight: float
+
+
+def take_account(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderSpec, stats: Stats) -> Account:
+    """Add the real rows' tokens to `stats`. If they have weights, replace the batch's `labels`."""
+    samples, sizes = describe_samples(rows, spec)
+    real = [(sample, size) for sample, size in zip(samples, sizes) if sample.row < real_rows and size is not _UNKNOWN]
+    trained = _trained(batch)
+    counts = [0] * len(real) if trained is None else _trained_in_each(trained, [sample for sample, _ in real])
+    for source in sorted({sample.source for sample, _ in real}):
+        own = [(size, count) for (sample, size), count in zip(real, counts) if sample.source == source]
+        name = spec.sources[source].name
+        stats.by_source["tokens"][name] += sum(size.tokens for size, _ in own)
+        stats.by_source["images"][name] += sum(size.images for size, _ in own)
+        if trained is not None:
+            stats.by_source["labels"][name] += sum(count for _, count in own)
+    if real and (length := spec.collator.tokens_in_a_row(batch)):
+        stats.padding_tokens += real_rows * length - sum(size.tokens for _, size in real)
+    if trained is None:
+        return Account(samples, real_rows)
+    if spec.loss_weighting == "token" and not any(size.weights for _, size in real):
+        return Account(samples, int(trained.sum()))
+    weights = trained.astype(np.float32)
+    for (sample, size), count in zip(real, counts):
+        factor = np.asarray(size.weights or 1) * max(count, 1) ** _EXPONENTS[spec.loss_weighting]
+        weights[sample.row, sample.start : sample.stop] *= factor
+    batch["labels"] = Deferred(_weighted_labels, np.asarray(batch["labels"]), weights)
+    return Account(samples, float(weights.sum(dtype=np.float64)))
+
+
+def describe_samples(rows: Sequence[Item], spec: LoaderSpec) -> tuple[list[SampleInBatch], list[ExampleSize]]:
+    """A row holds its examples back to back, from its first token on."""
+    samples, sizes, size_of = [], [], spec.collator.example_size
+    for number, row in enumerate(rows):
+        start = 0
+        for index, origin in enumerate(row.origins):
+            size = None if spec.is_dry_run else size_of(row.value[index] if spec.batching.packs else row.value)
+            sizes.append(size := size or _UNKNOWN)
+            samples.append(SampleInBatch(origin.source, origin.shard, origin.key, number, start, start + size.tokens))
+            start += size.tokens
+    return samples, sizes
+
+
+def _trained(batch: Any) -> NDArray[np.bool_] | None:
+    if not has_token_labels(batch):
+        return None
+    trained = np.asarray(batch["labels"]) != IGNORED
+    trained[:, :1] = False  # Nothing predicts a first token.
+    return trained
+
+
+def _trained_in_each(trained: NDArray[np.bool_], samples: Sequence[SampleInBatch]) -> list[int]:
+    return [int(np.count_nonzero(trained[sample.row, sample.start : sample.stop])) for sample in samples]
+
+
+def _weighted_labels(pool: BufferPool, ids: NDArray[Any], weights: NDArray[np.float32]) -> WeightedLabels:
+    return WeightedLabels(pool.copy_of(ids), pool.copy_of(weights))
