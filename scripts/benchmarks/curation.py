@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.parquet import _in_a_process
 from benchmarks.setting import DataSet, Rows, Setting, load_tokenizer, process_tree, processor
 from flamingo_data.common.limits import MB
-from flamingo_data.curation.index_cache import FOLDER_VARIABLE
+from flamingo_data.sources.indexes.folder import FOLDER_VARIABLE
 from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 

@@ -1,0 +1,1 @@
+"""Indexes that one process of a machine makes, and that all of its ranks map."""
