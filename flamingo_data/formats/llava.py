@@ -11,9 +11,10 @@ from flamingo_data.common.digests import digest
 from flamingo_data.common.media_types import IMAGE
 from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, SYSTEM, USER, Document, Media, Turn
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.formats.format import Cutting, Draft, EosOptions, ModelParts, is_trained
+from flamingo_data.formats.format import Cutting, Draft, EosOptions, ModelParts, Note, is_trained
 from flamingo_data.formats.parts import TokenStretch
 from flamingo_data.formats.placeholders import LLAMA_3_TOKENS
+from flamingo_data.formats.prompts import Prompted
 from flamingo_data.formats.slot_format import ImageOptions, SlotFormat
 from flamingo_data.formats.slots import Example
 from flamingo_data.text.chat_template import ChatTemplateWriter
@@ -61,6 +62,15 @@ class LlavaFormat(SlotFormat):
         expansions = [self.placeholders.ids_for(image) for image in images[: cutting.budget.images]]
         cut = self.placeholders.cut(ids, labels, expansions, cutting.budget.tokens)
         yield self.draft(cut.ids, cut.labels, images[: cut.images], cutting, leaves_rest=cut.used < len(ids))
+
+    def prompted(self, prompt: Document, answers: Sequence[Sequence[Turn]], cutting: Cutting) -> Prompted | None:
+        assert self._chats
+        ids, answer_ids = self._chats.encode_prompt(prompt, answers, cutting)
+        expansions = [self.placeholders.ids_for(image) for image in prompt.media[: cutting.budget.images]]
+        cut = self.placeholders.cut(ids, [IGNORED] * len(ids), expansions, cutting.budget.tokens)
+        if cut.used < len(ids):
+            return None
+        return Prompted(self.draft(cut.ids, cut.labels, prompt.media, cutting), answer_ids)
 
     def _pieces(self, document: Document, cutting: Cutting) -> Iterator[Draft]:
         prefix, placeholders = self.encoder.prefix, self.placeholders
@@ -113,17 +123,36 @@ class _ChatWriter:
             self.options["add_eos"] = True
 
     def encode(self, chat: Document, cutting: Cutting) -> tuple[list[int], list[int], list[Media]]:
-        turns = list(chat.turns)
-        if chat.tools or any(turn.extras for turn in turns):
-            raise Skip("unsupported_content", "tools and reasoning need a processor whose chat template writes them")
-        system = self._system_prompt(turns.pop(0)) if turns[0].role == SYSTEM else self._system
-        if turns and turns[0].role == ASSISTANT and self._writer.template.drops_leading_answer:
-            del turns[0]
-            cutting.note("leading_answer")
+        system, turns = self._opened(chat.turns, chat.tools, cutting.note)
         ids, labels = self._writer.encode(system, self._rounds(turns), cutting.budget.tokens)
         if len(turns) % 2:
             cutting.note("unanswered_turn")
         return ids, labels, [image for turn in turns for image in turn.media]
+
+    def encode_prompt(
+        self, prompt: Document, answers: Sequence[Sequence[Turn]], cutting: Cutting
+    ) -> tuple[list[int], list[list[int]]]:
+        system, turns = self._opened(prompt.turns, prompt.tools, cutting.note)
+        for answer in answers:
+            self._refuse_tools(answer, None)
+        # A round needs an answer, and the writer leaves this one out.
+        asking, *chats = (self._rounds([*turns, *answer]) for answer in ([Turn(ASSISTANT, ["."])], *answers))
+        if sum(len(turn.media) for turn in turns) != len(prompt.media):
+            raise BadSample("wrong_roles", "it shows an image before its first question")
+        return self._writer.encode_prompt(system, asking, chats, cutting.budget.tokens)
+
+    def _refuse_tools(self, turns: Sequence[Turn], tools: Any) -> None:
+        if tools or any(turn.extras for turn in turns):
+            raise Skip("unsupported_content", "tools and reasoning need a processor whose chat template writes them")
+
+    def _opened(self, given: Sequence[Turn], tools: Any, note: Note) -> tuple[str | None, list[Turn]]:
+        """The system prompt, and the turns from the first question on."""
+        self._refuse_tools(turns := list(given), tools)
+        system = self._system_prompt(turns.pop(0)) if turns[0].role == SYSTEM else self._system
+        if turns and turns[0].role == ASSISTANT and self._writer.template.drops_leading_answer:
+            del turns[0]
+            note("leading_answer")
+        return system, turns
 
     def _system_prompt(self, turn: Turn) -> str:
         if turn.media or not self._writer.takes_system:

@@ -14,6 +14,7 @@ from typing import Any
 
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.text.encoder import TextEncoder
+from flamingo_data.text.prompts import PromptText, parted
 from flamingo_data.text.spans import SpanEncoder, Transcript
 from flamingo_data.text.templates import Round, Template, added_tokens_in
 from flamingo_data.text.tool_results import InlineResults, Message, answers_with_results
@@ -43,6 +44,7 @@ class ChatTemplate:
         self._ending = re.compile(rf"\s*(?:{'|'.join(map(re.escape, endings)) or '(?!)'})")
         #: What teaches the model to stop, if the template writes nothing after a last answer that could.
         self.missing_eos = "" if self._terminator(frame[-1], frame[-1]) else encoder.eos
+        self._after_last = frame[-1]
         self.takes_system = bool(self._frame_if_written(["system", "user", "assistant"]))
         self.takes_tool_turns = bool(with_tool or self._results)
         self._empty_reasoning_end = self._find_empty_reasoning_end()
@@ -68,6 +70,15 @@ class ChatTemplate:
         if len(frame) != len(answers) + 1:
             raise _unreadable()
         return Transcript.of(self._parts(text, frame, answers, iter(trained), self.missing_eos if add_eos else ""))
+
+    def prompt_text(
+        self, prompt: Sequence[Message], chats: Sequence[Sequence[Message]], *, add_eos: bool = True, **options: Any
+    ) -> PromptText:
+        """`prompt` with the generation prompt, and what follows it in each of `chats`, which begin with its turns."""
+        texts = [self.write(chat, **options) for chat in chats]
+        if add_eos and self.missing_eos:
+            texts = [text.removesuffix(self._after_last) + self.missing_eos + self._after_last for text in texts]
+        return parted(self.write(prompt, add_generation_prompt=True, **options), texts)
 
     def _parts(
         self, text: str, frame: list[str], answers: list[list[Message]], trained: Iterator[float], eos: str
@@ -156,11 +167,25 @@ class ChatTemplateWriter:
         self.adds_eos = add_eos and bool(self._chat.missing_eos)
 
     def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> tuple[list[int], list[int]]:
-        messages = [] if system is None else [{"role": "system", "content": system}]
-        for round_ in rounds:
-            messages += [{"role": "user", "content": round_.question}, {"role": "assistant", "content": round_.answer}]
-        transcript = self._chat.transcript(messages, [round_.trained for round_ in rounds], add_eos=self.adds_eos)
+        trained = [round_.trained for round_ in rounds]
+        transcript = self._chat.transcript(_messages(system, rounds), trained, add_eos=self.adds_eos)
         return self._spans.encode(transcript, enough, part_tokens=False)
+
+    def encode_prompt(
+        self, system: str | None, rounds: Sequence[Round], chats: Sequence[Sequence[Round]], enough: int
+    ) -> tuple[list[int], list[list[int]]]:
+        """As `TemplateWriter.encode_prompt`."""
+        asking, *answered = (_messages(system, each) for each in (rounds, *chats))
+        prompt, answers = self._chat.prompt_text(asking[:-1], answered, add_eos=self.adds_eos)
+        ids, _ = self._spans.encode(Transcript(prompt), enough)
+        return ids, [self._spans.continuation(answer, enough) for answer in answers]
+
+
+def _messages(system: str | None, rounds: Sequence[Round]) -> list[Message]:
+    messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    for round_ in rounds:
+        messages += [{"role": "user", "content": round_.question}, {"role": "assistant", "content": round_.answer}]
+    return messages
 
 
 def _with_fixed_date(source: str) -> str:

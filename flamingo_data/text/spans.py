@@ -79,6 +79,13 @@ class SpanEncoder:
         settled = len(ids) if len(text) == len(transcript.text) else len(ids) - _UNSETTLED_TOKENS
         return ids[:settled], np.where(trained, np.array(ids, np.int64), IGNORED)[:settled].tolist(), offsets[:settled]
 
+    def continuation(self, text: str, enough: int) -> list[int]:
+        """The ids of a text that follows another. Those of a long one stop somewhere after `enough`."""
+        head, _ = self._head(text, enough)
+        ids, _ = self._continuation(head)
+        self._refuse_forgery(head, ids)
+        return ids[: enough + 1]
+
     def _head(self, text: str, enough: int | None) -> tuple[str, _Tokens]:
         wanted = (len(text) if enough is None else enough) + 2 * _UNSETTLED_TOKENS
         characters = wanted * _FIRST_GUESS_CHARACTERS_PER_TOKEN

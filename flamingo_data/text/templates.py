@@ -10,6 +10,7 @@ from flamingo_data.common.checks import Flag, Model, Text
 from flamingo_data.errors import ConfigError
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.labels import IGNORED
+from flamingo_data.text.prompts import parted
 from flamingo_data.text.spans import SpanEncoder, Transcript
 
 _VARIABLE = re.compile(r"\{(bos|eos|system|label|label_line)\}")
@@ -129,6 +130,17 @@ class TemplateWriter:
         transcript = Transcript.of(self._parts(self.template.system if system is None else system, rounds))
         ids, labels = self._spans.encode(transcript, enough)
         return self._prefix + ids, [IGNORED] * len(self._prefix) + labels
+
+    def encode_prompt(
+        self, system: str | None, rounds: Sequence[Round], chats: Sequence[Sequence[Round]], enough: int
+    ) -> tuple[list[int], list[list[int]]]:
+        """The ids of `rounds` up to their last answer, and of what follows those in each of `chats`."""
+        system = self.template.system if system is None else system
+        asking, *answered = ([text for text, _ in self._parts(system, each)] for each in (rounds, *chats))
+        # A space before an answer belongs to its first token.
+        prompt, answers = parted("".join(asking[:-1]).removesuffix(" "), ["".join(texts) for texts in answered])
+        ids, _ = self._spans.encode(Transcript(prompt), enough)
+        return self._prefix + ids, [self._spans.continuation(answer, enough) for answer in answers]
 
     def _parts(self, system: str, rounds: Sequence[Round]) -> Iterator[tuple[str, bool]]:
         template = self.template

@@ -68,7 +68,8 @@ class Adapter:
             pads = map(encoder.token_id, (processor.image_token, processor.video_token))
             self.rotary = Rotary(next(pads), next(pads), processor.image_processor.merge_size)
         self._has_grids = "image_grid_thw" in probes[0].expected
-        self._choose_path(processor, probes, SpanEncoder(encoder, markers))
+        self.spans = SpanEncoder(encoder, markers)
+        self._choose_path(processor, probes, self.spans)
 
         large = self.family.measure(3000, 4000, alone=True).text if self.family else None
         wording = getattr(processor, "chat_template", None), encoder.fingerprint()

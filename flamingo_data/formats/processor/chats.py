@@ -6,10 +6,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from flamingo_data.documents.document import ASSISTANT, SYSTEM, TOOL, Media, Turn
+from flamingo_data.documents.document import ASSISTANT, SYSTEM, TOOL, Document, Media, Turn
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.formats.format import Note, is_trained
 from flamingo_data.formats.processor.adapter import Adapter
+from flamingo_data.text.prompts import PromptText
 from flamingo_data.text.spans import Transcript
 
 _REASONING = "reasoning_content"
@@ -31,7 +32,18 @@ class ChatWriter:
         answers = [number for number, turn in enumerate(turns) if turn.role == ASSISTANT]
         if not any(turns[number].extras or turns[number].text.strip() for number in answers):
             raise Skip("no_answer", "it has no answer, or only empty ones")
-        turns = list(turns[: answers[-1] + 1])
+        return self._with_system(list(turns[: answers[-1] + 1]))
+
+    def prompt_text(self, prompt: Document, answers: Sequence[Sequence[Turn]], note: Note) -> PromptText:
+        chats = [self._with_system([*prompt.turns, *answer]) for answer in ((), *answers)]
+        asking, *answered = ([self._message(turn, note) for turn in turns] for turns in chats)
+        options = {"tools": self._cleaned_data(prompt.tools, note)} if prompt.tools else {}
+        for messages, turns in zip(answered or [asking], chats[1:] or chats):
+            if options or any(turn.extras for turn in turns):
+                self._check_written(messages, options, note)
+        return self._template.prompt_text(asking, answered, add_eos=self.adds_eos, **options)
+
+    def _with_system(self, turns: list[Turn]) -> list[Turn]:
         for role, written in ((SYSTEM, self._template.takes_system), (TOOL, self._template.takes_tool_turns)):
             if not written and any(turn.role == role for turn in turns):
                 raise BadSample("wrong_roles", f"it has a {role} turn, which the chat template does not write")

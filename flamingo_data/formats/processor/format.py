@@ -9,7 +9,7 @@ from flamingo_data.common import checks
 from flamingo_data.common.checks import Count, Model, Text, at_least, option
 from flamingo_data.common.digests import digest
 from flamingo_data.common.media_types import IMAGE, VIDEO
-from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, TEXT, Document, Media
+from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, TEXT, Document, Media, Turn
 from flamingo_data.formats import PROCESSOR
 from flamingo_data.formats.format import UNBOUNDED, Budget, Cutting, Draft, EosOptions, Format, ModelParts, Note
 from flamingo_data.formats.parts import TextStretch
@@ -18,6 +18,7 @@ from flamingo_data.formats.processor.batcher import ModelBatcher
 from flamingo_data.formats.processor.chats import ChatWriter
 from flamingo_data.formats.processor.visuals import VideoOptions
 from flamingo_data.formats.processor.writer import Excerpt
+from flamingo_data.formats.prompts import Prompted
 from flamingo_data.text.spans import Transcript
 
 _MAX_TOKENS = 2048
@@ -84,6 +85,18 @@ class ProcessorFormat(Format):
         if cutting.part:
             return self._rest(stretch, document.media, cutting)
         return self._pieces(stretch, document.media, cutting)
+
+    def prompted(self, prompt: Document, answers: Sequence[Sequence[Turn]], cutting: Cutting) -> Prompted | None:
+        assert self._chats
+        text, answer_texts = self._chats.prompt_text(prompt, answers, cutting.note)
+        writer, too_long = self.adapter.writer, list[str]()
+        piece = next(writer.pieces(Transcript(text), prompt.media, cutting.budget, too_long.append, self._video), None)
+        if not piece or too_long or piece.end < len(text):
+            return None
+        if (suffix := self.encoder.suffix) and piece.ids[-len(suffix) :] == suffix:  # The text goes on.
+            piece = piece._replace(ids=piece.ids[: -len(suffix)], labels=piece.labels[: -len(suffix)])
+        answer_ids = [self.adapter.spans.continuation(each, cutting.budget.tokens) for each in answer_texts]
+        return Prompted(_draft(piece, Transcript(text)), answer_ids)
 
     def _chat(self, chat: Document, cutting: Cutting, chats: ChatWriter) -> Iterator[Draft]:
         turns = chats.turns_to_write(chat.turns)
