@@ -25,7 +25,7 @@ LAYERS = [
     ["runtime"],
     ["stream"],
     ["state"],
-    ["task", "descriptions", "batch"],
+    ["task", "sample", "descriptions", "batch"],
     ["order", "curation"],
     ["media", "text"],
     ["sources"],

@@ -5,20 +5,20 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Callable, Literal, Optional, Union
+from typing import Annotated, Any, Callable, Optional, Union
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema, create_model
+from pydantic import AfterValidator, BeforeValidator
 from pydantic import Field as Constraints
 
 from flamingo_data.common import checks
-from flamingo_data.common.checks import Flag, Model, NonNegative, Number, Object, PathText, Text, option
+from flamingo_data.common.checks import Flag, Model, Number, Object, PathText, Text, option
 from flamingo_data.common.limits import Limits
 from flamingo_data.curation import Curation
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import KEY, Field
 from flamingo_data.curation.index_cache import SideFiles
 from flamingo_data.curation.matching import check_lookups
+from flamingo_data.curation.options import ConditionSetting, FieldName, Missing, conditions_of
 from flamingo_data.curation.probe import check_fields
 from flamingo_data.curation.side_files import Wanted
 from flamingo_data.curation.steps import Lookup
@@ -34,60 +34,14 @@ _Expand = Callable[[str, Limits, Any], list[str]]
 _NO_LIST = re.compile(r"(/_[^/]*|/README[^/]*|/LICENSE[^/]*|\.md|\.crc|_stats\.json)$")
 
 
-def _choices(values: Any) -> list[Any]:
-    values = [getattr(value, "item", lambda value=value: value)() for value in _listed(values)]  # NumPy's, too.
-    kinds = {float if type(value) is int else type(value) for value in values}
-    if len(kinds) != 1 or not kinds <= {str, float, bool}:
-        raise ValueError(
-            f"must be all texts, all numbers, or true or false, not {values!r:.80}. "
-            "In YAML, put words such as no in quotes."
-        )
-    return sorted(set(values))
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, (set, frozenset, range)) else checks.as_list(value)
-
-
-def _short_condition(value: Any) -> Any:
-    return value if isinstance(value, (Mapping, Model)) else {"in": _choices(value)}
-
-
-def _can_hold(condition: Any) -> Any:
-    tests = condition.model_dump(exclude_none=True)
-    if not tests.keys() - {"missing"}:
-        raise ValueError("tests nothing. Give it a test, such as {min: 0.3}.")
-    for low, high in (("min", "max"), ("above", "below"), ("min_length", "max_length")):
-        if low in tests and high in tests and tests[low] > tests[high]:
-            raise ValueError(f"has {low} above {high}, so no sample can pass.")
-    return condition
-
-
 _Suffix = Annotated[Text, AfterValidator(lambda suffix: suffix.lstrip(".").lower())]
-_Field = Annotated[Text, AfterValidator(lambda text: str(Field.parse(text)))]
 _Files = Union[PathText, Annotated[list[PathText], Constraints(min_length=1)]]
-_Missing = Literal["skip", "keep"]
-_Choices = Annotated[Any, AfterValidator(_choices), WithJsonSchema({"type": ["array", "string", "number", "boolean"]})]
-
-# `in` cannot be an attribute.
-_TESTS: dict[str, Any] = {
-    "min": (Optional[Number], option(None, "The least number that passes.")),
-    "max": (Optional[Number], option(None, "The greatest number that passes.")),
-    "above": (Optional[Number], option(None, "A number that the field must exceed.")),
-    "below": (Optional[Number], option(None, "A number that the field must stay under.")),
-    "in": (_Choices, option(None, "The values that pass.")),
-    "not_in": (_Choices, option(None, "The values that fail.")),
-    "min_length": (Optional[NonNegative], option(None, "The fewest characters of a text, or items of a list.")),
-    "max_length": (Optional[NonNegative], option(None, "The most characters of a text, or items of a list.")),
-    "missing": (Optional[_Missing], option(None, "Whether a sample without the field is skipped or kept.")),
-}
-ConditionConfig: Any = create_model("ConditionConfig", __base__=Model, **_TESTS)
-_Condition = Annotated[ConditionConfig, AfterValidator(_can_hold), BeforeValidator(_short_condition)]
+_Weights = Annotated[dict[FieldName, Annotated[Number, Constraints(ge=0)]], Constraints(min_length=1)]
 
 
 class _LookupConfig(Model):
     column: Optional[Text] = option(None, "The file's column of keys; by default the one named like the field.")
-    field: _Field = option(KEY, "What is looked up; by default the sample's key.")
+    field: FieldName = option(KEY, "What is looked up; by default the sample's key.")
     may_match_nothing: Flag = option(False, "Go on though it is empty, or its keys are unlike the samples'.")
 
     def lookup(self, files: SideFiles, missing: str, member: str = "") -> Lookup:
@@ -103,7 +57,7 @@ class KeyListConfig(_LookupConfig):
     """A list of keys."""
 
     file: _Files = Constraints(description="Text with a key on each line, a table, or a .npy file; one or several.")
-    missing: _Missing = option("skip", "Whether a sample without the field is skipped or kept.")
+    missing: Missing = option("skip", "Whether a sample without the field is skipped or kept.")
 
 
 class JoinConfig(_LookupConfig):
@@ -111,7 +65,7 @@ class JoinConfig(_LookupConfig):
 
     table: _Files = Constraints(description="Parquet, CSV or JSONL; one file or several.")
     name: _Suffix = option("join", "The member that a sample's row becomes.")
-    missing: _Missing = option("skip", "Whether a sample without a row is skipped or kept.")
+    missing: Missing = option("skip", "Whether a sample without a row is skipped or kept.")
 
 
 def _several(key: str) -> BeforeValidator:
@@ -132,14 +86,14 @@ class CurationConfig(Model):
     exclude: Annotated[list[KeyListConfig], _several("file")] = option([], "Lists of samples to leave out.")
     include: Annotated[list[KeyListConfig], _several("file")] = option([], "Lists that a sample must be in.")
     join: Annotated[list[JoinConfig], _several("table")] = option([], "Tables that add a row to each sample.")
-    members: dict[_Suffix, Union[_Field, list[_Field]]] = option(
-        {}, "Each suffix that the task asks for, to where it is found: {txt: [caption, 'json[alt]']}."
+    members: dict[_Suffix, Union[FieldName, list[FieldName], _Weights]] = option(
+        {}, "Each suffix that the task asks for, to where it is found: {txt: [caption, 'json[alt]']}. A mapping draws."
     )
-    filter: Union[dict[Text, _Condition], Text, Object, None] = option(
+    filter: Union[dict[Text, ConditionSetting], Text, Object, None] = option(
         None, "Each field, to what it must be: {'json[similarity]': {min: 0.3}}. Or a function, as module:name."
     )
     map: Union[Text, Object, None] = option(None, "A function from a Sample to a Sample or a Skip, as module:name.")
-    ignore: Annotated[list[_Field], BeforeValidator(checks.as_list)] = option(
+    ignore: Annotated[list[FieldName], BeforeValidator(checks.as_list)] = option(
         [], "Members and fields to pass over, though they hold content: [mask.png, history]."
     )
 
@@ -180,6 +134,7 @@ class CurationConfig(Model):
             ignore=list(map(Field.parse, self.ignore)),
             conditions=self._conditions(),
             aliases=self._aliases(),
+            weights={suffix: [*each.values()] for suffix, each in self.members.items() if isinstance(each, dict)},
             exclude=[key_list(each, _every_list) for each in self.exclude],
             include=list(map(key_list, self.include)),
             joins=list(map(table, self.join)),
@@ -189,14 +144,13 @@ class CurationConfig(Model):
         return curation
 
     def _aliases(self) -> dict[str, list[Field]]:
-        return {suffix: list(map(Field.parse, checks.as_list(names))) for suffix, names in self.members.items()}
+        return {
+            suffix: list(map(Field.parse, [names] if isinstance(names, str) else names))
+            for suffix, names in self.members.items()
+        }
 
     def _conditions(self) -> list[Condition]:
-        conditions: dict[str, Any] = self.filter if isinstance(self.filter, dict) else {}
-        return [
-            Condition(Field.parse(checks.validate(_Field, name, "filter's key")), each.model_dump(exclude_none=True))
-            for name, each in conditions.items()
-        ]
+        return conditions_of(self.filter, "filter") if isinstance(self.filter, dict) else []
 
     def _named_fields(self) -> list[Field]:
         """Without those of a filter that `members` makes."""

@@ -29,13 +29,20 @@ class Condition:
 
     def check(self, sample: SampleFields) -> None:
         """Raises the `Skip` of a sample that fails."""
-        if (value := sample.get(self.field)) is None or (self._is_numeric and is_missing(value)):
-            if self.tests.get("missing") == "keep":
-                return
+        value = sample.get(self.field)
+        if (test := self.failed_test(value)) == "missing":
             raise sample.missing(self.field)
+        if test:
+            raise Skip(self._reason, f"{value!r:.60} fails {test}")
+
+    def failed_test(self, value: Any) -> str | None:
+        """The name of the first test that the value fails, if any."""
+        if value is None or (self._is_numeric and is_missing(value)):
+            return None if self.tests.get("missing") == "keep" else "missing"
         for name, bound in self.tests.items():
             if name != "missing" and not self._holds(name, bound, value):
-                raise Skip(self._reason, f"{value!r:.60} fails {name}")
+                return name
+        return None
 
     def _holds(self, name: str, bound: Any, value: Any) -> bool:
         if name in _BOUNDS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
@@ -16,8 +16,8 @@ from flamingo_data.sources.rows.records import PATHS
 from flamingo_data.text.parsing import parse_json, parse_text
 
 KEY = "__key__"
-#: Draws one of some texts for a purpose, as `Sample.choose` does.
-Choose = Callable[[Sequence[str], str], str]
+#: A number in [0, 1) for a purpose, as `Sample.random` gives.
+Draw = Callable[[str], float]
 
 _FIELD = re.compile(r"([^\[\]]+)((?:\[[^\[\]]+\])*)")
 _DOTTED = re.compile(r"((?:.*?\.)?json)(?:\.gz)?\.(?!gz$)(.+)")
@@ -66,8 +66,9 @@ NO_RULES = FieldRules()
 class SampleFields:
     """Reads one sample's fields, and parses no member twice."""
 
-    def __init__(self, key: str, members: Members, limits: Limits, choose: Choose | None = None) -> None:
-        self.choose: Choose = choose or (lambda texts, purpose: texts[0])
+    def __init__(self, key: str, members: Members, limits: Limits, draw: Draw | None = None) -> None:
+        #: None where nothing is random, as in evaluation.
+        self.draw = draw
         self.key, self.members, self._limits = key, members, limits
         self._parsed: dict[bytes, Any] = {}
 

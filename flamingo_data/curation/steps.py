@@ -11,20 +11,15 @@ import orjson
 
 from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
-from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES, kind_of_suffix
 from flamingo_data.curation.conditions import Condition
-from flamingo_data.curation.fields import KEY, Choose, Field, FieldRules, SampleFields, as_member
+from flamingo_data.curation.fields import KEY, Draw, Field, FieldRules, SampleFields
 from flamingo_data.curation.index import Index
+from flamingo_data.curation.members import rename
 from flamingo_data.curation.side_files import as_key
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.sources.records import Members, Record
-from flamingo_data.sources.rows.cells import as_texts, is_blank
-from flamingo_data.sources.rows.values import JsonValue
 
 _MOST_SPELLED_OUT = 200
-# A task that renames another kind of member, such as `nii.gz`, may unpack it itself.
-_NEVER_WANTED_PACKED = ("txt", "json", "jpg", "png")
-_MEDIA = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 
 
 class Step(Protocol):
@@ -94,16 +89,18 @@ class Curation:
     map: Callable[[Any], Any] | None = None
     #: What a task's reader passes over.
     ignore: Sequence[Field] = ()
+    #: For the suffixes whose field is drawn, the weight of each of their `aliases`.
+    weights: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
-    def apply(self, record: Record, limits: Limits, choose: Choose | None = None) -> Members:
+    def apply(self, record: Record, limits: Limits, draw: Draw | None = None) -> Members:
         """The members that the record has once it is curated. Raises the `Skip` of one that is removed.
 
-        `choose` draws one of a list of captions. Without it, the first is taken.
+        `draw` chooses among captions. Without it, the first or the heaviest is taken.
         """
         members = record.read().unpacking(limits)
         if not self.steps:
             return members
-        sample = SampleFields(record.key, members, limits, choose)
+        sample = SampleFields(record.key, members, limits, draw)
         for step in self.steps:
             step(sample)
         return sample.members
@@ -126,13 +123,16 @@ class Curation:
         yield from ((each.exclude, [each.field]) for each in self.exclude)
         yield from ((each.include, [each.field]) for each in self.include)
         yield from ((each.join, [each.field]) for each in self.joins)
-        if self.aliases:  # Plain suffixes are alternatives, of which a source may well have only one.
-            yield functools.partial(_rename, self.aliases), [f for fs in self.aliases.values() for f in fs if f.inner]
+        if self.aliases:  # Plain suffixes without weights are alternatives, of which a source may well have only one.
+            needed = [f for suffix, fields in self.aliases.items() for f in fields if f.inner or suffix in self.weights]
+            yield functools.partial(rename, self.aliases, self.weights), needed
         yield from ((each.check, [each.field]) for each in self.conditions)
 
     @property
-    def members(self) -> dict[str, list[str]]:
-        return {suffix: list(map(str, fields)) for suffix, fields in self.aliases.items()}
+    def members(self) -> dict[str, Any]:
+        """As a config has them."""
+        names = {suffix: list(map(str, fields)) for suffix, fields in self.aliases.items()}
+        return {**names, **{suffix: dict(zip(names[suffix], each)) for suffix, each in self.weights.items()}}
 
     def fingerprint(self) -> dict[str, Any]:
         """What must not change unnoticed at a resume, as plain data. Most keys are there only if they are set."""
@@ -145,48 +145,6 @@ class Curation:
         fields.update(filter=tests or _name(self.filter), map=_name(self.map))
         always = {"members": self.members or None, "ignore": sorted(self.field_rules.ignored) or None}
         return {**always, **{key: value for key, value in fields.items() if value}}
-
-
-def _rename(aliases: Mapping[str, Sequence[Field]], sample: SampleFields) -> None:
-    stored = sample.members.stored
-
-    def first(suffix: str, fields: Sequence[Field]) -> Any:
-        for each in fields:
-            if not each.path and each.member in stored:
-                is_unpacked = each.member.endswith(".gz") and suffix.endswith(_NEVER_WANTED_PACKED)
-                member = each.member[:-3] if is_unpacked else each.member
-                if not suffix.endswith("txt"):
-                    return stored[member]  # It stays unread.
-                if isinstance(stored[member], JsonValue) or member.endswith("json"):
-                    value = sample.json(member)
-                elif not (_has_media(sample) and as_texts(value := sample.get(Field(member))) is not None):
-                    return stored[member]
-            else:
-                value = sample.get(each)
-            if suffix.endswith("txt"):
-                value = _one_text(each, value, sample)
-            if not is_blank(value):
-                if suffix in _MEDIA and isinstance(value, str) and value in stored:  # A row names its files so.
-                    return stored[value]
-                return as_member(value)
-        return None
-
-    sample.members = sample.members.changed({suffix: first(suffix, fields) for suffix, fields in aliases.items()})
-
-
-def _one_text(named: Field, value: Any, sample: SampleFields) -> Any:
-    """One caption, if the value lists several. Text that spells a list counts as one only beside an image or video."""
-    if not isinstance(value, (list, dict)) and not (isinstance(value, str) and _has_media(sample)):
-        return value
-    if (texts := as_texts(value)) is not None:
-        return sample.choose(texts, "caption") if texts else None
-    if not isinstance(value, str):
-        raise BadSample(f"wrong_type:{named}", f"it is {value!r:.60}, not text or a list of texts; name a part of it")
-    return value
-
-
-def _has_media(sample: SampleFields) -> bool:
-    return any(map(kind_of_suffix, sample.members))
 
 
 def _brief(tests: Mapping[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ __all__ = ["get_data"]
 
 # Earlier versions have no `model_traits`, and their batches are pairs.
 _HAS_TRAITS = "model_traits" in inspect.signature(their_data.get_data).parameters
-_UNSUPPORTED = ("use_naflex", "variable_text", "text_attention_mask", "length_bucketing", "json_text_key")
+_UNSUPPORTED = ("use_naflex", "variable_text", "text_attention_mask", "length_bucketing")
 _THEIR_IMAGE_KEY = "jpg;png;jpeg;webp"
 
 
@@ -171,8 +172,10 @@ def _resume(loader: Loader, args: Any, epoch: int) -> None:
 
 
 def _config(args: Any, shards: Any, preprocess: Any, tokenizer: Any, factors: str | None = None) -> LoaderConfig:
-    members = {}
-    if (text_key := getattr(args, "text_key", None) or "txt") != "txt":
+    members: dict[str, Any] = {}
+    if json_keys := getattr(args, "json_text_key", None):
+        members["txt"] = _json_captions(json_keys, getattr(args, "json_text_key_probs", None))
+    elif (text_key := getattr(args, "text_key", None) or "txt") != "txt":
         members["txt"] = text_key.split(";")
     if (image_key := getattr(args, "image_key", None) or _THEIR_IMAGE_KEY) != _THEIR_IMAGE_KEY:
         members["jpg"] = image_key.split(";")
@@ -186,6 +189,18 @@ def _config(args: Any, shards: Any, preprocess: Any, tokenizer: Any, factors: st
     return LoaderConfig.of(
         {**keys, "sources": sources, "task": "clip", "tokenizer": tokenizer, "image_processor": preprocess}
     )
+
+
+def _json_captions(keys: str, weights: list[float] | None) -> list[str] | dict[str, float]:
+    """Keys beyond the last weight have weight 0, and so serve only if the others are empty."""
+    fields = [f"json[{key.strip()}]" for key in keys.split(";") if key.strip()]
+    if not weights:
+        return fields
+    if len(weights) > len(fields):
+        raise ConfigError(
+            f"--json-text-key-probs has {len(weights)} numbers for {len(fields)} keys. Give one for each."
+        )
+    return dict(zip_longest(fields, weights, fillvalue=0))
 
 
 def _upsampled(patterns: list[str], factors: str, members: dict[str, Any]) -> list[TarSourceConfig]:

@@ -288,10 +288,24 @@ def test_upsampling_factors_multiply_shares_as_in_open_clip(tmp_path):
     assert counts == pytest.approx({"cat": 24, "dog": 48}, abs=4)
 
 
+def test_open_clips_json_captions_come_by_priority_or_by_weight(tmp_path):
+    def members_of(n):
+        return {"jpg": jpeg(), "txt": "bird", "json": {"a": "cat" * (n > 0), "b": "dog" * (n > 0), "c": "fish"}}
+
+    words = ["--train-data", write_shards(tmp_path, [10], members_of), "--train-num-samples", 200]
+
+    def counts(*more):
+        data, first_word = clip_data(*words, "--json-text-key", "a;b;c", *more)
+        return Counter(first_word(ids) for batch in data["train"].dataloader for ids in batch["text"])
+
+    assert counts() == pytest.approx({"cat": 180, "fish": 20}, abs=4)
+    assert counts("--json-text-key-probs", 1, 3) == pytest.approx({"cat": 45, "dog": 135, "fish": 20}, abs=16)
+
+
 def test_what_open_clip_asks_for_and_cannot_get_is_said(tmp_path):
     words = ["--train-data", caption_shards(tmp_path, [4, 4]), "--train-num-samples", 8]
-    with pytest.raises(ConfigError, match="json_text_key"):
-        clip_data(*words, "--json-text-key", "caption")
+    with pytest.raises(ConfigError, match="length_bucketing"):
+        clip_data(*words, "--length-bucketing")
     with pytest.raises(ConfigError, match="--train-num-samples"):
         clip_data(*words[:2])
     with pytest.warns(UserWarning, match=r"epoch_2\.data\.json is missing"):
