@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Callable, ClassVar, Union
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Optional, Union, cast
 
 from flamingo_data.common import checks
 from flamingo_data.common.checks import Model, Text, option
 from flamingo_data.common.media_types import IMAGE, VIDEO
+from flamingo_data.curation.options import ConditionSetting
 from flamingo_data.documents import vocabulary as names
 from flamingo_data.documents.chat.grounding import with_objects
 from flamingo_data.documents.chat.layouts import LAYOUTS, ChatRecord
 from flamingo_data.documents.chat.messages import read_messages
+from flamingo_data.documents.chat.rounds import RoundFilter
 from flamingo_data.documents.chat.slots import Files, Message, Slot, video_files, with_media
-from flamingo_data.documents.document import CHAT, SYSTEM, Document, Turn
+from flamingo_data.documents.document import CHAT, SYSTEM, Content, Document, Turn
 from flamingo_data.documents.reader import Reader
 from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
 from flamingo_data.errors import BadSample, ConfigError, Skip
 from flamingo_data.sources.vocabulary import AUDIO_FIELDS, SYSTEM_FIELDS
+
+if TYPE_CHECKING:
+    from flamingo_data.task import Sample
 
 CAPTION_PROMPTS = (
     "Describe this image briefly.",
@@ -43,6 +48,10 @@ class CaptionPromptOptions(Model):
 class ChatReaderOptions(CaptionPromptOptions):
     """Those that a preference pair has no use for."""
 
+    keep_turns: Optional[dict[Text, ConditionSetting]] = option(
+        None, "Each list with an entry for each round, to what a round's entry must be: {ratings: {min: 3}}."
+    )
+
 
 class ChatReader(Reader):
     kind = CHAT
@@ -52,6 +61,15 @@ class ChatReader(Reader):
         self._caption_prompts = checks.as_list(options.caption_prompts)
         if not self._caption_prompts:
             raise ConfigError("caption_prompts must be a list of one or more texts, not an empty one.")
+        self._round_filter = RoundFilter(options.keep_turns) if getattr(options, "keep_turns", None) else None
+
+    def read(self, sample: Sample) -> Content:
+        """Rounds are dropped last, since a record is accounted for as it is written."""
+        chat = super().read(sample)
+        return self._round_filter.apply(cast(Document, chat), sample) if self._round_filter else chat
+
+    def options(self) -> dict[str, Any]:
+        return self._round_filter.options() if self._round_filter else {}
 
     def parse(self, record: TrackedRecord) -> Document:
         _refuse_preferences(record.fields)
@@ -60,6 +78,7 @@ class ChatReader(Reader):
     def _chat(self, record: TrackedRecord, messages_of: Callable[[ChatRecord], list[Message]]) -> Document:
         """The messages with the record's media, history, system prompt and tools."""
         fields = record.fields
+        fields.used.update(self._round_filter.names if self._round_filter else ())
         if name := next((name for name in AUDIO_FIELDS if fields.peek(name)), None):
             raise Skip("audio_record", f"it has the field {name!r}")
         videos, images = video_files(record), Files(record, IMAGE)
