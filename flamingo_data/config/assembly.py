@@ -87,7 +87,10 @@ def assemble(config: LoaderConfig) -> Assembly:
     )
     exchange = DistributedExchange(config.group, world_size, config.limits, config.is_one_pass)
     planner = Planner(
-        [NamedSource(source.name, source.shards, share / sum(shares)) for source, share in zip(sources, shares)],
+        [
+            NamedSource(source.name, source.shards, share / sum(shares), _repeat(config, source))
+            for source, share in zip(sources, shares)
+        ],
         config.window_samples,
         config.window_bytes,
         config.resampled,
@@ -119,7 +122,7 @@ def make_sources(
             raise ConfigError(f"{where} has no task. Set one for all sources, such as 'task: caption', or give it one.")
         options = storage_options if config.storage_options is None else config.storage_options
         curation = config.curation(shards, limits, options, where)
-        sources.append(SourceSpec(config.name or where, shards, own_task, config.weight, curation))
+        sources.append(SourceSpec(config.name or where, shards, own_task, config.weight, curation, config.repeat))
     return sources
 
 
@@ -188,6 +191,10 @@ def _mixer(config: LoaderConfig, sources: Sequence[SourceSpec]) -> MixerFactory:
     return partial(FixedMixer, weights=cast(list[float], weights))
 
 
+def _repeat(config: LoaderConfig, source: SourceSpec) -> float:
+    return 1 if config.evaluate else source.repeat
+
+
 def _default_processes(workers: int, sources: Sequence[SourceSpec]) -> int:
     # An unfused, random image processor runs on one thread of a process at a time.
     takes_turns = any(getattr(getattr(each.task, "transform", None), "takes_turns", False) for each in sources)
@@ -208,6 +215,7 @@ def _fingerprint(config: LoaderConfig, spec: LoaderSpec) -> dict[str, Any]:
     }
     sources = [
         {"shards": source.shards.fingerprint()}
+        | ({"repeat": source.repeat} if _repeat(config, source) != 1 else {})
         | source.curation.fingerprint()
         | {f"task.{name}": value for name, value in source.task.options().items()}
         for source in spec.sources

@@ -64,7 +64,7 @@ class LoaderConfig(Model):
     shuffle: Optional[Shuffle] = option(None, "What is permuted; by default blocks, or what a loaded state used.")
     mix_by: Literal["samples", "tokens"] = option("samples", "What the sources' weights are shares of.")
     on_change: ChangePolicy = option("raise", "What a state leads to if the run has changed since it was saved.")
-    epoch_mode: Optional[EpochMode] = option(None, "By default continue; with a processor, pass if the keys allow.")
+    epoch_mode: Optional[EpochMode] = option(None, "By default continue; with a processor or repeat, pass.")
     lanes: Optional[Count] = option(None, "Logical readers over all ranks; by default up to 4 per rank.")
     window_samples: Count = option(WINDOW_SAMPLES, "The most samples in a lane's shuffle window.")
     window_bytes: Count = option(WINDOW_BYTES, "The most bytes in a lane's shuffle window.")
@@ -96,7 +96,13 @@ class LoaderConfig(Model):
         if self.epoch_mode == "pass" and not self.evaluate and (keys := self.keys_against_a_pass()):
             raise ConfigError(
                 f"With epoch_mode: pass, an epoch has every sample once, so {keys[0]} cannot be honoured. Remove it, "
-                "or use another epoch_mode."
+                "or use another epoch_mode. To take more or less of a source, set its repeat."
+            )
+        if self._has_repeats and not (self.evaluate or self.is_one_pass):
+            other = f"epoch_mode: {self.epoch_mode}" if self.epoch_mode else self.keys_against_a_pass()[0]
+            raise ConfigError(
+                f"repeat is for epochs of whole passes, which {other} rules out. Remove that, or set the source's "
+                "share of an endless stream with weight."
             )
         weights = [source.weight for source in self.sources]
         for step in turning_points(weights) if any(source.peak_weight for source in self.sources) else ():
@@ -127,9 +133,14 @@ class LoaderConfig(Model):
 
     @property
     def is_one_pass(self) -> bool:
-        """Whether a training epoch is. With a processor it is by default, unless a length or weights are set."""
-        by_default = self.processor is not None and self.epoch_mode is None and not self.keys_against_a_pass()
+        """Whether a training epoch is. With a processor or `repeat` it is by default, unless a key rules that out."""
+        suggests_it = self.processor is not None or self._has_repeats
+        by_default = suggests_it and self.epoch_mode is None and not self.keys_against_a_pass()
         return not self.evaluate and (self.epoch_mode == "pass" or by_default)
+
+    @property
+    def _has_repeats(self) -> bool:
+        return any(source.repeat != 1 for source in self.sources if source.peak_weight)
 
     @property
     def kind_of_epoch(self) -> str:

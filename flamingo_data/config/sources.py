@@ -93,6 +93,9 @@ class SourceConfig(CurationConfig):
     weight: Union[_Weight, _Schedule] = option(
         1.0, "Its share of the delivered samples; 0 leaves it out. A mapping of steps to weights is a schedule."
     )
+    repeat: Annotated[Number, Field(gt=0, le=1000)] = option(
+        1.0, "In whole passes, how often each sample comes in an epoch. 0.5 gives half, and the other half in the next."
+    )
     task: TaskSetting = option(None, "Its own task, in place of the loader's.")
     storage_options: StorageOptions = option(None, "In place of the loader's.", repr=False)
     cache: Optional[Cache] = option(None, "In place of the loader's.")

@@ -135,6 +135,10 @@ class Order:
     def keyed(self, key: str) -> Order:
         return replace(self, key=key)
 
+    def in_epoch(self, run_key: str, epoch: int) -> Order:
+        """For an order in which one epoch complements another. `run_key` is the same in all of them."""
+        return self
+
     def _from_rest(self, place: int) -> ShardSlice:
         for depth in reversed(range(len(self.rest))):
             dropped, added, renumbering = self.rest[depth]

@@ -34,6 +34,8 @@ class ShardSlice(NamedTuple):
     taken: int = 0
     #: All the samples that the window had; 0 if that is not known.
     window_size: int = 0
+    #: If it has only some of the block's samples, their `Portion`. `first` and `stop` then count among those.
+    portion: Sequence[int] = ()
 
     def resumed_at(self, offset: int, taken: int, window_size: int) -> ShardSlice:
         return self._replace(offset=offset, taken=taken, window_size=window_size)

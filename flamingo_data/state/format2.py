@@ -15,14 +15,14 @@ from functools import lru_cache
 from typing import Any
 
 from flamingo_data.order.blocks import BlockGrid
-from flamingo_data.order.one_pass import CountedGrid
+from flamingo_data.order.counted import CountedGrid, RepeatedGrid
 from flamingo_data.order.passes import START, Layer, Order
 from flamingo_data.order.shards import ShardGrid
 from flamingo_data.order.slices import Grid, ShardSlice
 from flamingo_data.state.phases import Phase, SourcePlan
 
 _LONGEST_PLAIN_TEXT = 200
-_GRIDS: dict[str, Any] = {"blocks": BlockGrid, "shards": ShardGrid, "counted": CountedGrid}
+_GRIDS: dict[str, Any] = {"blocks": BlockGrid, "shards": ShardGrid, "counted": CountedGrid, "repeated": RepeatedGrid}
 
 
 def to_text(value: Any) -> str:
@@ -43,7 +43,7 @@ def phase_text(phase: Phase) -> str:
 
 @lru_cache(maxsize=64)
 def backlog_text(phase: Phase, lane: int) -> str:
-    backlogs = [[*zip(*plan.order.backlog.get(lane, ()))] for plan in (*phase.sources, *phase.set_aside)]
+    backlogs = [_columns(plan.order.backlog.get(lane, ())) for plan in (*phase.sources, *phase.set_aside)]
     aside = [[plan.cursors.get(lane, START), plan.held.get(lane, ())] for plan in phase.set_aside]
     return to_text([backlogs, aside]) if any(backlogs) or aside else ""  # By column, slices zip to a few bytes.
 
@@ -69,6 +69,11 @@ def read_phase(text: str, backlogs: Mapping[int, str], blank: Order) -> Phase:
         held = {lane: addresses for lane, (_, addresses) in aside.items()}
         plans.append(SourcePlan(name, label, order, catalog, dict(zip(*marks)), settings, cursors, held))
     return Phase(number, shuffle, plans[: len(active)], plans[len(active) :])
+
+
+def _columns(parts: Sequence[ShardSlice]) -> list[Any]:
+    """The last, of portions, is left out if there are none."""
+    return [*zip(*parts)][: None if any(part.portion for part in parts) else -1]
 
 
 def _plan(plan: SourcePlan) -> list[Any]:

@@ -40,5 +40,9 @@ class Phase:
 
     def orders(self, seed: int, position: Position, plans: Sequence[SourcePlan] | None = None) -> list[Order]:
         """Each source's order, keyed by the seed and the position's `order_epoch`."""
-        keyed = ((plan.order, f"{seed}/{position.order_epoch}/{plan.label}") for plan in plans or self.sources)
-        return [order.keyed(key) if position.inherits else order.afresh(key) for order, key in keyed]
+        epoch, orders = position.order_epoch, []
+        for plan in plans or self.sources:
+            key = f"{seed}/{epoch}/{plan.label}"
+            order = plan.order.keyed(key) if position.inherits else plan.order.afresh(key)
+            orders.append(order.in_epoch(f"{seed}/{plan.label}", epoch))
+        return orders

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 from flamingo_data.common.digests import digest
-from flamingo_data.errors import StateError
+from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.order.blocks import BlockGrid, LaneBudget, SourceSize, choose_grid
+from flamingo_data.order.counted import CountedGrid, RepeatedGrid
 from flamingo_data.order.layout import Layout
-from flamingo_data.order.one_pass import CountedGrid, OnePass
+from flamingo_data.order.one_pass import OnePass
 from flamingo_data.order.passes import DataOrder, Order
 from flamingo_data.order.shards import ShardGrid
 from flamingo_data.order.slices import Grid
@@ -32,6 +33,8 @@ class NamedSource(NamedTuple):
     shards: Source
     #: The largest part of the examples that it ever gives.
     share: float
+    #: Its passes in an epoch of whole passes.
+    repeat: float = 1
 
 
 @dataclass
@@ -53,12 +56,12 @@ class Planner:
         wanted = {index: {} if self.evaluates else shards_to_probe(self.sources[index].shards) for index in indices}
         plans = []
         for index, probes in self._probed(wanted, is_shared=True).items():
-            name, shards, _ = self.sources[index]
+            name, shards, *_ = self.sources[index]
             grid = self._blocks(index, probes, layout) if shuffle == "blocks" else None
             same_named = sum(other.name == name for other in self.sources[:index])
             label = f"{name}/{same_named}" if grid else str(index)
             grid = grid or self.whole_shards(len(shards), layout.lanes, self.window_samples, self.window_bytes)
-            grid = self._counted(index, grid, layout.lanes, probes) if self.counts else grid
+            grid = self._repeated(index, self._counted(index, grid, layout.lanes, probes)) if self.counts else grid
             marks = {shard: mark for shard, found in probes.items() if (mark := _mark(found))}
             catalog = () if self.evaluates else catalog_of(shards.paths())
             plans.append(SourcePlan(name, label, self.order(layout.lanes, grid), catalog, marks))
@@ -124,7 +127,7 @@ class Planner:
             probes = self._probed({index: dict.fromkeys(readable, True)}, is_shared=True)[index]
             if not (sample := typical_sample(probes)):
                 return None
-        _, shards, share = self.sources[index]
+        _, shards, share, _ = self.sources[index]
         grain = int(statistics.median(found.grain for found in probes.values() if found.samples))
         budget = LaneBudget(self.window_samples, self.window_bytes * share, share, layout.rows_per_lane)
         return choose_grid(SourceSize(len(shards), lengths, *sample, grain), layout.lanes, budget, self.resampled)
@@ -143,6 +146,12 @@ class Planner:
         counts = {shard: [count] for shard, count in recorded.items()} | count_blocks(shards, parts, self.prober)
         like = grid.slice_at("", 0, 0)
         return CountedGrid([counts[n] for n in every], slots, like.window_samples, like.window_bytes, like.parts > 0)
+
+    def _repeated(self, index: int, grid: CountedGrid) -> CountedGrid:
+        name, _, _, repeat = self.sources[index]
+        if 0 < grid.samples * repeat < 1:
+            raise ConfigError(f"repeat: {repeat:g} leaves less than one of the {grid.samples:,} samples of {name}.")
+        return grid if repeat == 1 else RepeatedGrid(**asdict(grid), repeat=repeat)
 
     def _recorded(self, shards: Source, grid: Grid, lanes: int, probes: Mapping[int, Probe]) -> dict[int, int]:
         """The recorded counts to use in place of counting.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from flamingo_data.errors import MissingLanesError, StateError
+from flamingo_data.order.counted import CountedGrid
 from flamingo_data.order.layout import Layout, divisors, listed
-from flamingo_data.order.one_pass import CountedGrid
 from flamingo_data.order.passes import START
 from flamingo_data.state.changes import Match, differences, earlier_task_options, match_sources, source_differences
 from flamingo_data.state.codec import SavedRun, State, count, encode, phase_of_whole_shards, reading_a_state
@@ -129,7 +129,7 @@ class RunState:
             resized = ""
         if changes or mismatch:
             recuts_all = bool(mismatch) or shuffle != last.shuffle or _windows(saved.settings) != _windows(settings)
-            phase, position = self._reshard(saved, layout, shuffle, matches, recuts_all)
+            phase, position = self._reshard(saved, plans, layout, shuffle, matches, recuts_all)
             positions = [position, position]
         else:
             _check_lanes(saved, layout.own_lanes, layout)
@@ -153,10 +153,20 @@ class RunState:
         return Phase(0, shuffle, planner.plans(range(len(planner.sources)), layout, shuffle))
 
     def _reshard(
-        self, saved: SavedRun, layout: Layout, shuffle: str, matches: list[Match | None], recuts_all: bool
+        self,
+        saved: SavedRun,
+        before: Sequence[SourcePlan],
+        layout: Layout,
+        shuffle: str,
+        matches: list[Match | None],
+        recuts_all: bool,
     ) -> tuple[Phase, Position]:
+        sources = self.planner.sources
         recut = [
-            index for index, match in enumerate(matches) if match and (recuts_all or match.new_numbers is not None)
+            index
+            for index, match in enumerate(matches)
+            if match
+            if recuts_all or match.new_numbers is not None or _repeat(before[match.saved]) != sources[index].repeat
         ]
         has_all = len(saved.by_lane) == saved.lanes
         lanes = range(saved.lanes) if recut or recuts_all or has_all else layout.own_lanes
@@ -227,6 +237,10 @@ def _saved_plans(phase: Phase, saved: SavedRun) -> list[SourcePlan]:
     """
     fields = [*saved.sources, *[{}] * len(phase.sources)]
     return [*(plan._replace(settings=own) for plan, own in zip(phase.sources, fields)), *phase.set_aside]
+
+
+def _repeat(plan: SourcePlan) -> float:
+    return plan.order.grid.passes if isinstance(plan.order.grid, CountedGrid) else 1
 
 
 def _windows(settings: State) -> tuple[int, int]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Callable, cast
 
+from flamingo_data.order.counted import CountedGrid
 from flamingo_data.order.mixing import Credits, Schedule, shares_of
-from flamingo_data.order.one_pass import CountedGrid
 from flamingo_data.order.shards import ShardGrid
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.spec import Lane

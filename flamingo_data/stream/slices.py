@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from itertools import dropwhile, islice
+from itertools import compress, dropwhile, islice
 from typing import NamedTuple
 
 from flamingo_data.errors import ShardError, StateError
-from flamingo_data.order.one_pass import CountedGrid
+from flamingo_data.order.counted import CountedGrid
 from flamingo_data.order.passes import Order
+from flamingo_data.order.portions import Portion
 from flamingo_data.order.slices import ShardSlice
 from flamingo_data.sources.blocks import read_block
 from flamingo_data.sources.records import Record
@@ -86,7 +87,7 @@ def _records(
     spec: LoaderSpec, source: int, order: Order, part: ShardSlice, reading: ReadContext, workers: Workers
 ) -> Generator[Record, None, None]:
     shards = spec.sources[source].shards
-    if not (part.parts or part.stop):
+    if not (part.parts or part.stop or part.portion):
         # A later window starts at a record of its own stripe, so the cursor need not count records.
         with closing(shards.read(part.shard, part.offset, reading)) as records:
             if part.offset:
@@ -99,7 +100,9 @@ def _records(
     else:
         records = read_block(shards, part.shard, part.part, part.parts, reading)
     with closing(records):
-        wanted = islice(_checked(records, shards, order, part), part.first, part.stop or None, part.stride)
+        found = _checked(records, shards, order, part)
+        found = compress(found, Portion(*part.portion).takes()) if part.portion else found
+        wanted = islice(found, part.first, part.stop or None, part.stride)
         yield from dropwhile(lambda record: record.offset < part.offset, wanted)
 
 

@@ -27,6 +27,8 @@ class SourceSpec:
     task: Task
     weight: Weight = 1.0
     curation: Curation = field(default_factory=Curation)
+    #: Its passes in an epoch of whole passes.
+    repeat: float = 1
 
 
 @dataclass(frozen=True)

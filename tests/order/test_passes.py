@@ -6,7 +6,8 @@ from itertools import count, takewhile
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flamingo_data.order.one_pass import CountedGrid, OnePass
+from flamingo_data.order.counted import CountedGrid
+from flamingo_data.order.one_pass import OnePass
 from flamingo_data.order.passes import DataOrder, Order
 from flamingo_data.order.shards import ShardGrid
 from flamingo_data.order.slices import REMOVED
