@@ -22,6 +22,7 @@ class SampleInBatch(NamedTuple):
     #: Its tokens in that row, if the task tells.
     start: int = 0
     stop: int = 0
+    record: Any = None
 
 
 class Span(NamedTuple):
@@ -82,6 +83,11 @@ class BatchInfo:
     @cached_property
     def spans(self) -> list[Span]:
         return [Span(sample.row, sample.start, sample.stop) for sample in self._samples]
+
+    @cached_property
+    def records(self) -> list[Any]:
+        """With `prompts_only`, each row's record without its media. Filler has None, so it cannot be scored twice."""
+        return [sample.record if sample.row < self.real_rows else None for sample in self._samples]
 
     @property
     def filler(self) -> list[bool]:

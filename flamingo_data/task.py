@@ -28,6 +28,10 @@ class ExampleSize(NamedTuple):
     images: int = 0
     #: The weight of each token's turn, or nothing if all are 1.
     weights: Sequence[float] = ()
+    #: Whether its row's padding goes before it.
+    ends_row: bool = False
+    #: The tokens of a further row that it has, as a preference pair does.
+    in_second_row: int = 0
 
 
 class Task(ABC):
@@ -39,6 +43,8 @@ class Task(ABC):
     accounts_for_fields = False
     #: Whether `loss_weighting` applies: it tells each `example_size`, and its batches have `labels` for each token.
     has_weighted_labels = False
+    #: Whether a pass's last batch gets rows of filler. If not it is short, and only whole batches are filler.
+    fills_batches = True
     #: What `Loader.normalize` does to this task's uint8 images, if not what the image processor would.
     normalization: Normalization | None = None
 
@@ -56,6 +62,10 @@ class Task(ABC):
 
     def example_size(self, example: Any) -> ExampleSize | None:
         """For `batch.info`, `stats()` and `loss_weighting`. A row must hold its examples back to back."""
+        return None
+
+    def example_record(self, example: Any) -> Any:
+        """For `batch.info.records`: plain data that goes with an example, and not into the model."""
         return None
 
     def tokens_in_a_row(self, batch: Any) -> int:

@@ -6,5 +6,6 @@ READERS = {
     "text": "flamingo_data.documents.text:TextReader",
     "mmc4": "flamingo_data.documents.mmc4:Mmc4Reader",
     "conversation": "flamingo_data.documents.chat.reader:ChatReader",
+    "preference": "flamingo_data.documents.chat.pairs:PairReader",
     "interleaved": "flamingo_data.documents.interleaved:InterleavedReader",
 }

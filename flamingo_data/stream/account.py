@@ -30,19 +30,21 @@ class Account(NamedTuple):
 
 def take_account(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderSpec, stats: Stats) -> Account:
     """Add the real rows' tokens to `stats`. If they have weights, replace the batch's `labels`."""
-    samples, sizes = describe_samples(rows, spec)
+    length = spec.collator.tokens_in_a_row(batch)
+    samples, sizes = describe_samples(rows, length, spec)
     real = [(sample, size) for sample, size in zip(samples, sizes) if sample.row < real_rows and size is not _UNKNOWN]
     trained = _trained(batch)
     counts = [0] * len(real) if trained is None else _trained_in_each(trained, [sample for sample, _ in real])
     for source in sorted({sample.source for sample, _ in real}):
         own = [(size, count) for (sample, size), count in zip(real, counts) if sample.source == source]
         name = spec.sources[source].name
-        stats.by_source["tokens"][name] += sum(size.tokens for size, _ in own)
+        stats.by_source["tokens"][name] += sum(size.tokens + size.in_second_row for size, _ in own)
         stats.by_source["images"][name] += sum(size.images for size, _ in own)
         if trained is not None:
             stats.by_source["labels"][name] += sum(count for _, count in own)
-    if real and (length := spec.collator.tokens_in_a_row(batch)):
+    if real and length:
         stats.padding_tokens += real_rows * length - sum(size.tokens for _, size in real)
+        stats.padding_tokens += sum(length - size.in_second_row for _, size in real if size.in_second_row)
     if trained is None:
         return Account(samples, real_rows)
     if spec.loss_weighting == "token" and not any(size.weights for _, size in real):
@@ -55,16 +57,23 @@ def take_account(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderS
     return Account(samples, float(weights.sum(dtype=np.float64)))
 
 
-def describe_samples(rows: Sequence[Item], spec: LoaderSpec) -> tuple[list[SampleInBatch], list[ExampleSize]]:
-    """A row holds its examples back to back, from its first token on."""
-    samples, sizes, size_of = [], [], spec.collator.example_size
+def describe_samples(
+    rows: Sequence[Item], length: int, spec: LoaderSpec
+) -> tuple[list[SampleInBatch], list[ExampleSize]]:
+    """A row of `length` tokens holds its examples back to back, from its first token on or up to its last."""
+    samples, sizes, task = [], [], spec.collator
     for number, row in enumerate(rows):
-        start = 0
+        stop = 0
         for index, origin in enumerate(row.origins):
-            size = None if spec.is_dry_run else size_of(row.value[index] if spec.batching.packs else row.value)
-            sizes.append(size := size or _UNKNOWN)
-            samples.append(SampleInBatch(origin.source, origin.shard, origin.key, number, start, start + size.tokens))
-            start += size.tokens
+            size, record = _UNKNOWN, None
+            if not spec.is_dry_run:
+                example = row.value[index] if spec.batching.packs else row.value
+                size, record = task.example_size(example) or _UNKNOWN, task.example_record(example)
+            stop = length if size.ends_row else stop + size.tokens
+            sizes.append(size)
+            samples.append(
+                SampleInBatch(origin.source, origin.shard, origin.key, number, stop - size.tokens, stop, record)
+            )
     return samples, sizes
 
 

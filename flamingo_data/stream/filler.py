@@ -13,4 +13,6 @@ def without_loss_from(batch: Any, row: int) -> Any:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if getattr(labels, "ndim", 0):
         batch["labels"][row:] = IGNORED
+    elif not row and isinstance(batch, Mapping) and "completion_mask" in batch:
+        batch["completion_mask"][:] = 0  # Preference pairs have it in the place of labels.
     return batch

@@ -182,6 +182,7 @@ class _Pipeline:
         return PositionedBatch(made.batch, position, stats, made.samples, len(rows), made.rows, made.weight)
 
     def _batch(self, rows: list[Item], filler: Item | None, stats: Stats) -> CollatedBatch:
+        filler = filler if self._spec.collator.fills_batches or not rows else None
         full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows
         batch, lacking = self._collate(full), self._spec.batching.lacking
         stand_ins = lacking([row.value for row in full]) if lacking and not self._spec.is_dry_run else ()

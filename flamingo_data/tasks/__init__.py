@@ -13,6 +13,7 @@ from flamingo_data.common import checks
 from flamingo_data.documents import READERS
 from flamingo_data.errors import ConfigError
 from flamingo_data.formats.flamingo import FlamingoFormat
+from flamingo_data.formats.format import Format
 from flamingo_data.media.recipes import Recipe, is_from_transformers
 from flamingo_data.media.seeding import seeded_if_random
 from flamingo_data.task import Task
@@ -20,6 +21,8 @@ from flamingo_data.tasks.caption import CaptionTask
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.document import DocumentTask
 from flamingo_data.tasks.images import ImageTask
+from flamingo_data.tasks.preference import PreferenceTask
+from flamingo_data.tasks.prompts import PromptTask
 from flamingo_data.tasks.recipes import format_of, formats_for, options_model
 
 logger = logging.getLogger("flamingo_data")
@@ -102,8 +105,15 @@ def _built_in(name: str, given: Mapping[str, Any], context: TaskContext, where: 
     name, given = _without_alias(name, given, has_processor)
     format_class = format_of(name, given.get("format"), has_processor)
     options = checks.validate(options_model(name, format_class), given, where, f"{where} ({name})")
-    is_fast = name == "caption" and format_class is FlamingoFormat
-    return (CaptionTask if is_fast else DocumentTask)(context, name, format_class, options)
+    return _task_class(name, format_class, options)(context, name, format_class, options)
+
+
+def _task_class(name: str, format_class: type[Format], options: Any) -> type[DocumentTask]:
+    if name == "caption" and format_class is FlamingoFormat:
+        return CaptionTask
+    if name == "preference":
+        return PreferenceTask
+    return PromptTask if getattr(options, "prompts_only", False) else DocumentTask
 
 
 def _without_alias(name: str, given: Mapping[str, Any], has_processor: bool) -> tuple[str, Mapping[str, Any]]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 from flamingo_data.descriptions import FieldUse, Row
 from flamingo_data.documents.document import CAPTION, CHAT, PAGE, TEXT, Content, Document
+from flamingo_data.documents.reader import Reader
 from flamingo_data.errors import ConfigError, Skip
 from flamingo_data.formats.format import UNBOUNDED, Cutting, Draft, Format
 from flamingo_data.task import ExampleSize, PackableTask, Part, Pieces, Sample, Task
@@ -25,10 +26,12 @@ _NOTED_ONCE = {"marker_removed"}
 
 class DocumentTask(PackableTask):
     accounts_for_fields = has_weighted_labels = True
+    #: In place of the one that the task's type names.
+    reader_class: type[Reader] | None = None
 
     def __init__(self, context: TaskContext, name: str, format_class: type[Format], options: Any) -> None:
         """`name` is the task's type, and `options` are of `recipes.options_model`."""
-        self.reader, recipe = reader_of(name)(options), recipe_of(name, format_class)
+        self.reader, recipe = (self.reader_class or reader_of(name))(options), recipe_of(name, format_class)
         kind, bound = self.reader.kind, self.reader.max_images
         self.format = format_class(context, kind, options, getattr(options, bound) if isinstance(bound, str) else bound)
         self.reader.takes_videos, self.reader.is_strict = self.format.takes_videos, self.accounts_for_fields
@@ -88,10 +91,13 @@ class DocumentTask(PackableTask):
         for media in document.media if self.flip_probability else ():
             media.flip = sample.chance(self.flip_probability, "flip", media.number)
         cutting = Cutting(sample.key, self.example_budget, splits, part, notes.append)
-        drafts = list(islice(self.format.drafts(document, cutting), None if splits else 1))
+        drafts = list(islice(self._drafts(document, cutting), None if splits else 1))
         if drafts and drafts[-1].leaves_rest:
             notes.append("truncated")
         return drafts
+
+    def _drafts(self, document: Document, cutting: Cutting) -> Iterator[Draft]:
+        return self.format.drafts(document, cutting)
 
     def _trained(self, drafts: list[Draft], notes: list[str]) -> list[Draft]:
         trained = [draft for draft in drafts if draft.trains() or not self.reader.is_strict]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, Optional, Union, cast
 
 from flamingo_data.common import checks
-from flamingo_data.common.checks import Model, Text, option
+from flamingo_data.common.checks import Flag, Model, Text, option
 from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.curation.options import ConditionSetting
 from flamingo_data.documents import vocabulary as names
@@ -51,6 +51,7 @@ class ChatReaderOptions(CaptionPromptOptions):
     keep_turns: Optional[dict[Text, ConditionSetting]] = option(
         None, "Each list with an entry for each round, to what a round's entry must be: {ratings: {min: 3}}."
     )
+    prompts_only: Flag = option(False, "Batches for generate: up to the last question, padded on the left.")
 
 
 class ChatReader(Reader):
