@@ -2,7 +2,7 @@
 
 Example:
   flamingo-data demo
-  flamingo-data demo --output demo    # keeps demo/laion, demo/mmc4 and demo/tokenizer
+  flamingo-data demo --output demo    # keeps demo/laion, demo/mmc4, demo/tokenizer and demo/vlm
 
 Nothing is downloaded, and no existing file is replaced.
 """
@@ -107,7 +107,7 @@ def _lines(result: dict[str, Any]) -> Iterator[str]:
     yield f"Images were decoded and resized by {result['pixel_path']}."
     yield "Some samples are spoilt on purpose. Each was skipped and counted whenever its shard came round."
     if paths := result["paths"]:
-        yield f"The data is in {paths['laion']}, {paths['mmc4']} and {paths['tokenizer']}."
+        yield f"The data is in {paths['laion']}, {paths['mmc4']}, {paths['tokenizer']} and {paths['vlm']}."
         yield f"Next: flamingo-data validate {shlex.quote(paths['laion'])}"
     else:
         yield "To keep the data: flamingo-data demo --output demo"

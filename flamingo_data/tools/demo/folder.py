@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Callable, NamedTuple
 
@@ -16,18 +16,21 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.sources.sizes import SIZES_FILE
 from flamingo_data.stores.locations import label_of, scheme_of
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE
-from flamingo_data.tools.demo import samples
+from flamingo_data.tools.demo import samples, vlm
 from flamingo_data.tools.writing.writer import RawSample, write_tar
 
 _EOS, _PAD = "<|endoftext|>", "<PAD>"
 
 
 class DemoPaths(NamedTuple):
-    """Three folders. The first two serve as `laion_shards` and `mmc4_shards`, and `AutoTokenizer` loads the third."""
+    """The first two folders serve as `laion_shards` and `mmc4_shards`."""
 
     laion: str
     mmc4: str
+    #: For `AutoTokenizer`.
     tokenizer: str
+    #: For `AutoProcessor` and `AutoConfig`. It has no weights.
+    vlm: str
 
 
 def write_demo_data(folder: str | os.PathLike[str]) -> DemoPaths:
@@ -38,7 +41,8 @@ def write_demo_data(folder: str | os.PathLike[str]) -> DemoPaths:
     contents = {
         root / "laion": _shard_files(samples.captions),
         root / "mmc4": _shard_files(samples.documents),
-        root / "tokenizer": _tokenizer_files(),
+        root / "tokenizer": _tokenizer_files(_EOS, [END_OF_CHUNK, IMAGE]),
+        root / "vlm": _vlm_files(),
     }
     try:
         for subfolder, files in contents.items():
@@ -74,13 +78,20 @@ def _shard_files(samples_of: Callable[[int], Iterable[RawSample]]) -> dict[str, 
     return {**files, SIZES_FILE: _json(sizes)}
 
 
-def _tokenizer_files() -> dict[str, bytes]:
+def _vlm_files() -> dict[str, bytes]:
+    files = _tokenizer_files(vlm.END_OF_TURN, vlm.TOKENS)
+    settings = vlm.settings(json.loads(files["tokenizer.json"])["model"]["vocab"], _PAD)
+    files.update({name: _json(each) for name, each in settings.items()})
+    return {**files, "chat_template.jinja": vlm.CHAT_TEMPLATE.encode()}
+
+
+def _tokenizer_files(eos: str, markers: Sequence[str]) -> dict[str, bytes]:
     """A byte-level BPE like GPT-2's. It encodes any text, and each of the demo's words is one token."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        special_tokens=[_EOS, _PAD, END_OF_CHUNK, IMAGE],
+        special_tokens=[eos, _PAD, *markers],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
@@ -88,9 +99,9 @@ def _tokenizer_files() -> dict[str, bytes]:
     # What `save_pretrained` writes under transformers 5 does not load under transformers 4. This loads under both.
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": _EOS,
+        "eos_token": eos,
         "pad_token": _PAD,
-        "additional_special_tokens": [END_OF_CHUNK, IMAGE],
+        "additional_special_tokens": markers,
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
     }
