@@ -14,8 +14,9 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def counts_kept_apart(tmp_path_factory):
+def caches_kept_apart(tmp_path_factory):
     os.environ["FLAMINGO_DATA_COUNTS"] = str(tmp_path_factory.mktemp("counts"))
+    os.environ["FLAMINGO_DATA_INDEXES"] = str(tmp_path_factory.mktemp("indexes"))
 
 
 @pytest.fixture(scope="session")

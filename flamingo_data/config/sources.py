@@ -13,12 +13,12 @@ from flamingo_data.common.checks import Count, Flag, Model, NonNegative, Number,
 from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from flamingo_data.config.curation import CurationConfig
+from flamingo_data.config.media_root import MediaRootSetting, check_folder
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.energon import EnergonFolder
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.manifest import ManifestSource
 from flamingo_data.sources.manifest_rows import manifest_rows
-from flamingo_data.sources.media_probe import check_media_paths
 from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.sources.rows.headers import column_name
 from flamingo_data.sources.rows.mapping import RowMapping
@@ -27,8 +27,6 @@ from flamingo_data.sources.source import Source
 from flamingo_data.sources.vocabulary import MEDIA_FILE_FIELDS
 from flamingo_data.stores.cache import Cache, storage_of
 from flamingo_data.stores.locations import beside, label_of, scheme_of
-
-_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.zst")
 
 
 class TaskConfig(Model, extra="allow"):
@@ -41,23 +39,6 @@ class TaskConfig(Model, extra="allow"):
 def _location(text: str) -> str:
     text = text.removeprefix("file://")
     return os.path.abspath(os.path.expanduser(text)) if scheme_of(text) == "file" else text
-
-
-def _check_folder(key: str, folder: str | None) -> None:
-    if folder and scheme_of(folder) == "pipe":
-        raise ConfigError(f"{key} must be a folder or a store's address, not a pipe.")
-    if folder and folder.lower().endswith(_ARCHIVES) and not os.path.isdir(folder):
-        raise ConfigError(f"{key} {label_of(folder)} is an archive, whose files cannot be read in place. Unpack it.")
-    if folder and scheme_of(folder) == "file" and not os.path.isdir(folder):
-        raise ConfigError(f"{key} {folder} is not a folder. Check the path.")
-
-
-def _media_roots(setting: str | list[str | None] | None) -> tuple[str | None, tuple[str, ...]]:
-    """Where paths start, and the other folders in which they may end."""
-    first, *others = setting if isinstance(setting, list) else [setting]
-    for folder in (first, *others):
-        _check_folder("media_root", folder)
-    return first, tuple(filter(None, others))
 
 
 # Any other task may read any column of a table.
@@ -114,32 +95,36 @@ class SourceConfig(CurationConfig):
 
 
 class TarSourceConfig(SourceConfig):
-    """WebDataset tars, Parquet or JSON lines."""
+    """WebDataset tars, Parquet, Arrow, JSON or CSV."""
 
     shards: _Patterns = Field(description="Brace patterns, globs, folders, URLs, pipes or a file that lists shards.")
     split: Optional[Text] = option(None, "The split to read, by _info.json or by the files' names; by default train.")
     media_root: _MediaRoot = option(
-        None, "The folders that a row's files must lie in. Paths start at the first; by default beside the shard."
+        None, "The folders or archives that hold a row's files. Paths start at the first; by default beside the shard."
     )
 
     def open(self, limits: Limits, storage_options: StorageOptions, task: TaskSetting = None) -> Source:
-        mapping = self._row_mapping(task)
+        media = MediaRootSetting(self.media_root)
+        mapping = self._row_mapping(task, media)
         source = open_shards(self.shards, limits, storage_options, self.split, mapping)
-        if isinstance(source, RowSource) and mapping.task_members != _MEMBERS_OF_TASKS["text"]:
-            homes = {beside(location, "") for location in source.locations}
-            start = mapping.media_root or (homes.pop() if len(homes) == 1 else None)
-            check_media_paths(source, [start, *mapping.other_roots], limits)
-        return source
+        if not isinstance(source, RowSource):
+            if media.is_set:
+                raise ConfigError("media_root is for the paths in rows. A tar shard holds its images; leave it out.")
+            return source
+        if mapping.task_members == _MEMBERS_OF_TASKS["text"]:
+            return source
+        homes = {beside(location, "") for location in source.locations}
+        start = media.start or (homes.pop() if len(homes) == 1 else None)
+        return media.applied(source, [start, *media.others], limits, storage_options)
 
-    def _row_mapping(self, task: TaskSetting) -> RowMapping:
+    def _row_mapping(self, task: TaskSetting, media: MediaRootSetting) -> RowMapping:
         fields = self.fields()
         kind = task.type if isinstance(task, TaskConfig) and isinstance(task.type, str) else ""
         aliases = self._aliases()
         files = (each.inner or each for suffix in IMAGE_SUFFIXES + VIDEO_SUFFIXES for each in aliases.get(suffix, ()))
-        start, others = _media_roots(self.media_root)
         return RowMapping(
-            start,
-            other_roots=others,
+            media.start,
+            other_roots=media.others,
             task_members=_MEMBERS_OF_TASKS.get(kind),
             fields=frozenset(str(field.path[0]).lower() for field in fields if field.member == "json" and field.path),
             members=frozenset(field.member for field in fields if field.member != "json"),
@@ -179,7 +164,7 @@ class ManifestSourceConfig(SourceConfig):
 
     manifest: _Location = Field(description="A local CSV, JSON, JSONL or Parquet file, or a list of such files.")
     data_folder: Optional[_Location] = option(None, "Where relative paths start; by default media_root, or beside it.")
-    media_root: _MediaRoot = option(None, "The folders that a row's files must lie in, besides data_folder.")
+    media_root: _MediaRoot = option(None, "The folders or archives that hold a row's files, besides data_folder.")
     file_column: Optional[Text] = option(None, "The column of paths, if it has an unusual name.")
     rows_per_shard: Count = option(256, "Rows that are dealt to a lane together.")
 
@@ -188,15 +173,14 @@ class ManifestSourceConfig(SourceConfig):
         path, folder = self.manifest, self.data_folder
         if scheme_of(path) != "file":
             raise ConfigError(f"manifest must be a local file, not {label_of(path)}. Copy it here; its clips may stay.")
-        _check_folder("data_folder", folder)
+        check_folder("data_folder", folder)
         columns = MEDIA_FILE_FIELDS if self.file_column is None else [column_name(self.file_column)]
-        first, others = _media_roots(self.media_root)
-        start = folder or first or os.path.dirname(path)
-        root = MediaRoot([start, first or start, *others])
+        media = MediaRootSetting(self.media_root)
+        start = folder or media.start or os.path.dirname(path)
+        root = MediaRoot([start, media.start or start, *media.others])
         rows = manifest_rows(path, start, columns, limits, root)
         source = ManifestSource(path, rows, self.rows_per_shard, root, storage_options)
-        check_media_paths(source, root.folders, limits)
-        return source
+        return media.applied(source, root.folders, limits, storage_options, keeps_folders=bool(folder))
 
 
 #: By the key that tells the kind.

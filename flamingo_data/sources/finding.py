@@ -54,8 +54,6 @@ def open_shards(
     [source] = kinds
     if issubclass(source, RowSource):
         return source(locations, storage_options, mapping)
-    if mapping and (mapping.media_root or mapping.other_roots):
-        raise ConfigError("media_root is for the paths in JSON and Parquet rows. A tar holds its images; leave it out.")
     return source(locations, storage_options)
 
 

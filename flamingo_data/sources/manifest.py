@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import errno
 import itertools
 import os
@@ -16,6 +17,7 @@ from typing import Any
 
 from flamingo_data.common.media_types import IMAGE_SUFFIXES, SIGNATURE_BYTES, VIDEO_SUFFIXES, suffix_by_content
 from flamingo_data.errors import BadSample, ConfigError, StoreError
+from flamingo_data.sources.archives.members import Archives, MemberPath
 from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.manifest_rows import MEASURED_CAPTIONS
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name
@@ -65,6 +67,12 @@ class ManifestSource(Source):
             raise ConfigError(f"{name} has no rows. It needs one for each clip or image.")
         self._digest = digest.hexdigest()
         self.cut_after(())
+
+    def with_archives(self, archives: Archives, keeps_folders: bool) -> ManifestSource:
+        """The same rows, whose files are looked for in these archives first, or only there."""
+        source = copy.copy(self)
+        source._root = MediaRoot(self._root.folders if keeps_folders else [], archives)
+        return source
 
     def cut_after(self, ends: Sequence[int]) -> None:
         """Let the first shards end before these rows, and make shards of the usual size of the rest."""
@@ -149,7 +157,7 @@ def _attach(record: Record, prefix: str, suffix: str, location: str | OutsidePat
     if isinstance(location, OutsidePath):
         record.members[f"{prefix}path"] = location
         raise location.error()
-    if is_local := scheme_of(location) == "file":
+    if is_local := scheme_of(location) == "file" and not isinstance(location, MemberPath):
         _check_file(location)
         if suffix not in IMAGE_SUFFIXES and suffix not in VIDEO_SUFFIXES:
             suffix = _image_suffix(location) or suffix

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from flamingo_data.errors import BadSample
+from flamingo_data.sources.archives.members import Archives, MemberPath
 from flamingo_data.stores.locations import beside, label_of, scheme_of
 
 _LONGEST_PATH = 1024
@@ -31,18 +32,20 @@ class OutsidePath(NamedTuple):
 
 
 class MediaRoot:
-    """The folders, here or in a store, in which a row's files may lie.
+    """The folders, here or in a store, in which a row's files may lie, and the archives, which come first.
 
     Paths are judged as they are written, so the links inside a folder are followed, as the hub's cache needs. The
     location that was judged is the one to open: the system would take `link/..` to the parent of the link's target.
     """
 
-    def __init__(self, folders: Sequence[str]) -> None:
-        self.folders = list(dict.fromkeys(map(_normalised, folders)))
+    def __init__(self, folders: Sequence[str], archives: Archives | None = None) -> None:
+        self.folders, self.archives = list(dict.fromkeys(map(_normalised, folders))), archives
         self._prefixes = tuple(map(_as_prefix, self.folders))
 
     def resolve(self, name: str, *starts: str) -> str | OutsidePath:
         """Where `name` leads from the first of `starts` from which it stays inside. By default, the first folder."""
+        if self.archives and (not self.folders or self.archives.has(name)):
+            return MemberPath(name)
         first = None
         for start in starts or self.folders[:1]:
             if self.holds(location := _as_spelled_on_disk(_normalised(locate(start, name)))):

@@ -4,9 +4,9 @@ import os
 import pytest
 
 from flamingo_data.common.limits import Limits
+from flamingo_data.config.sources import TarSourceConfig
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.finding import open_shards
-from flamingo_data.sources.rows.mapping import RowMapping
 from flamingo_data.stores.streams import ReadContext
 from tests.support.commands import put
 from tests.support.servers import Server, files
@@ -118,4 +118,4 @@ def test_keys_that_could_have_no_effect_are_refused(tmp_path):
     with pytest.raises(ConfigError, match="no split 'train'"):
         names(touch(tmp_path, "0.tar"), split="train")
     with pytest.raises(ConfigError, match="media_root"):
-        names(tmp_path, mapping=RowMapping(str(tmp_path)))
+        TarSourceConfig(shards=tmp_path, media_root=tmp_path / "media.zip").open(Limits(), None)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from flamingo_data.common.media_types import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from flamingo_data.sources.archives.members import Archives
 from flamingo_data.sources.vocabulary import CAPTION_FIELDS, FILE_FIELD, IMAGE_FIELDS, KEY_FIELDS, TEXT_FIELDS
 
 # Stored states depend on records' sizes and on the digest of a shard's first record, and both of those on these
@@ -33,12 +34,25 @@ class RowMapping:
     image_suffix: str | None = None
     #: Further folders in which a row's files may lie.
     other_roots: tuple[str, ...] = ()
+    #: Where files are looked for first, and whether the folders are then tried too.
+    archives: Archives | None = None
+    has_folders: bool = True
     #: Whether rows are only read for a state's digest, for which they are interpreted as little as possible.
     is_for_digest: bool = False
 
     @property
     def wants_all(self) -> bool:
         return self.is_read_whole or self.task_members is None
+
+    def for_digest(self) -> RowMapping:
+        """Only where the files lie."""
+        return RowMapping(
+            self.media_root,
+            other_roots=self.other_roots,
+            archives=self.archives,
+            has_folders=self.has_folders,
+            is_for_digest=True,
+        )
 
     def needed(self, columns: Sequence[str], media: Collection[str]) -> set[str]:
         """The columns to read, where `media` are those that hold bytes.

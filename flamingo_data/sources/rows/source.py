@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flamingo_data.sources.archives.members import Archives
 from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.sources.rows.mapping import RowMapping
@@ -31,12 +32,16 @@ class RowSource(FileSource):
         super().__init__(locations, storage_options)
         self._mapping, self._folders = mapping or RowMapping(), _folders_of_namesakes(locations)
 
+    def with_archives(self, archives: Archives, keeps_folders: bool) -> RowSource:
+        """The same rows, whose files are looked for in these archives first, or only there."""
+        mapping = replace(self._mapping, archives=archives, has_folders=keeps_folders)
+        return type(self)(self.locations, self.storage_options, mapping)
+
     def with_every_column(self) -> RowSource:
         return type(self)(self.locations, self.storage_options, replace(self._mapping, is_read_whole=True))
 
     def for_digest(self) -> RowSource:
-        mapping = RowMapping(self._mapping.media_root, other_roots=self._mapping.other_roots, is_for_digest=True)
-        plain = type(self)(self.locations, self.storage_options, mapping)
+        plain = type(self)(self.locations, self.storage_options, self._mapping.for_digest())
         plain._folders = {}  # A shard's keys must not depend on which others there are.
         return plain
 
@@ -46,9 +51,9 @@ class RowSource(FileSource):
     def _maker(self, shard: int, reading: ReadContext, byte_columns: ByteColumns | None = None) -> RecordMaker:
         location = self.locations[shard]
         home = None if scheme_of(location) == "pipe" else beside(location, "")
-        starts = [folder for folder in (self._mapping.media_root, home) if folder]
+        starts = [folder for folder in (self._mapping.media_root, home) if folder and self._mapping.has_folders]
         stem = self._folders.get(location, "") + _stem(location)
-        root = MediaRoot([*starts[:1], *self._mapping.other_roots])
+        root = MediaRoot([*starts[:1], *self._mapping.other_roots], self._mapping.archives)
         files = LooseFiles(reading, self.storage_options, root, starts)
         return RecordMaker(self._mapping, stem, byte_columns or ByteColumns(), files)
 

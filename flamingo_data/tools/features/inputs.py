@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 from flamingo_data.common.digests import digest, sampled_digest
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError, Skip
+from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.manifest import LocalPath, ManifestSource
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.source import FileSource, Source
@@ -73,8 +74,7 @@ class Inputs:
         """All but the content. Look before reading that, so that a change in between shows in the next run."""
         locations = [self.source.locations[shard]] if isinstance(self.source, FileSource) else []
         if not isinstance(self.source, TarSource):
-            members = (member for record in self.records(shard, None) for member in record.members.values())
-            locations += [os.fsdecode(member) for member in members if isinstance(member, (str, LocalPath))]
+            locations += [location for record in self.records(shard, None) for location in _files_of(record)]
         with ThreadPoolExecutor(_THREADS) as pool:
             versions = list(pool.map(self._version, locations))
         return self.outline(shard)._replace(versions="" if None in versions else digest(versions))
@@ -112,6 +112,15 @@ class Inputs:
         except ShardError as error:
             return error.reason
         return facts.version if any(mark is not None for mark in facts.change_marks) else None
+
+
+def _files_of(record: Record) -> Iterator[str]:
+    """The locations of a row's files, or of the archives that hold them."""
+    for member in record.members.values():
+        if isinstance(member, LocalPath):
+            yield os.fsdecode(member)
+        elif isinstance(member, str) and isinstance(record.origin, LooseFiles):
+            yield from record.origin.locations_of(member)
 
 
 def fetch_and_sum(record: Record) -> int:
