@@ -12,6 +12,8 @@ __version__ = "0.2.0"
 
 _EXPORTS = {
     "loader": ["Loader"],
+    "loss": ["gather_rows", "step_loss"],
+    "text.weights": ["WeightedLabels"],
     "errors": ["BadSample", "FlamingoDataError", "Skip"],
     "runtime.ranks": ["gather_states"],
     "stream.stats": ["flatten_stats", "sum_stats"],
@@ -62,6 +64,8 @@ if TYPE_CHECKING:
     from flamingo_data.integrations.openflamingo.preprocess import preprocess_interleaved as preprocess_interleaved
     from flamingo_data.integrations.openflamingo.preprocess import preprocess_laion_text as preprocess_laion_text
     from flamingo_data.loader import Loader as Loader
+    from flamingo_data.loss import gather_rows as gather_rows
+    from flamingo_data.loss import step_loss as step_loss
     from flamingo_data.runtime.ranks import gather_states as gather_states
     from flamingo_data.stream.stats import flatten_stats as flatten_stats
     from flamingo_data.stream.stats import sum_stats as sum_stats
@@ -71,6 +75,7 @@ if TYPE_CHECKING:
     from flamingo_data.tasks.images import ImageTask as ImageTask
     from flamingo_data.text.embedding import TextEmbedder as TextEmbedder
     from flamingo_data.text.labels import make_labels as make_labels
+    from flamingo_data.text.weights import WeightedLabels as WeightedLabels
 else:
 
     def __getattr__(name: str) -> Any:

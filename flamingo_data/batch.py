@@ -44,12 +44,15 @@ class OptimizerStep:
     divisor: int = 1
     #: Gives the weight of so many upcoming batches. It is only called if the loss needs it, since it reads ahead.
     weight_ahead: Callable[[int], float] | None = None
+    #: Why the step's weight cannot be known, if so.
+    refusal: str = ""
 
     def total_weight(self) -> float:
         return self.weight + (self.weight_ahead(self.batches_left) if self.batches_left and self.weight_ahead else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OptimizerStep, (self.total_weight(), 0, self.divisor)  # A copy cannot reach the loader.
+        """A copy cannot reach the loader, so it gets the total now."""
+        return OptimizerStep, (self.total_weight(), 0, self.divisor, None, self.refusal)
 
 
 class BatchInfo:
@@ -93,6 +96,13 @@ class BatchInfo:
     def filler(self) -> list[bool]:
         """For each row, whether it is only there for equal steps."""
         return [row >= self.real_rows for row in range(self.rows)]
+
+    def of_real_rows(self) -> BatchInfo:
+        """The info of this batch without its filler."""
+        samples = [sample for sample in self._samples if sample.row < self.real_rows]
+        info = BatchInfo(samples, self._source_names, self.real_rows, self.real_rows, self.weight)
+        info.ends_step, info.optimizer_step = self.ends_step, self.optimizer_step
+        return info
 
     def __repr__(self) -> str:
         return f"BatchInfo(keys={self.keys}, sources={self.sources}, spans={self.spans}, filler={self.filler})"

@@ -17,7 +17,7 @@ LAYERS = [
     ["cli", "__main__"],
     ["tools"],
     ["integrations"],
-    ["loader"],
+    ["loader", "loss"],
     ["config"],
     ["tasks"],
     ["formats"],

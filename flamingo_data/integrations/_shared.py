@@ -69,4 +69,8 @@ def metrics(loader: Loader) -> dict[str, float]:
     own = layout.rank, loader.stats()
     by_rank = dict(gather_states(own, loader.data_parallel_group) if layout.world_size > 1 else [own])
     flat = flatten_stats(sum_stats(by_rank.values()), "data/")
-    return {re.sub(r"[^\w./-]+", "_", name).rstrip("_"): value for name, value in flat.items()}
+    return {metric_name(name): value for name, value in flat.items()}
+
+
+def metric_name(name: str) -> str:
+    return re.sub(r"[^\w./-]+", "_", name).rstrip("_")

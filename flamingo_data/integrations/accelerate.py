@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
+from flamingo_data.batch import OptimizerStep, info_of
 from flamingo_data.common import checks
 from flamingo_data.common.checks import NonNegative
 from flamingo_data.errors import ConfigError
@@ -18,6 +19,10 @@ from flamingo_data.integrations._shared import all_states, equalize_steps, metri
 from flamingo_data.loader import Loader, LoaderControl
 
 __all__ = ["prepare"]
+
+_STEP_ACROSS_EPOCHS = OptimizerStep(
+    refusal="step_loss needs steps that end with an epoch. Leave Accelerate's sync_with_dataloader on."
+)
 
 
 def prepare(accelerator: Accelerator, loader: Loader, *, log_every: int = 50) -> PreparedLoader:
@@ -79,18 +84,20 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         accelerator, loader = self._accelerator, self.loader
-        accelerator.gradient_state._add_dataloader(self)
+        control, state = LoaderControl(loader), accelerator.gradient_state
+        control.accumulate(state.num_steps)
+        state._add_dataloader(self)
         try:
             for batch in loader:
-                self.end_of_dataloader = LoaderControl(
-                    loader
-                ).ends_epoch  # Makes `accumulate` step on an epoch's last batch.
+                self.end_of_dataloader = control.ends_epoch  # Makes `accumulate` step on an epoch's last batch.
+                if state.num_steps > 1 and not state.sync_with_dataloader and (info := info_of(batch)):
+                    info.optimizer_step = info.optimizer_step and _STEP_ACROSS_EPOCHS
                 self._log()
                 # Only a copy to a CUDA device is ordered before the work that reads it.
                 yield send_to_device(batch, accelerator.device, non_blocking=accelerator.device.type == "cuda")
         finally:
             self.end_of_dataloader = False
-            accelerator.gradient_state._remove_dataloader(self)
+            state._remove_dataloader(self)
 
     @property
     def dataset(self) -> Any:

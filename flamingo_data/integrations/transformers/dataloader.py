@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from flamingo_data.batch import info_of, with_info
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations._shared import equalize_steps, place
 from flamingo_data.integrations.accelerate import PreparedLoader, place_on
@@ -45,13 +46,19 @@ class TrainerDataLoader:
     def __iter__(self) -> Iterator[Any]:
         if LoaderControl(self.loader).config.evaluate:
             self.loader.set_epoch(self.loader.epoch)  # From the start, also after a pass that was cut short.
-        return map(self._arguments, self._prepared)
+        return map(self._inputs, self._prepared)
 
     def set_epoch(self, epoch: int) -> None:
         """Only a change counts, since Trainer works its number out from lengths that may have changed."""
         if self._trainers_epoch not in (None, epoch):
             self.loader.set_epoch(self.loader.epoch + 1)
         self._trainers_epoch = epoch
+
+    def _inputs(self, batch: Any) -> Any:
+        arguments, info = self._arguments(batch), info_of(batch)
+        if info:
+            info.optimizer_step = None  # Trainer scales each batch's mean, so in `compute_loss` that is `step_loss`.
+        return with_info(arguments, info)
 
     def _arguments(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
+from accelerate.utils import recursively_apply
 
+from flamingo_data.batch import BatchInfo, info_of
 from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.accelerate import gather_for_metrics
+from flamingo_data.integrations.transformers._changed import changed
 from flamingo_data.integrations.transformers.dataloader import TrainerDataLoader, place_under_trainer
+from flamingo_data.integrations.transformers.loss import LossMixin
 from flamingo_data.loader import Loader, LoaderControl
-from flamingo_data.text.labels import IGNORED
+from flamingo_data.loss import without_filler
+from flamingo_data.text.weights import WeightedLabels
 
 
-class EvaluationMixin(transformers.Trainer):
+class EvaluationMixin(LossMixin):
     """Lets Trainer evaluate and predict on a loader, and leaves its filler rows out of the results."""
 
     _evaluated: Loader | None = None
@@ -25,7 +27,7 @@ class EvaluationMixin(transformers.Trainer):
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not holds_loader(eval_dataset):
             return super().evaluate(eval_dataset, *args, **kwargs)
-        with _changed(self, eval_dataset=eval_dataset):  # TRL would preprocess an argument.
+        with changed(self, eval_dataset=eval_dataset):  # TRL would preprocess an argument.
             return super().evaluate(None, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -45,8 +47,8 @@ class EvaluationMixin(transformers.Trainer):
         rows = LoaderControl(loader).layout.batch_size or self.args.per_device_eval_batch_size
         gather = partial(gather_for_metrics, self.accelerator)
         with (
-            _changed(self, _evaluated=loader, gather_function=gather),
-            _changed(self.args, per_device_eval_batch_size=rows, average_tokens_across_devices=False),
+            changed(self, _evaluated=loader, gather_function=gather),
+            changed(self.args, per_device_eval_batch_size=rows, average_tokens_across_devices=False),
         ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         sums = {name: total.item() for name, total in self.accelerator.reduce(self._sums, "sum").items()}
@@ -56,25 +58,18 @@ class EvaluationMixin(transformers.Trainer):
         return output._replace(num_samples=int(sums["rows"]))
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
-        if self._evaluated is None:
+        info = info_of(inputs)
+        if self._evaluated is None or info is None:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        real = ~torch.tensor(self._evaluated.filler, dtype=torch.bool)
-        weight = self._weight(inputs, int(real.sum()))
-        if prediction_loss_only and "labels" not in inputs and real.any():
-            inputs = _rows(inputs, real)  # No label marks the filler, so a loss such as CLIP's would count it.
-        loss, *rest = super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
+        real, weight = without_filler(inputs, info, stand_in_labels=False), self._weight(inputs, info)
+        with self._weighting(model, inputs):
+            loss, *rest = super().prediction_step(model, real, prediction_loss_only, *args, **kwargs)
         if loss is not None and weight:
             self._sums["weighted_loss"] += loss.mean().float() * weight
             self._sums["weight"] += weight
-        self._sums["rows"] += int(real.sum())
-        return loss, *rest
-
-    def _weight(self, inputs: Mapping[str, Any], rows: int) -> int:
-        """How many terms the batch's loss is the mean of."""
-        labels = inputs.get("labels")
-        if not isinstance(labels, torch.Tensor) or labels.ndim != 2 or labels.is_floating_point():
-            return rows
-        return int((labels[:, int(self._loss_shifts_labels) :] != IGNORED).sum())
+        self._sums["rows"] += info.real_rows
+        rest = recursively_apply(lambda labels: labels.ids, rest, test_type=lambda x: isinstance(x, WeightedLabels))
+        return loss, *(rest if real is inputs else recursively_apply(_with_all_rows, rest, info))
 
     def _pass_over(self, loader: Loader) -> TrainerDataLoader:
         if not LoaderControl(loader).config.evaluate:
@@ -90,19 +85,8 @@ def holds_loader(dataset: Any) -> bool:
     return any(isinstance(each, Loader) for each in (dataset.values() if isinstance(dataset, dict) else [dataset]))
 
 
-def _rows(inputs: Mapping[str, Any], keep: torch.Tensor) -> dict[str, Any]:
-    """The rows that `keep` marks. All are kept unless every tensor has an entry for each row."""
-    tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
-    if any(value.shape[:1] != keep.shape for value in tensors.values()):
-        return dict(inputs)
-    return {**inputs, **{name: value[keep] for name, value in tensors.items()}}
-
-
-@contextmanager
-def _changed(target: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(target, name, None) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(before)
+def _with_all_rows(values: torch.Tensor, info: BatchInfo) -> torch.Tensor:
+    """Ranks gather equally many rows, and then drop the filler."""
+    if not values.ndim or len(values) != info.real_rows:
+        return values
+    return torch.cat([values, values.new_zeros(info.rows - info.real_rows, *values.shape[1:])])

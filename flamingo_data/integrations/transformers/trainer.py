@@ -19,6 +19,7 @@ from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.integrations._shared import all_states, metrics, read_states, write_states
 from flamingo_data.integrations.transformers.dataloader import TrainerDataLoader, place_under_trainer
 from flamingo_data.integrations.transformers.evaluation import EvaluationMixin, holds_loader
+from flamingo_data.integrations.transformers.source_losses import SourceLosses
 from flamingo_data.loader import Loader, LoaderControl
 
 # Before 5.25, Trainer counts a resumed epoch's steps from zero. Before 5.27.1, it carries the gradients of a pass's
@@ -45,7 +46,7 @@ class LoaderMixin(EvaluationMixin):
     _fresh_steps: int | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if not any(base.__module__.startswith("trl.") for base in type(self).__mro__):
+        if not self._is_of_trl:
             super().__init__(*args, **kwargs)
             return
         import datasets
@@ -69,6 +70,8 @@ class LoaderMixin(EvaluationMixin):
             if self._first_state is not None:  # As with a dataset, each call starts from the beginning.
                 loader.load_state_dict(self._first_state)
             self._first_state, self._before_step = loader.state_dict(), None
+            names = [source.name for source in LoaderControl(loader).spec.sources]
+            self._source_losses = SourceLosses(names, self.args.device)
             is_latest = resume_from_checkpoint is True
             folder = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint
             self._resumed_from = Path(folder) if folder and self._resume(loader, Path(folder, STATE_FILE)) else None
@@ -100,7 +103,12 @@ class LoaderMixin(EvaluationMixin):
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self._loader and self.control.should_log and "loss" in logs:  # Trainer's own call, which all ranks make.
+            logs.update(self._source_losses.take(self.accelerator) if self._source_losses else {})
             logs.update(metrics(self._loader))
+            tokens = sum(count for name, count in logs.items() if name.startswith("data/tokens_by_source/"))
+            of_trl = getattr(self, "_metrics", {}).get("train", {})
+            if tokens and "num_tokens" in of_trl:  # TRL counts positions: padding too, and Qwen's four times.
+                of_trl["num_tokens"] = [tokens]
         super().log(logs, *args, **kwargs)
 
     def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
