@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 _SMALLEST_POOLED_BYTES = 1 << 20
 _MOST_IDLE_BLOCKS = 4
+# Batches of patches differ in size. A block's pages take no memory until a larger one touches them.
+_HEADROOM = 2
 
 
 def _private_bytes(size: int) -> NDArray[np.uint8]:
@@ -22,6 +24,11 @@ def _private_bytes(size: int) -> NDArray[np.uint8]:
 
 #: Gives the bytes for finished images. A worker process puts memory here that the trainer can read as it is.
 allocate: Callable[[int], NDArray[np.uint8]] = _private_bytes
+
+
+def finished_pixels(shape: Sequence[int]) -> NDArray[np.uint8]:
+    """Room for pixels that go into a batch as they are."""
+    return allocate(math.prod(shape)).reshape(shape)
 
 
 class BufferPool:
@@ -55,10 +62,10 @@ class BufferPool:
     def _block(self, size: int) -> NDArray[np.uint8]:
         for _ in range(len(self._idle)):
             block = self._idle.popleft()
-            if size <= block.size <= 2 * size:
+            if size <= block.size <= 2 * _HEADROOM * size:
                 return block
             self._idle.append(block)
-        return np.empty(size, np.uint8)
+        return np.empty(_HEADROOM * size, np.uint8)
 
 
 class Deferred:

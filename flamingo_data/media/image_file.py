@@ -117,13 +117,23 @@ class ImageFile:
         orientation, size = self._orientation(), self.size()
         area = math.prod(size)
         if area <= _LARGE_PIXELS:
-            return np.asarray(upright(to_rgb(self._loaded()), orientation))
+            return self._whole(orientation)
         scale = _OVERSAMPLING * needed_side / min(size)
         is_giant, streams = area > _GIANT_PIXELS, self._png is not None and self._png.can_stream()
         with _one_giant if is_giant and not streams else nullcontext():
             if is_giant and 0 < scale <= 0.5:
                 return _shrunk(self._strips(), size, orientation, scale)
             return _joined(self._strips(), size, orientation)
+
+    def _whole(self, orientation: int) -> NDArray[np.uint8]:
+        if not self._png or (samples := self._png.samples(self._image)) is None:
+            return np.asarray(upright(to_rgb(self._loaded()), orientation))
+        file = self._image
+        is_opaque = samples[..., 3].min() == 255 if file.mode == "RGBA" else not file.has_transparency_data
+        if file.mode in ("RGB", "RGBA") and is_opaque and orientation == UPRIGHT:
+            return samples if file.mode == "RGB" else np.stack([samples[..., channel] for channel in range(3)], axis=2)
+        image = png.coloured_as(file, Image.frombytes(file.mode, file.size, samples.data))
+        return np.asarray(upright(to_rgb(image), orientation))
 
     def _open(self) -> Any:
         # `Image.open` would apply Pillow's process-wide pixel limit in place of ours.

@@ -79,4 +79,5 @@ def view_of(image: Decoded, view: View) -> Pixels:
         return np.zeros(view.shape, np.uint8)
     reduced, size = image.pixels.shape, (image.height, image.width)
     top, left, height, width = (value * reduced[axis % 2] // size[axis % 2] for axis, value in enumerate(view.box))
-    return view._replace(box=Crop(top, left, height or 1, width or 1)).of(image.pixels)
+    scaled = view._replace(box=Crop(top, left, height or 1, width or 1))
+    return scaled.of(image.pixels, buffers.finished_pixels(view.shape))

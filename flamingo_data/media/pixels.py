@@ -50,13 +50,35 @@ class View(NamedTuple):
     def for_kernel(self) -> tuple[Crop, tuple[int, int], Crop, int, bool]:
         return self.box, self.size, self.crop, FILTERS.index(self.filter), self.flip
 
-    def of(self, pixels: Pixels) -> Pixels:
-        """From (H, W, 3), in any order in memory, to (3, h, w)."""
+    def of(self, pixels: Pixels, out: Pixels | None = None) -> Pixels:
+        """From (H, W, 3), in any order in memory, to (3, h, w), which is written to `out` if that is given."""
+        out = np.empty(self.shape, np.uint8) if out is None else out
         if kernel is None:
-            out = _in_torch(pixels, self)
+            out[...] = _in_torch(pixels, self)
         else:
-            kernel.resize_array(pixels, self.for_kernel(), out := np.empty(self.shape, np.uint8))
-        return out[:, ::-1].copy() if self.upside_down else out
+            kernel.resize_array(pixels, self.for_kernel(), out)
+        if self.upside_down:
+            out[...] = out[:, ::-1]
+        return out
+
+
+class Patching(NamedTuple):
+    """A patch is `side` by `side` pixels of `frames` frames. Those of each `merge` by `merge` follow each other."""
+
+    side: int
+    merge: int
+    frames: int
+
+    def count(self, clip: Pixels) -> int:
+        frames, _, height, width = clip.shape
+        return -(-frames // self.frames) * height * width // self.side**2
+
+    def cut(self, clip: Pixels) -> Pixels:
+        """(T, 3, H, W) to (patches, 3, frames, side * side). The last frame fills up the last patches."""
+        (side, merge, frames), (length, _, height, width) = self, clip.shape
+        whole = clip.take(range(length + -length % frames), axis=0, mode="clip")
+        blocks = whole.reshape(-1, frames, 3, height // side // merge, merge, side, width // side // merge, merge, side)
+        return blocks.transpose(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3, frames, side * side)
 
 
 def pixel_path() -> str:
@@ -90,7 +112,7 @@ def _in_torch(pixels: Pixels, view: View) -> Pixels:
         image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         image = torch.nn.functional.interpolate(image, view.size, mode=view.filter, antialias=True)[0]
     image = image[(slice(None), *view.crop.slices)]
-    return (image.flip(-1) if view.flip else image).contiguous().numpy()
+    return (image.flip(-1) if view.flip else image).numpy()
 
 
 def _lanczos(pixels: Pixels, count: int) -> Pixels:
@@ -137,6 +159,17 @@ class Normalization:
                 slot.fill(0)
             else:
                 np.add(np.multiply(image, scale, out=slot), offset, out=slot)
+
+    def fill_patches(self, out: torch.Tensor, clips: Sequence[Pixels], patching: Patching) -> None:
+        """Write the patches of (T, 3, H, W) clips, one after the other, into float32 `out`."""
+        if kernel is not None:
+            kernel.normalize_patches(list(clips), patching, *self._scale_and_offset, out.numpy())
+            return
+        scale, offset = np.array(self._scale_and_offset, np.float32)[..., None, None]
+        for clip, part in zip(clips, out.split([*map(patching.count, clips)])):
+            patches = patching.cut(clip)
+            floats = part.numpy().reshape(patches.shape)
+            np.add(np.multiply(patches, scale, out=floats), offset, out=floats)
 
 
 @lru_cache(maxsize=64)

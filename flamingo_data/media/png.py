@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import re
 import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from flamingo_data.common.limits import MB
+from flamingo_data.media import fast_png
+from flamingo_data.media.fast_png import MAGIC as MAGIC
 from flamingo_data.media.orientation import EXIF_MARK, orientation_of
-
-MAGIC = b"\x89PNG\r\n\x1a\n"
 
 _CHUNK_HEAD = struct.Struct(">I4s")
 _OF_THE_PIXELS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _OF_THE_COLOURS = (b"gAMA", b"cHRM", b"sRGB", b"iCCP", b"cICP")
+_USUAL_CHUNKS = re.compile(rb"IHDR(PLTE)?(tRNS)?(IDAT)+IEND")
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 _EXIF_AS_TEXT = (b"raw profile type exif", b"raw profile type app1")
 _XMP = b"xml:com.adobe.xmp"
@@ -74,6 +78,14 @@ class Png:
     def can_stream(self) -> bool:
         return self.bits == 8 and not self._is_interlaced
 
+    def samples(self, image: Image.Image) -> NDArray[np.uint8] | None:
+        """The bytes that Pillow would load into `image`, which is this file, but sooner. None leaves it to Pillow."""
+        kinds = b"".join(kind for kind, _ in self._chunks if kind in _OF_THE_PIXELS)
+        if not (self.can_stream() and _USUAL_CHUNKS.fullmatch(kinds)):
+            return None
+        packed = b"".join(self._contents(b"IDAT"))
+        return fast_png.decode(packed, image.height, image.width, len(image.getbands()))
+
     def strips(self, image: Image.Image, rows: int) -> Iterator[Image.Image]:
         """Decode so many rows at a time. `image` is this file, opened but not loaded."""
         row_bytes = 1 + image.width * len(image.getbands())
@@ -83,10 +95,7 @@ class Png:
             size = image.width, 1 + len(lines) // row_bytes
             strip = Image.frombytes(image.mode, size, zlib.compress(above + lines, 0), "zip", image.mode)
             above = b"\0" + strip.crop((0, strip.height - 1, *size)).tobytes()
-            if image.palette:
-                strip.putpalette(image.palette)
-            strip.info = image.info
-            yield strip.crop((0, 1, *size))
+            yield coloured_as(image, strip).crop((0, 1, *size))
 
     def _unpacked(self, step: int, total: int) -> Iterator[bytearray]:
         inflater, pending = zlib.decompressobj(), bytearray()
@@ -115,3 +124,11 @@ class Png:
             return zlib.decompressobj().decompress(text, _MOST_TEXT_BYTES) if is_packed else text
         except zlib.error:
             return b""
+
+
+def coloured_as(file: Image.Image, pixels: Image.Image) -> Image.Image:
+    """Give `pixels`, which were decoded apart from `file`, its palette and its transparency."""
+    if file.palette:
+        pixels.putpalette(file.palette)
+    pixels.info = file.info
+    return pixels

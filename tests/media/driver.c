@@ -5,8 +5,15 @@
 #include "kernel.h"
 #include "simd.h"
 
+static void write_patches(const Clip *clip, int side) {
+    const Patching patching = {side, 2, 2, {0.1f, 0.1f, 0.1f}, {-3.0f, -3.0f, -3.0f}};
+    const size_t count = patch_floats(clip, &patching);
+    float *floats = malloc(count * sizeof(float));
+    normalize_patches(clip, &patching, floats), fwrite(floats, sizeof(float), count, stdout), free(floats);
+}
+
 int main(void) {
-    struct { int is_jpeg, simd, bytes, height, width; View view; } job;
+    struct { int is_jpeg, simd, patch_side, bytes, height, width; View view; } job;
     WeightCache cache = {0};
     while (fread(&job, sizeof job, 1, stdin)) {
         const size_t count = CHANNELS * job.view.crop.height * job.view.crop.width;
@@ -18,6 +25,7 @@ int main(void) {
                                      : resize(read_array, &(Array){data, CHANNELS * job.width, CHANNELS, 1}, &job.view, &cache, out);
         putchar(done);
         if (done) normalize(out, floats, count, 0.1f, -3.0f), fwrite(floats, sizeof(float), count, stdout);
+        if (done && job.patch_side) write_patches(&(Clip){out, 1, job.view.crop.height, job.view.crop.width}, job.patch_side);
         free(data), free(out), free(floats);
     }
     return free_weight_cache(&cache), 0;

@@ -3,12 +3,14 @@
 import os
 import struct
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import simplejpeg
 
+from flamingo_data.media.pixels import Crop, Patching
 from tests.media.test_jpeg import in_kernel
 from tests.support.jpegs import cases, damaged_case, sound_case
 
@@ -23,13 +25,18 @@ BUILDS = {
 }
 
 
-def request(case, is_jpeg, simd=True):
+def request(case, is_jpeg, simd=True, patch_side=0):
     box, size, crop, filter, flip = case.view.for_kernel()
-    return struct.pack("17i", is_jpeg, simd, len(case.data), *case.size, *box, *size, *crop, filter, flip) + case.data
+    view = *box, *size, *crop, filter, flip
+    return struct.pack("18i", is_jpeg, simd, patch_side, len(case.data), *case.size, *view) + case.data
+
+
+def floats(image):
+    return (image * np.float32(0.1) + np.float32(-3)).tobytes()
 
 
 def reply(image):
-    return b"\0" if image is None else b"\1" + (image * np.float32(0.1) + np.float32(-3)).tobytes()
+    return b"\0" if image is None else b"\1" + floats(image)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +46,11 @@ def exchanges():
     for number, case in enumerate(sound):
         image = simplejpeg.decode_jpeg(case.data)
         pairs.append((request(case._replace(data=image.tobytes()), False, number % 2), reply(case.view.of(image))))
+    for case, (side, simd) in zip(sound, product([1, 3, 14, 16], [False, True])):
+        image, size = simplejpeg.decode_jpeg(case.data), (4 * side, 6 * side)
+        case = case._replace(data=image.tobytes(), view=case.view._replace(size=size, crop=Crop(0, 0, *size)))
+        patches = Patching(side, 2, 2).cut((planes := case.view.of(image))[None])
+        pairs.append((request(case, False, simd, side), reply(planes) + floats(patches)))
     return pairs
 
 

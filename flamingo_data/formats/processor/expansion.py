@@ -13,7 +13,7 @@ from PIL import Image
 from flamingo_data.common.media_types import IMAGE
 from flamingo_data.documents.document import Media
 from flamingo_data.errors import BadSample
-from flamingo_data.formats.processor.visuals import VideoOptions, frames_of, pixels_of
+from flamingo_data.formats.processor.visuals import VideoOptions, frames_of, pixels_of, render
 from flamingo_data.media.families import Family, Rendered
 
 Fields = Mapping[str, NDArray[Any]]
@@ -64,7 +64,7 @@ class Expander:
             loaded = Loaded([], [called.fields] if called else [])
             for visual in visuals:
                 if visual.kind == IMAGE:
-                    loaded.images.extend([family.render(pixels_of(visual), alone)] if family else [])
+                    loaded.images.extend([render(visual, family, alone)] if family else [])
                 elif family and (frames := family.adopt(visual.loaded.fields)):
                     loaded.images.append(frames)
                 else:

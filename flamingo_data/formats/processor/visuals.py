@@ -9,7 +9,8 @@ import numpy as np
 from flamingo_data.common.checks import Count, Model, option
 from flamingo_data.documents.document import Media
 from flamingo_data.errors import BadSample
-from flamingo_data.media.decoding import Pixels, decode_image
+from flamingo_data.media.decoding import Pixels, decode_image, plain_jpeg_size
+from flamingo_data.media.families import Family, Rendered
 from flamingo_data.media.pixels import resize
 from flamingo_data.media.video import Clip, evenly_spaced
 
@@ -18,6 +19,13 @@ class VideoOptions(Model):
     frames: Count = option(8, "Evenly spaced over the whole clip.")
     max_side: Optional[Count] = option(None, "Frames are shrunk to this long side before the processor sees them.")
     tokens_per_second: Optional[Count] = option(None, "From the model's vision_config, to pack for Qwen2.5-VL.")
+
+
+def render(image: Media, family: Family, alone: bool) -> Rendered:
+    with image.blamed():
+        if not (image.flip or image.page) and (size := plain_jpeg_size(image.data(), image.limits)):
+            return family.render_jpeg(image.data(), size, image.limits, alone)
+    return family.render(pixels_of(image), alone)
 
 
 def pixels_of(image: Media) -> Pixels:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Optional
 import numpy as np
 import torch
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.media.buffers import BufferPool, Deferred
-from flamingo_data.media.decoding import Pixels
+from flamingo_data.media.decoding import Bytes, Pixels, decode_sized
 from flamingo_data.media.pixels import Filter, Normalization, resize
 
 _FILTERS: dict[Any, Filter] = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
@@ -24,7 +25,7 @@ class Measure(NamedTuple):
 
 
 class Rendered(NamedTuple):
-    #: Bytes, in the order of the batch.
+    #: Its pixels, resized but not normalised.
     values: Pixels
     #: What the batch says of its height and width, if anything.
     size: tuple[int, int] = (0, 0)
@@ -56,6 +57,10 @@ class Family(ABC):
     @abstractmethod
     def render(self, pixels: Pixels, alone: bool) -> Rendered:
         """Resize and cut (H, W, 3) pixels as the processor would, without normalising."""
+
+    def render_jpeg(self, data: Bytes, size: tuple[int, int], limits: Limits, alone: bool) -> Rendered:
+        """Decode and `render` a JPEG whose `plain_jpeg_size` is `size`. A family may do both in one step."""
+        return self.render(decode_sized(data, size, limits, 0).pixels, alone)
 
     @abstractmethod
     def fields(self, rows: Rows) -> dict[str, Any]:

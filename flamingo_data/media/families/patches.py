@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.media.buffers import BufferPool, Deferred
-from flamingo_data.media.decoding import Pixels
+from flamingo_data.media.buffers import BufferPool, Deferred, finished_pixels
+from flamingo_data.media.decoding import Bytes, Pixels
 from flamingo_data.media.families.family import Family, Measure, Rendered, Rows, images_of
-from flamingo_data.media.pixels import Normalization
+from flamingo_data.media.jpeg import LazyJpeg
+from flamingo_data.media.pixels import Crop, Normalization, Patching, View
 
 
 class Patches(Family):
@@ -23,7 +24,8 @@ class Patches(Family):
 
         super().__init__(processor)
         images, self._smart_resize = processor.image_processor, smart_resize
-        self._side, self._merge, self._frames = images.patch_size, images.merge_size, images.temporal_patch_size
+        self._side, self._merge = images.patch_size, images.merge_size
+        self._patching = Patching(self._side, self._merge, images.temporal_patch_size)
         self._least = getattr(images, "min_pixels", None) or images.size["shortest_edge"]
         self._most = getattr(images, "max_pixels", None) or images.size["longest_edge"]
 
@@ -39,17 +41,28 @@ class Patches(Family):
         return Measure(self.token * (rows * columns // self._merge**2), rows * columns)
 
     def render(self, pixels: Pixels, alone: bool) -> Rendered:
-        (rows, columns), side, merge = self._grid(*pixels.shape[:2]), self._side, self._merge
-        planes = np.ascontiguousarray(self.resized(pixels, (rows * side, columns * side)))
-        # With each line of a patch as one item, the copy takes far fewer steps.
-        lines = planes.view(f"V{side}").reshape(3, rows // merge, merge, side, columns // merge, merge)
-        patches = np.ascontiguousarray(lines.transpose(0, 1, 4, 2, 5, 3)).view(np.uint8)
-        return Rendered(patches.reshape(3, rows * columns, side * side), (rows, columns))
+        view = self._view(*pixels.shape[:2])
+        return self._rendered(view.of(pixels, finished_pixels(view.shape)))
+
+    def render_jpeg(self, data: Bytes, size: tuple[int, int], limits: Limits, alone: bool) -> Rendered:
+        return self._rendered(LazyJpeg(data, size, limits, self._view(*size))())
+
+    def _view(self, height: int, width: int) -> View:
+        rows, columns = self._grid(height, width)
+        size = rows * self._side, columns * self._side
+        return View(Crop(0, 0, height, width), size, Crop(0, 0, *size), self.filter)
+
+    def _rendered(self, planes: Pixels) -> Rendered:
+        """A still image is a clip of one frame. Its patches are cut as it is normalised."""
+        _, height, width = planes.shape
+        return Rendered(planes[None], (height // self._side, width // self._side))
 
     def fields(self, rows: Rows) -> dict[str, Any]:
         images = images_of(rows)
         return {
-            "pixel_values": Deferred(_flattened, [image.values for image in images], self._frames, self.normalization),
+            "pixel_values": Deferred(
+                as_patches, [image.values for image in images], self._patching, self.normalization
+            ),
             "image_grid_thw": torch.tensor([(1, *image.size) for image in images]),
         }
 
@@ -60,13 +73,10 @@ class Patches(Family):
             yield squares.permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * side, -1), len(patches) // merge**2
 
 
-def _flattened(pool: BufferPool, images: Sequence[Pixels], frames: int, normalization: Normalization) -> torch.Tensor:
-    """(patches, 3 * frames * side * side): a still image is a clip whose frames are the same."""
-    counts, area = [image.shape[1] for image in images], images[0].shape[2]
-    out = pool.empty((sum(counts), 3, frames, area), torch.float32)
-    scratch = torch.empty(3 * max(counts) * area, dtype=torch.float32, device="cpu")
-    for image, patches in zip(images, out.split(counts)):
-        planes = scratch[: image.size].view(1, *image.shape)
-        normalization.fill(planes, [image])
-        np.copyto(patches.numpy(), planes.numpy().transpose(2, 1, 0, 3))
-    return out.view(len(out), -1)
+def as_patches(
+    pool: BufferPool, clips: Sequence[Pixels], patching: Patching, normalization: Normalization
+) -> torch.Tensor:
+    """(T, 3, H, W) clips as (patches, 3 * frames * side * side) floats."""
+    out = pool.empty((sum(map(patching.count, clips)), 3 * patching.frames * patching.side**2), torch.float32)
+    normalization.fill_patches(out, clips, patching)
+    return out

@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #define CHANNELS 3
+#define LONGEST_PATCH_SIDE 128
 
 enum Filter { BILINEAR, BICUBIC, LANCZOS };
 typedef struct { int top, left, height, width; } Box;
@@ -37,6 +38,18 @@ typedef struct {
     ptrdiff_t row, pixel, channel;
 } Array;
 
+/* Bytes in the shape (frames, CHANNELS, height, width). */
+typedef struct {
+    const uint8_t *data;
+    ptrdiff_t frames, height, width;
+} Clip;
+
+/* A patch is (CHANNELS, frames, side, side) floats. Those of each `merge` by `merge` follow each other. */
+typedef struct {
+    int side, merge, frames;
+    float scale[CHANNELS], offset[CHANNELS];
+} Patching;
+
 /* Whether to use AVX2 or NEON. Only set it where HAS_SIMD() holds. */
 extern int uses_simd;
 
@@ -52,3 +65,6 @@ int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const V
 
 /* normalize.c. Without `in`, it writes zeros. */
 void normalize(const uint8_t *in, float *out, ptrdiff_t count, float scale, float offset);
+/* The floats of a clip's patches, or -1 if they do not tile it. Its last frame fills up its last patches. */
+ptrdiff_t patch_floats(const Clip *clip, const Patching *patching);
+void normalize_patches(const Clip *clip, const Patching *patching, float *out);

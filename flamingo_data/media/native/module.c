@@ -6,6 +6,7 @@
 #include "simd.h"
 
 #define BOX_FIELDS(box) &(box).top, &(box).left, &(box).height, &(box).width
+#define CHANNEL_FIELDS(values) (values), (values) + 1, (values) + 2
 #define VIEW_FORMAT "((iiii)(ii)(iiii)ip)"
 #define VIEW_FIELDS(view) BOX_FIELDS((view).box), &(view).height, &(view).width, BOX_FIELDS((view).crop), &(view).filter, &(view).flip
 
@@ -71,9 +72,7 @@ static PyObject *py_normalize(PyObject *module, PyObject *args) {
     PyObject *images;
     Py_buffer out;
     float scale[CHANNELS], offset[CHANNELS];
-    if (!PyArg_ParseTuple(args, "O!(fff)(fff)w*", &PyList_Type, &images, scale, scale + 1, scale + 2, offset, offset + 1,
-                          offset + 2, &out))
-        return NULL;
+    if (!PyArg_ParseTuple(args, "O!(fff)(fff)w*", &PyList_Type, &images, CHANNEL_FIELDS(scale), CHANNEL_FIELDS(offset), &out)) return NULL;
     const Py_ssize_t count = PyList_GET_SIZE(images), plane = out.len / sizeof(float) / CHANNELS / Py_MAX(count, 1);
     Py_buffer *inputs = calloc(count + 1, sizeof(Py_buffer));
     if (!inputs) return PyBuffer_Release(&out), PyErr_NoMemory();
@@ -88,6 +87,42 @@ static PyObject *py_normalize(PyObject *module, PyObject *args) {
             const uint8_t *image = inputs[i].buf;
             for (int c = 0; c < CHANNELS; c++)
                 normalize(image ? image + c * plane : NULL, (float *)out.buf + (i * CHANNELS + c) * plane, plane, scale[c], offset[c]);
+        }
+        Py_END_ALLOW_THREADS
+    }
+    for (Py_ssize_t i = 0; i < count; i++) PyBuffer_Release(inputs + i);
+    free(inputs), PyBuffer_Release(&out);
+    return PyErr_Occurred() ? NULL : (Py_INCREF(Py_None), Py_None);
+}
+
+static Clip clip_in(const Py_buffer *buffer) { return (Clip){buffer->buf, buffer->shape[0], buffer->shape[2], buffer->shape[3]}; }
+
+static PyObject *py_normalize_patches(PyObject *module, PyObject *args) {
+    PyObject *clips;
+    Py_buffer out;
+    Patching patching;
+    if (!PyArg_ParseTuple(args, "O!(iii)(fff)(fff)w*", &PyList_Type, &clips, &patching.side, &patching.merge, &patching.frames,
+                          CHANNEL_FIELDS(patching.scale), CHANNEL_FIELDS(patching.offset), &out))
+        return NULL;
+    const Py_ssize_t count = PyList_GET_SIZE(clips);
+    Py_buffer *inputs = calloc(count + 1, sizeof(Py_buffer));
+    if (!inputs) return PyBuffer_Release(&out), PyErr_NoMemory();
+    ptrdiff_t total = 0, floats = 0;
+    for (Py_buffer *in = inputs; in < inputs + count && floats >= 0; in++, total += floats) {
+        if (PyObject_GetBuffer(PyList_GET_ITEM(clips, in - inputs), in, PyBUF_ND) < 0) break;
+        const int is_clip = in->ndim == 4 && in->itemsize == 1 && in->shape[1] == CHANNELS;
+        const Clip clip = is_clip ? clip_in(in) : (Clip){0};
+        floats = is_clip ? patch_floats(&clip, &patching) : -1;
+    }
+    if (!PyErr_Occurred() && (floats < 0 || total * sizeof(float) != (size_t)out.len))
+        PyErr_SetString(PyExc_ValueError, "the clips must be bytes of the shape (frames, 3, height, width), whose patches fill the output");
+    if (!PyErr_Occurred()) {
+        Py_BEGIN_ALLOW_THREADS
+        float *next = out.buf;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            const Clip clip = clip_in(inputs + i);
+            normalize_patches(&clip, &patching, next);
+            next += patch_floats(&clip, &patching);
         }
         Py_END_ALLOW_THREADS
     }
@@ -111,6 +146,7 @@ static PyMethodDef methods[] = {
     {"resize_array", py_resize, METH_VARARGS},
     {"resize_jpegs", py_resize_jpegs, METH_VARARGS},
     {"normalize", py_normalize, METH_VARARGS},
+    {"normalize_patches", py_normalize_patches, METH_VARARGS},
     {"use_simd", py_use_simd, METH_O},
     {"instructions", py_instructions, METH_NOARGS},
     {NULL},
