@@ -130,6 +130,7 @@ class TarSourceConfig(SourceConfig):
             members=frozenset(field.member for field in fields if field.member != "json"),
             is_read_whole=self.runs_code or any(field.member == "json" and not field.path for field in fields),
             files=frozenset((path[0] if member == "json" and path else member).lower() for member, path in files),
+            keeps_paths=bool(getattr(task, "prompts_only", False)),
             image_suffix=next((suffix for suffix in IMAGE_SUFFIXES if suffix in aliases), None),
         )
 

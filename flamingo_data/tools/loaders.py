@@ -14,6 +14,7 @@ from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.config.files import read_config
 from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import TokenizerConfig
+from flamingo_data.documents.vocabulary import REJECTED
 from flamingo_data.errors import ConfigError, MissingTokenizerError, ShardError, Skip
 from flamingo_data.loader import Loader, LoaderControl
 from flamingo_data.sources.source import Source
@@ -28,6 +29,7 @@ _OPENFLAMINGOS_TOKENS = {"special_tokens": [END_OF_CHUNK, IMAGE], "pad_token": "
 _TASK_BY_FIELD = {
     "text_list": "mmc4",
     "is_gpt": "mmc4",
+    **dict.fromkeys(REJECTED, "preference"),
     "conversations": "conversation",
     "messages": "conversation",
     "texts": "interleaved",

@@ -1,5 +1,7 @@
 """Batches for `generate`."""
 
+import json
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -81,6 +83,14 @@ def test_two_ranks_ask_each_question_once_with_its_record(tmp_path, equal_steps)
                     assert record["question"] in asking_processor("qwen2.5").decode(batch["input_ids"][row])
                     seen.append(record)
     assert sorted(seen, key=lambda record: record["question_id"]) == rows
+
+
+def test_a_record_keeps_the_path_of_its_image_and_its_ignored_fields(tmp_path):
+    (tmp_path / "7.jpg").write_bytes(encode(pictures((40, 40))[0]))
+    record = {"question_id": 7, "image": "7.jpg", "text": "What?", "mask": "masks/7.png"}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    [batch] = loader_of([{"shards": str(tmp_path / "a.jsonl"), "ignore": ["mask"]}])
+    assert batch.info.records == [record]
 
 
 def test_a_prompt_is_whole_or_skipped_and_by_default_may_be_long(tmp_path):

@@ -37,6 +37,8 @@ class RowMapping:
     #: Where files are looked for first, and whether the folders are then tried too.
     archives: Archives | None = None
     has_folders: bool = True
+    #: Whether the task hands its rows to the user, who wants every path as it is written.
+    keeps_paths: bool = False
     #: Whether rows are only read for a state's digest, for which they are interpreted as little as possible.
     is_for_digest: bool = False
 

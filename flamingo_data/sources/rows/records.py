@@ -101,7 +101,7 @@ class RecordMaker:
             elif (column in self._main or column in self._media) and column not in origins:
                 row[name] = self._attach_all(record, column, value)
                 unused -= len(record.members) > count and isinstance(row[name], str) and column in self._main
-                if column in self._keeps_paths:
+                if column in self._keeps_paths or (self._mapping.keeps_paths and not _is_embedded(value)):
                     row.setdefault(PATHS, {})[name] = value
             else:
                 if name in self._nested:
@@ -201,6 +201,11 @@ class RecordMaker:
         if suffix not in _READ_SUFFIXES or column not in self._main or name in record.members:
             name = f"{column}.{number}{suffix or ''}".rstrip(".")
         return name
+
+
+def _is_embedded(value: Any) -> bool:
+    contents = map(file_content, value if isinstance(value, list) else [value])
+    return any(isinstance(content, (bytes, BadSample)) or is_payload(content) for content in contents)
 
 
 def _embedded_kind(column: str, value: Any) -> str | None:

@@ -81,7 +81,7 @@ def _fillings(batch: Any, task: Task) -> Iterator[tuple[str, int, int]]:
     if not isinstance(batch, Mapping):
         return
     for name, value in batch.items():
-        if str(name).endswith("_mask"):
+        if str(name).endswith("_mask") and name != "completion_mask":
             for mask in value if isinstance(value, list) else [value]:
                 if isinstance(mask, torch.Tensor):
                     part = "tokens" if name == "attention_mask" else name.removesuffix("_mask")
