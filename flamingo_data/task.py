@@ -141,6 +141,16 @@ class Pieces(list[Any]):
             raise ValueError(f"Pieces has {len(self)} examples and {len(self.parts)} parts; give one part for each")
 
 
+class Planned(NamedTuple):
+    """An example whose cost is known, and whose media is still to be decoded. See `PackableTask.planning`."""
+
+    cost: tuple[int, ...]
+    #: Of the files that it keeps in memory.
+    held_bytes: int
+    #: What `finish_planned` needs. It may be pickled.
+    plan: Any
+
+
 def lost_piece() -> Skip:
     return Skip("piece_lost_in_change", "a piece of it waited for a row, and the changed task cannot tell which")
 
@@ -171,6 +181,14 @@ class PackableTask(Task):
         """A block of about `rows` rows ends once it has one of these amounts."""
         return block_budget(rows, *self.budget())
 
+    def planning(self) -> PackableTask:
+        """This task, with a `prepare` that may return `Planned` examples. Its `cost` must take those too."""
+        return self
+
+    def finish_planned(self, planned: Planned) -> Any:
+        """Return the example, at no more than the planned cost, or return or raise a `Skip`."""
+        raise NotImplementedError
+
     def packing_options(self) -> list[Any]:
         """What decides the rows, beyond `options`."""
         return [*self.budget()]
@@ -197,6 +215,10 @@ class BucketedTask(Task):
     @abstractmethod
     def bucket(self, unfinished: Any) -> tuple[Hashable, int]:
         """The bucket for what `prepare` returned, and that bucket's batch size."""
+
+    def batch_cost(self, unfinished: Any) -> int:
+        """What a batch of its bucket costs the model, in any unit. Ranks take batches of like cost in one step."""
+        return 0
 
     @abstractmethod
     def finish(self, unfinished: Any) -> Any:
@@ -269,10 +291,14 @@ def curate(curation: Curation, given: TaskInput, limits: Limits, training: bool)
 
 def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Result:
     """Do what `run_task` has left, if anything. The notes are those that decoding has added."""
-    if not isinstance(task, BucketedTask) or isinstance(unfinished, (Skip, FlamingoDataError)):
+    if isinstance(task, PackableTask) and isinstance(unfinished, Planned):
+        finish: Callable[[Any], Any] = task.finish_planned
+    elif isinstance(task, BucketedTask) and not isinstance(unfinished, (Skip, FlamingoDataError)):
+        finish = task.finish
+    else:
         return Result(unfinished)
     sample = Sample(key, {}, shard=shard)
-    return Result(_apply_error_policy(attempt(task.finish, unfinished, sample), skip_errors), sample.notes)
+    return Result(_apply_error_policy(attempt(finish, unfinished, sample), skip_errors), sample.notes)
 
 
 def _apply_error_policy(value: Any, skip_errors: bool) -> Any:

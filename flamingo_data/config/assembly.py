@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -17,12 +18,15 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.exchange import DistributedExchange
 from flamingo_data.runtime.ranks import find_rank, has_process_group
+from flamingo_data.state.codec import Grouping
 from flamingo_data.state.fingerprint import flat_fingerprint
 from flamingo_data.state.planner import NamedSource, Planner
 from flamingo_data.state.probing import ShardProber
 from flamingo_data.state.run_state import RunState
 from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.balance import Balancer
 from flamingo_data.stream.bucket import Bucketer
+from flamingo_data.stream.finish import Finisher
 from flamingo_data.stream.gather import BatchesInTurn
 from flamingo_data.stream.mix import CreditMixer, FixedMixer, InTurn, PassMixer, its_tokens, one_sample
 from flamingo_data.stream.pack import Packer
@@ -36,6 +40,7 @@ logger = logging.getLogger("flamingo_data")
 # Up to here one GIL keeps up with the built-in tasks, and one process takes the least memory.
 _MOST_WORKERS_IN_ONE_PROCESS = 4
 _EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look-ahead.
+_EXAMPLES_PLANNED_AHEAD = 16
 
 
 class Assembly(NamedTuple):
@@ -106,7 +111,7 @@ def assemble(config: LoaderConfig) -> Assembly:
         lanes_are_chosen=config.lanes is not None,
         shuffle="shards" if config.evaluate else config.shuffle,
         continues_changed_runs=config.on_change == "continue",
-        splits_documents=context.split_documents,
+        grouping=Grouping(context.split_documents, config.balance if batching.stages else None),
     )
     return Assembly(config, spec, context, run_state)
 
@@ -139,18 +144,26 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task], world_size: int) -> t
         raise ConfigError("Sources with buckets cannot be mixed with sources without. Give all of them buckets.")
     task, packing = first.mixed_with(others) if others else first, config.packs
     if isinstance(task, BucketedTask) and not packing:
-        return task, Batching(task.collate, [Bucketer], BatchesInTurn), None
+        bucketer = partial(Bucketer, balances=config.balance and not config.evaluate)
+        return task, Batching(task.collate, [bucketer], BatchesInTurn), None
     if kinds := _stand_in_kinds(config, world_size):
         task = task.with_stand_ins(tasks, kinds)
     batching = Batching(task.collate, lacking=task.lacking)
     if packing:
         task = task.with_rows_of(packing.max_tokens, packing.max_images)
-        packer = partial(Packer, task=task, block_rows=packing.block_rows)
-        ahead, lacking = _EXAMPLES_PER_PACKED_ROW * packing.block_rows, partial(_lacking_in_rows, task)
-        batching = Batching(task.collate_packed, [packer], prefetch_size=ahead, packs=True, lacking=lacking)
+        batching = _packing(task, packing.block_rows, config.balance)
     if config.batch_size is None:
         raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
     return task, batching, config.batch_size
+
+
+def _packing(task: PackableTask, block_rows: int, balances: bool) -> Batching:
+    batching = Batching(task.collate_packed, packs=True, lacking=partial(_lacking_in_rows, task))
+    if balances:
+        stages = [partial(Balancer, task=task, block_rows=block_rows), partial(Finisher, task=task)]
+        return replace(batching, stages=stages, prefetch_size=_EXAMPLES_PLANNED_AHEAD, plans=True)
+    packer = partial(Packer, task=task, block_rows=block_rows)
+    return replace(batching, stages=[packer], prefetch_size=_EXAMPLES_PER_PACKED_ROW * block_rows)
 
 
 def _stand_in_kinds(config: LoaderConfig, world_size: int) -> Sequence[str]:

@@ -53,6 +53,7 @@ class LoaderConfig(Model):
     evaluate: Flag = option(False, "Make one pass in the order of the data, with nothing random.")
     equal_steps: Flag = option(False, "In an evaluation pass, give all ranks as many full batches, with filler.")
     packing: Union[Flag, PackingConfig, None] = option(False, "True, or the options of packing.")
+    balance: Flag = option(True, "With packing or buckets, give all ranks about the same work in each step.")
     stand_ins: Optional[list[Literal["image", "video"]]] = option(
         None, "Media that every batch must have; by default both, where ranks take steps together."
     )
@@ -155,4 +156,4 @@ class LoaderConfig(Model):
     def has_buckets(self) -> bool:
         """As far as can be told without building the tasks, which may need a tokenizer."""
         tasks = (source.task or self.task for source in self.sources if source.peak_weight)
-        return any(isinstance(task, TaskConfig) and task.buckets for task in tasks)
+        return any(task.buckets if isinstance(task, TaskConfig) else hasattr(task, "bucket") for task in tasks)

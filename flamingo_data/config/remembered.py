@@ -14,7 +14,7 @@ from flamingo_data.common import checks
 from flamingo_data.config.loader import LoaderConfig, PackingConfig
 from flamingo_data.config.sources import SourceConfig, TaskConfig
 from flamingo_data.errors import ConfigError
-from flamingo_data.state.codec import reading_a_state
+from flamingo_data.state.codec import reading_a_state, was_balanced
 from flamingo_data.state.fingerprint import Fields, split_fingerprint
 from flamingo_data.tasks import defaults_of
 
@@ -36,6 +36,9 @@ def with_saved_options(config: LoaderConfig, fingerprint: Mapping[str, Any], sta
     with reading_a_state():
         (settings, sources), (saved, saved_sources) = map(split_fingerprint, (fingerprint, state["fingerprint"]))
         keys = _loader_keys(config, settings, saved)
+        is_grouped_alike = bool(saved["packing"]) if config.packs else config.has_buckets
+        if is_grouped_alike and "balance" not in config.given() and was_balanced(state) is False:
+            keys["balance"] = False
         active = [index for index, source in enumerate(config.sources) if source.peak_weight]
         options = {
             index: _task_options(config, config.sources[index], own, _saved_source(place, sources, saved_sources))

@@ -23,14 +23,14 @@ from flamingo_data.state.phases import Phase, SourcePlan
 from flamingo_data.state.planner import Planner
 from flamingo_data.state.positions import Position
 
-FORMAT = 2
+FORMAT = 3
 State = Mapping[str, Any]
 
 _POSITIONS = ("lanes", "epoch_start")
 
 
 class _Header(NamedTuple):
-    """What all ranks share in format 2. It is stored as a list under the key `plan`."""
+    """What all ranks share in formats 2 and 3. It is stored as a list under the key `plan`."""
 
     order_epoch: int
     step: int
@@ -42,15 +42,26 @@ class _Header(NamedTuple):
     keys_digest: str
     #: Whether documents are split; None in older states. The fingerprint cannot gain a field that those lack.
     splits: int | None = None
+    #: Whether rows or buckets are balanced; None without either. Format 2 lacks it, and balances nothing.
+    balances: int | None = 0
+
+
+class Grouping(NamedTuple):
+    """How a run groups its examples, beyond what its fingerprint says."""
+
+    splits: bool = False
+    #: None if it has neither packing nor buckets.
+    balances: bool | None = None
 
 
 def encode(
-    progress: Progress, phase: Phase | None, layout: Layout, fingerprint: State, length: int | None, splits: bool
+    progress: Progress, phase: Phase | None, layout: Layout, fingerprint: State, length: int | None, grouping: Grouping
 ) -> dict[str, Any]:
     """This rank's state in the current format. `phase` is None before the first batch, and `length` is an epoch's."""
     now, start = progress.position, progress.start
     text = phase_text(phase) if phase else ""
-    header = _Header(now.order_epoch, now.step, start.step, int(now.inherits), text, _sum(fingerprint), int(splits))
+    flags = (None if flag is None else int(flag) for flag in grouping)
+    header = _Header(now.order_epoch, now.step, start.step, int(now.inherits), text, _sum(fingerprint), *flags)
     return {
         "format": FORMAT,
         "epoch": progress.epoch,
@@ -158,6 +169,12 @@ def reading_a_state() -> Iterator[None]:
         raise StateError(f"The saved state is damaged ({type(error).__name__}: {error}). Use another.") from None
 
 
+def was_balanced(state: State) -> bool | None:
+    """None if the run is known to have had neither packing nor buckets."""
+    header = _header_of(state)
+    return None if header and header.balances is None else bool(header and header.balances)
+
+
 def count(value: Any) -> int:
     """`value` as a non-negative integer, or raise `ValueError`."""
     if isinstance(value, (bool, str)) or int(value) != value or value < 0:
@@ -175,6 +192,10 @@ def _parts(text: str) -> dict[str, Any]:
     for cursor in parts.get("read", ()):
         if len([*map(count, cursor)]) % 4 != 1:
             raise ValueError(f"{cursor!r} is no cursor")
+    if "balance" in parts:
+        _, lengths, columns = parts["balance"]
+        if sum(map(count, lengths)) > len(parts["held"]) or any(len(each) != len(parts["held"]) for each in columns):
+            raise ValueError("its rows do not match the examples that it holds")
     return parts
 
 

@@ -12,7 +12,16 @@ from flamingo_data.order.counted import CountedGrid
 from flamingo_data.order.layout import Layout, divisors, listed
 from flamingo_data.order.passes import START
 from flamingo_data.state.changes import Match, differences, earlier_task_options, match_sources, source_differences
-from flamingo_data.state.codec import SavedRun, State, count, encode, phase_of_whole_shards, reading_a_state
+from flamingo_data.state.codec import (
+    Grouping,
+    SavedRun,
+    State,
+    count,
+    encode,
+    phase_of_whole_shards,
+    reading_a_state,
+    was_balanced,
+)
 from flamingo_data.state.epochs import Progress
 from flamingo_data.state.fingerprint import Fields, split_fingerprint
 from flamingo_data.state.manifests import resetting_manifest_cuts
@@ -39,7 +48,7 @@ class RunState:
     #: None leaves it to the state.
     shuffle: str | None
     continues_changed_runs: bool
-    splits_documents: bool = False
+    grouping: Grouping
 
     def __post_init__(self) -> None:
         self.layout = self.given_layout
@@ -80,7 +89,7 @@ class RunState:
         if not phase and self.shuffle == "shards" and not self.planner.counts:
             # Only a phase records `shuffle`, which a loader that leaves it unset takes from the state.
             phase = phase_of_whole_shards(self.fingerprint, self.layout.lanes, self.planner)
-        return encode(progress, phase, self.layout, self.fingerprint, self.epoch_length, self.splits_documents)
+        return encode(progress, phase, self.layout, self.fingerprint, self.epoch_length, self.grouping)
 
     def load(self, given: State | Sequence[State], any_layout: bool = False) -> Progress:
         """Resume from one rank's state or from all ranks', and return the progress.
@@ -114,8 +123,10 @@ class RunState:
         changes += source_differences(plans, len(last.sources), matches, fields, names)
         if shuffle != last.shuffle:
             changes.append(f"shuffle: the state has {last.shuffle!r}, this loader has {shuffle!r}")
-        if saved.splits not in (None, splits := self.splits_documents):
+        if saved.splits not in (None, splits := self.grouping.splits):
             changes.append(f"packing.split_documents: the state has {saved.splits}, this loader has {splits}")
+        if {(then := was_balanced(saved.first)), (now := self.grouping.balances)} == {True, False}:
+            changes.append(f"balance: the state has {then}, this loader has {now}")
         if not (changes or saved.is_whole):
             changes.append("a setting that the state has, and this loader lacks")
         self._check_allowed(changes, mismatch, any_layout)
@@ -184,7 +195,7 @@ class RunState:
     ) -> dict[int, Fields]:
         """For each saved source whose samples may now be cut otherwise, the options that its task had instead."""
         settings, fields = split_fingerprint(self.fingerprint)
-        splits_alike = saved.splits in (None, self.splits_documents)
+        splits_alike = saved.splits in (None, self.grouping.splits)
         is_repacked = saved.settings["packing"] != settings["packing"] or not splits_alike
         earlier = {
             match.saved: earlier_task_options(dict(plans[match.saved].settings), own)

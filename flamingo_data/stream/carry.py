@@ -25,6 +25,7 @@ class CarryOver:
         # One address may give several examples. The last `_left` from `_begun` are at the front of `_addresses`.
         self._begun, self._left = lane.saved.get("recut", ((), 0))
         self._ready: deque[Item] = deque()
+        lane.expect(self._addresses)
 
     def take(self) -> Item | None:
         if self._left and not self._ready:
@@ -56,4 +57,4 @@ class CarryOver:
         if isinstance(value, Skip):
             self.stats.skip(value, self._lane.spec.label(origin), origin.key)
             return []
-        return fetched.items
+        return [Item(value, (origin._replace(carried_as=self._begun),)) for value, (origin,) in fetched.items]

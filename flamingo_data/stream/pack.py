@@ -1,4 +1,7 @@
-"""Packs a lane's examples into rows, a block at a time. Resume rebuilds the block from the position at its start."""
+"""The packer of `balance: false`, and of runs that were stored in formats 1 and 2.
+
+It packs a block of decoded examples at a time. Resume rebuilds the block from the position at its start.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,9 @@ from operator import add, le, lt
 from typing import Any
 
 from flamingo_data.common.randomness import permutation
-from flamingo_data.errors import Skip
 from flamingo_data.order.packing import Amounts, pack
 from flamingo_data.state.positions import LanePosition
-from flamingo_data.stream.pieces import pieces_of
+from flamingo_data.stream.pieces import examples_in, too_large_for_row
 from flamingo_data.stream.spec import Lane
 from flamingo_data.stream.stage import Item, Provenance, Stage
 from flamingo_data.task import PackableTask
@@ -25,7 +27,7 @@ class Packer:
         self._start, self.stats = examples.position(), examples.stats
         self._taken: int = lane.saved.get("pack", 0)
         self._rows: deque[Item] = deque()
-        self._lane, self._watchdog = lane, lane.late_watchdog()
+        self._lane, self._watchdog = lane, lane.late_watchdog("pack")
         self._step: int = lane.saved.get("packed_at", lane.step)
 
     def take(self) -> Item | None:
@@ -55,7 +57,7 @@ class Packer:
         pieces, origins, costs = [], [], []
         total: Amounts = [0] * len(budget)
         while all(map(lt, total, block)) and (item := self._examples.take()):
-            for piece, origin in self._examples_in(item):
+            for piece, origin in examples_in(self._lane.spec.sources[item.origins[0].source].task, item):
                 if cost := self._cost(piece, origin, budget):
                     pieces.append(piece)
                     origins.append(origin)
@@ -67,13 +69,6 @@ class Packer:
             rows = [rows[index] for index in permutation(len(rows), "rows", key)]
         return rows
 
-    def _examples_in(self, item: Item) -> list[tuple[Any, Provenance]]:
-        value, origin = item.value, item.origins[0]
-        if origin.extent is not None:  # It was held over a change of the run, and is already one piece.
-            return [(value, origin)]
-        pieces = pieces_of(self._lane.spec.sources[origin.source].task, value)
-        return [(example, origin._replace(piece=number, extent=extent)) for example, number, extent in pieces]
-
     def _cost(self, example: Any, origin: Provenance, budget: Amounts) -> Amounts | None:
         """What the example takes of a row. If no row can hold it, count a skip and return None."""
         cost = self._task.cost(example)
@@ -81,7 +76,7 @@ class Packer:
         if all(map(le, amounts, budget)):
             self._watchdog.accepted()
             return amounts
-        skipped = Skip("too_large_for_row", f"it costs {cost}, and a row holds {budget}"), self._lane.spec.label(origin)
+        skipped = too_large_for_row(self._task, example), self._lane.spec.label(origin)
         self.stats.skip(*skipped, origin.key)
         self._watchdog.skipped(*skipped, origin.key)
         return None

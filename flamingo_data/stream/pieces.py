@@ -7,7 +7,8 @@ from typing import Any, Callable, NamedTuple, Optional
 
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import FlamingoDataError, Skip
-from flamingo_data.state.positions import Extent
+from flamingo_data.state.positions import Extent, SampleAddress
+from flamingo_data.stream.stage import Item, Provenance
 from flamingo_data.task import PackableTask, Part, Pieces, Result, Task, lost_piece
 
 #: Prepares one sample with a task: all of it, or a part.
@@ -36,6 +37,24 @@ def pieces_of(task: Task, value: Any) -> list[SamplePiece]:
     costs = (cost if isinstance(cost, Sequence) else [cost] for cost in map(task.cost, value))
     extent = {"costs": digest([[*map(int, amounts)] for amounts in costs], 4)}
     return [SamplePiece(example, number, extent) for number, example in enumerate(value)]
+
+
+def examples_in(task: Task, item: Item) -> list[tuple[Any, Provenance]]:
+    """The examples of an item that is to be packed, each with the piece of its sample that it is."""
+    value, (origin,) = item
+    if origin.extent is not None:  # It was held over a change of the run, and is already one piece.
+        return [(value, origin)]
+    return [(each, origin._replace(piece=number, extent=extent)) for each, number, extent in pieces_of(task, value)]
+
+
+def address_of_whole(address: SampleAddress) -> SampleAddress:
+    """The address that gives all pieces of the same sample."""
+    source, visit, offset, shard, *_ = address
+    return source, visit, offset, shard, 0, _WHOLE
+
+
+def too_large_for_row(task: PackableTask, example: Any) -> Skip:
+    return Skip("too_large_for_row", f"it costs {task.cost(example)}, and a row holds {task.budget()}")
 
 
 def prepare_held_piece(task: Task, number: int, extent: Extent | None, run: Run) -> Result:

@@ -8,21 +8,22 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 from flamingo_data.batch import SampleInBatch
 from flamingo_data.errors import FlamingoDataError, NoUsableDataError, TaskError
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import START
 from flamingo_data.state.phases import Phase
-from flamingo_data.state.positions import LanePosition, Position, SampleAddress
+from flamingo_data.state.positions import LanePosition, Position
 from flamingo_data.stream.account import take_account
 from flamingo_data.stream.carry import CarryOver
 from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
 from flamingo_data.stream.read import SourceReader
+from flamingo_data.stream.refetch import Refetcher
 from flamingo_data.stream.spec import Lane, LoaderSpec
-from flamingo_data.stream.stage import Fetched, Item, Stage, Workers
+from flamingo_data.stream.stage import Item, Stage, Workers
 from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
@@ -94,7 +95,7 @@ class _Pipeline:
         self._watchdogs: list[Watchdog] = []
         for index in range(len(spec.sources)):
             self._watch(index)
-        self._late_watchdog = cache(lambda: self._watch(0))
+        self._late_watchdog = cache(lambda stage: self._watch(0))
         self._preparers: list[list[Preparer]] = []
         self._lanes: list[Lane] = []
         self._chains = {number: self._chain(number, saved.of(number)) for number in layout.own_lanes}
@@ -112,12 +113,8 @@ class _Pipeline:
             ahead = self._stack.enter_context(closing(ReadAhead(spec, index, self._orders[index], workers)))
             reader = SourceReader(self._orders[index], number, cursor, ahead, stats)
             preparers.append(Preparer(reader, spec, index, self._layout, workers, self._watchdogs[index]))
-
-        def fetch(address: SampleAddress) -> Callable[[], Fetched]:
-            source, *_ = address
-            return preparers[source].fetch(address)
-
-        lane = Lane(spec, self._layout, self._orders, workers, saved, fetch, self._late_watchdog, self.step)
+        again, watch = Refetcher(spec, self._orders, workers), self._late_watchdog
+        lane = Lane(spec, self._layout, self._orders, workers, saved, again.fetch, again.expect, watch, self.step)
         self._preparers.append(preparers)
         self._lanes.append(lane)
         stage: Stage[Any] = spec.mixer(preparers, lane, number)
@@ -198,9 +195,10 @@ class _Pipeline:
         except FlamingoDataError:
             raise
         except Exception as error:
-            first = rows[0].origins[0]
+            first = next((origin for row in rows for origin in row.origins), None)
+            start = f"sample {first.key!r} of shard {self._spec.label(first)}" if first else "an empty row"
             raise TaskError(
-                f"{type(self._spec.collator).__name__}.collate failed on the batch that starts with sample "
-                f"{first.key!r} of shard {self._spec.label(first)}: {type(error).__name__}: {error}"
+                f"{type(self._spec.collator).__name__}.collate failed on the batch that starts with {start}: "
+                f"{type(error).__name__}: {error}"
             ) from error
         return batch

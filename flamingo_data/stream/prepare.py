@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, Callable, Optional
 
-from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip
+from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.media.transform import checking_only
 from flamingo_data.order.layout import Layout
 from flamingo_data.sources.records import Record
-from flamingo_data.state.positions import LanePosition, SampleAddress
-from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.pieces import prepare_held_piece
+from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.read import Mark, SliceEnd, SourceReader, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
-from flamingo_data.stream.stage import Fetched, Item, Provenance, Workers
+from flamingo_data.stream.stage import Item, Provenance, Workers
 from flamingo_data.stream.stats import Stats
 from flamingo_data.stream.watchdog import Watchdog
-from flamingo_data.task import Part, Result, Task, TaskInput, run_task
+from flamingo_data.task import PackableTask, Result, Task, TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
@@ -78,25 +76,6 @@ class Preparer:
         self._pop_step()
         return True
 
-    def fetch(self, address: SampleAddress) -> Callable[[], Fetched]:
-        """Start to prepare the sample at `address` again. Return a function that waits for the result."""
-        _, visit, offset, shard, piece, *extent = address
-        origin = Provenance(self._source, visit, offset, shard, piece, "", *extent)
-        shards = self._spec.sources[self._source].shards
-
-        def read() -> Callable[[], Fetched]:
-            try:
-                with closing(shards.read(shard, offset, ReadContext(self._spec.limits))) as records:
-                    record = next(records)
-            except ShardError as error:
-                lost = Fetched([Item(BadSample("lost_with_shard", str(error)), (origin,))])
-                return lambda: lost
-            random_key = self._order.random_key(visit, shard)
-            return self._workers.submit(_prepare_again, record, origin._replace(key=record.key), random_key)
-
-        wait_for_record = self._workers.read(read)
-        return lambda: wait_for_record()()
-
     def _pop_step(self) -> tuple[Any, bool]:
         step, is_block, self._mark, traffic = self._steps.popleft()
         if traffic:
@@ -153,26 +132,13 @@ def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]
     label = cache(source.shards.label)
     inputs = [TaskInput(record, label(shard), f"{key}/{record.offset}") for record, shard, key in records]
     records.clear()
-    return [(value, notes or (), size) for value, notes, size in _run(spec, index, source.task, inputs)]
+    return [(value, notes or (), size) for value, notes, size in run_source_task(spec, index, source.task, inputs)]
 
 
-def _prepare_again(spec: LoaderSpec, record: Record, origin: Provenance, random_key: str) -> Fetched:
-    """Prepare the held piece that `origin` names, on a worker."""
-
-    def run(task: Task, part: Part | None) -> Result:
-        given = TaskInput(record, spec.label(origin), f"{random_key}/{record.offset}", part)
-        return _run(spec, origin.source, task, [given])[0]
-
-    value, notes, _ = prepare_held_piece(spec.sources[origin.source].task, origin.piece, origin.extent, run)
-    if not isinstance(value, list):
-        return Fetched([Item(value, (origin,))])
-    items = [Item(example, (origin._replace(piece=number, extent=extent),)) for example, number, extent in value]
-    return Fetched(items, notes)
-
-
-def _run(spec: LoaderSpec, index: int, task: Task, inputs: list[TaskInput]) -> list[Result]:
+def run_source_task(spec: LoaderSpec, index: int, task: Task, inputs: list[TaskInput]) -> list[Result]:
     curation, skips = spec.sources[index].curation, spec.on_task_error == "skip"
     # A user's task may judge a sample by its pixels, so it always gets them.
     is_built_in = type(task).__module__.startswith("flamingo_data.")
+    task = task.planning() if spec.batching.plans and isinstance(task, PackableTask) else task
     with checking_only() if spec.is_dry_run and is_built_in else nullcontext():
         return run_task(task, inputs, curation=curation, limits=spec.limits, training=spec.training, skip_errors=skips)

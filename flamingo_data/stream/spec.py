@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -41,6 +41,8 @@ class Batching:
     gatherer: type[Gatherer] = RowsInTurn
     #: About how many examples the stages take from a lane at a time.
     prefetch_size: float = 0
+    #: Whether the stages take `Planned` examples.
+    plans: bool = False
     #: Whether a row's value is a list of examples.
     packs: bool = False
     #: The kinds of media for which `collate` gives those values a stand-in.
@@ -101,8 +103,10 @@ class Lane:
     saved: LanePosition
     #: Starts to prepare one sample again, out of turn.
     fetch: Callable[[SampleAddress], Callable[[], Fetched]]
-    #: Gives the rank's watchdog for samples that turn out bad after they were prepared.
-    late_watchdog: Callable[[], Watchdog]
+    #: Announces addresses that will be fetched, so that neighbours are read together.
+    expect: Callable[[Iterable[SampleAddress]], None]
+    #: Gives the rank's watchdog for samples that turn out bad in the stage of this name.
+    late_watchdog: Callable[[str], Watchdog]
     #: The step that examples taken now are mixed for. A stage that takes them early, or again, sets it.
     step: int
 

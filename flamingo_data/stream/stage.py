@@ -41,6 +41,8 @@ class Provenance(NamedTuple):
     key: str
     #: None until it is packed.
     extent: Extent | None = None
+    #: If it was held over a change of the run, the address that it was then made from.
+    carried_as: SampleAddress | None = None
 
     @property
     def address(self) -> SampleAddress:

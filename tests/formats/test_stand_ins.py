@@ -100,6 +100,7 @@ def test_the_llava_format_reaches_the_tower_and_keeps_each_tokens_loss(chats, pa
         return each[batch["labels"][:, 1:] >= 0]
 
     keys = {"evaluate": True, "packing": packing and {**packing, "block_rows": 1}, "batch_size": 1 if packing else 2}
+    keys["balance"] = False  # The first row then holds the first chats, which have no image.
     loader = load_neva(chats, stand_ins=["image"], **keys)
     batch, bare = next(iter(loader)), next(iter(load_neva(chats, **keys)))
     assert (batch["num_images"].sum(), bare["num_images"].sum(), batch["keys"]) == (1, 0, bare["keys"])

@@ -12,7 +12,7 @@ from flamingo_data import Loader, flatten_stats, get_data
 from tests.released.data import COLOUR_STEP, FIXTURES, tokenizer
 
 #: Added to every loader. If a default changes, the setting that keeps the released behaviour goes here.
-RELEASED_KEYS = {"shuffle": "shards"}
+RELEASED_KEYS = {"shuffle": "shards", "balance": False}
 RELEASED_ARGS = {"data_shuffle": "shards"}
 
 

@@ -55,7 +55,7 @@ def test_a_released_state_resumes(data, name):
 
 
 @pytest.mark.parametrize("batches", [0, 2])
-def test_a_released_state_is_saved_again_in_format_2_and_resumes_exactly(data, name, batches):
+def test_a_released_state_is_saved_again_in_format_3_and_resumes_exactly(data, name, batches):
     case, recording = CASES[name], recorded(f"streams/{name}")
     keys = {"world_size": case.world_size, **case.resumed}
     for rank, then in enumerate(recording["resumed"][0]):
@@ -63,7 +63,7 @@ def test_a_released_state_is_saved_again_in_format_2_and_resumes_exactly(data, n
         first.load_state_dict(saved_at(recording, 0))
         before = _run(first, batches)["batches"] if batches else []
         state = json.loads(json.dumps(first.state_dict()))
-        assert state["format"] == 2
+        assert state["format"] == 3
         if left := len(then["batches"]) - len(before):
             second.load_state_dict(state)
             assert known_part(before + _run(second, left)["batches"], then["batches"]) == then["batches"]

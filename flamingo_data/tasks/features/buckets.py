@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -51,6 +52,9 @@ class BucketedFeaturesTask(BucketedTask):
 
     def bucket(self, unfinished: _BucketedLatent) -> tuple[tuple[int, ...], int]:
         return unfinished.latent_shape, unfinished.batch_size
+
+    def batch_cost(self, unfinished: _BucketedLatent) -> int:
+        return math.prod(unfinished.latent_shape) * unfinished.batch_size
 
     def finish(self, unfinished: _BucketedLatent) -> EncodedClip:
         clip = self.features.prepare(unfinished.sample)

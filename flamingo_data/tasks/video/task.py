@@ -218,6 +218,10 @@ class BucketedVideoTask(_VideoTask, BucketedTask):
     def bucket(self, unfinished: _BucketedClip) -> tuple[Bucket, int]:
         return unfinished.bucket, unfinished.bucket.batch_size
 
+    def batch_cost(self, unfinished: _BucketedClip) -> int:
+        frames, height, width, batch_size = unfinished.bucket
+        return frames * height * width * batch_size
+
     def finish(self, unfinished: _BucketedClip) -> _VideoExample:
         pending, stated, (frames, height, width, _) = unfinished
         if not pending.media.is_image:
