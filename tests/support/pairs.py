@@ -31,4 +31,4 @@ def numbered_pair(number):
     """Its question has its number. A third have no image."""
     images = pictures((40 + number, 50))[: number % 3]
     record = pair([message("user", *[IMAGE] * len(images), f"Number {number}?")], "A cat.", "A dog, or two.")
-    return members(record, images)
+    return members({"id": number, **record}, images)

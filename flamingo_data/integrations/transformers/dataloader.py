@@ -37,7 +37,7 @@ class TrainerDataLoader:
         self._model_name, self._removes = type(model).__name__, trainer.args.remove_unused_columns
         self._takes_more = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self._named = {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
-        self._labels = {"labels", *trainer.label_names}
+        self._labels = {"labels", "completion_mask", *trainer.label_names}
         self._trainers_epoch: int | None = None
 
     def __len__(self) -> int:

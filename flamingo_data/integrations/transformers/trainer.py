@@ -18,7 +18,8 @@ from flamingo_data.common.files import atomic_write
 from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.integrations._shared import all_states, metrics, read_states, write_states
 from flamingo_data.integrations.transformers.dataloader import TrainerDataLoader, place_under_trainer
-from flamingo_data.integrations.transformers.evaluation import EvaluationMixin, holds_loader
+from flamingo_data.integrations.transformers.dpo import DATASETS, PairMixin
+from flamingo_data.integrations.transformers.evaluation import holds_loader
 from flamingo_data.integrations.transformers.source_losses import SourceLosses
 from flamingo_data.loader import Loader, LoaderControl
 
@@ -32,10 +33,9 @@ require_version(
 STATE_FILE = "loader_state.json"
 #: The steps that the run's present settings would give from a fresh start.
 _PLAN_FILE = "loader_plan.json"
-_DATASETS = ("train_dataset", "eval_dataset")
 
 
-class LoaderMixin(EvaluationMixin):
+class LoaderMixin(PairMixin):
     """Lets `train_dataset` and `eval_dataset` be loaders: `class Mine(LoaderMixin, SFTTrainer)`."""
 
     _first_state: dict[str, Any] | None = None
@@ -53,9 +53,10 @@ class LoaderMixin(EvaluationMixin):
 
         # TRL insists on a `datasets.Dataset`, which it reads and tokenizes. It gets one that needs no work.
         given = {**inspect.signature(super().__init__).bind_partial(*args).arguments, **kwargs}
-        loaders = {name: given[name] for name in _DATASETS if holds_loader(given.get(name))}
+        loaders = {name: given[name] for name in DATASETS if holds_loader(given.get(name))}
         stand_in = datasets.Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]})
-        super().__init__(**{**given, **dict.fromkeys(loaders, stand_in)})
+        instead = self._dpo_arguments(given) if loaders and self._is_dpo else dict.fromkeys(loaders, stand_in)
+        super().__init__(**{**given, **instead})
         vars(self).update(loaders)
 
     @property
@@ -65,6 +66,7 @@ class LoaderMixin(EvaluationMixin):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if loader := self._loader:
+            self._check_kind(loader)
             place_under_trainer(self, loader)
             self._adopt_batch_size(loader)
             if self._first_state is not None:  # As with a dataset, each call starts from the beginning.
