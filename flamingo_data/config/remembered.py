@@ -89,12 +89,25 @@ def _task_options(config: LoaderConfig, source: SourceConfig, now: Fields, saved
         return {}
     saved = {**{f"task.{name}": value for name, value in _IF_ABSENT.items()}, **saved}
     # An option that a state holds in another form than a config does, such as a hash, cannot be taken back.
-    return {
+    return _video_options(task, now, saved) | {
         name: saved[field]
         for name, default in defaults_of(task.type, task.given(), config.processor is not None).items()
         if name not in task.given() and default is not None
         if now.get(field := f"task.{name}") == default != saved.get(field, default)
     }
+
+
+def _video_options(task: TaskConfig, now: Fields, saved: Fields) -> dict[str, Any]:
+    """Earlier releases took 8 frames from every clip, and made none smaller to fit."""
+    if not ("task.video" in now and "task.video" in saved):
+        return {}
+    given, then = task.given().get("video") or {}, json.loads(saved["task.video"])
+    if not isinstance(given, Mapping) or given.keys() & {"fps", "min_frames", "max_frames"}:
+        return {}
+    earlier = {"frames": then["frames"], "shrink_to_fit": then.get("shrink_to_fit", False)}
+    usual = json.loads(now["task.video"])
+    taken = {key: value for key, value in earlier.items() if key not in given and value != usual.get(key)}
+    return {"video": {**given, **taken}} if taken else {}
 
 
 def _with_task_options(config: LoaderConfig, source: SourceConfig, options: Mapping[str, Any] | None) -> SourceConfig:

@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple, Union
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE
+from flamingo_data.documents.videos import VideoReference
 from flamingo_data.errors import BadSample, Skip
 from flamingo_data.media.decoding import Bytes, image_size
 
@@ -33,6 +34,7 @@ class Media:
     #: The line break that follows its placeholder in a plain text. A chat template has its own way to set it off.
     gap: str = ""
     flip: bool = False
+    video: VideoReference = VideoReference()  # noqa: RUF009 (a tuple)
     #: Why it cannot be read, once that is known. A page then does without it.
     error: BadSample | None = None
     #: What a format has made of it, which outlasts a new layout of the text.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Callable, NamedTuple
 
@@ -11,6 +11,7 @@ from flamingo_data.common.media_types import IMAGE, IMAGE_SUFFIXES, VIDEO, VIDEO
 from flamingo_data.documents.record import TrackedRecord, unpacked
 from flamingo_data.documents.vocabulary import FILE_KEYS
 from flamingo_data.sources.payloads import Payload, payload_suffix
+from flamingo_data.sources.records import StoredFile
 
 _SUFFIXES = {IMAGE: IMAGE_SUFFIXES, VIDEO: VIDEO_SUFFIXES}
 _NUMBERED = {kind: re.compile(rf"([0-9]{{1,9}})\.(?:{'|'.join(each)})") for kind, each in _SUFFIXES.items()}
@@ -25,6 +26,9 @@ class File(NamedTuple):
     #: A member's suffix, or a path as the record has it.
     name: str
     read: Callable[[], bytes]
+    stored: StoredFile | None = None
+    #: Of a video that is a list of images.
+    frames: Sequence[File] = ()
 
 
 class NamedFile(NamedTuple):
@@ -36,7 +40,7 @@ class NamedFile(NamedTuple):
 
 
 def member_file(record: TrackedRecord, suffix: str) -> File:
-    return File(suffix, partial(record.sample.__getitem__, suffix))
+    return File(suffix, partial(record.sample.__getitem__, suffix), StoredFile(record.sample.stored_members(), suffix))
 
 
 def media_members(record: TrackedRecord, kind: str) -> list[str]:
@@ -83,4 +87,5 @@ def locate(record: TrackedRecord, value: Any) -> File | None:
     for suffix in record.members:
         if members.stored[suffix] == address:
             return member_file(record, suffix)
-    return File(text, partial(members.changed({"file": address}).__getitem__, "file"))
+    alone = members.changed({**dict.fromkeys(members), "file": address})
+    return File(text, partial(alone.__getitem__, "file"), StoredFile(alone, "file"))

@@ -18,7 +18,9 @@ REJECTED = ("rejected", "rejected_response", "rejected_messages")
 PREFERENCE = ("chosen", *REJECTED)
 #: False marks the answer as a bad one.
 VERDICTS = ("kto_tag", "label", "is_good", "is_correct", "desirable", "preferred")
-CLIP_BOUNDS = ("video_start", "video_end", "start", "end", "start_time", "end_time")
+#: Seconds into a video.
+CLIP_START, CLIP_END = ("video_start", "start", "start_time"), ("video_end", "end", "end_time")
+CLIP_BOUNDS = CLIP_START + CLIP_END
 
 # A turn.
 ROLE = ("from", "role", "speaker")

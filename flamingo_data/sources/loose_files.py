@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from flamingo_data.common.media_types import IMAGE, kind_of_suffix
 from flamingo_data.errors import BadSample, ShardError
 from flamingo_data.sources.archives.members import Archives, MemberPath
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, file_name
-from flamingo_data.stores.locations import label_of, scheme_of
+from flamingo_data.stores.locations import has_wildcard, label_of, scheme_of
+from flamingo_data.stores.object_stores import list_shards
 from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.slices import InMemory
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
@@ -59,6 +62,18 @@ class LooseFiles(NamedTuple):
         source.close()
         return InMemory(self.fetch(address))
 
+    def files_in(self, address: str) -> list[str]:
+        """The images in a folder, with `2.jpg` before `10.jpg`. Archives and web servers list no folders."""
+        scheme = None if isinstance(address, MemberPath) or _is_too_long(address) else scheme_of(address)
+        if scheme == "file":
+            names = os.listdir(address) if os.path.isdir(address) else []
+            files = [os.path.join(address, name) for name in names if not name.startswith(".")]
+        elif scheme in (None, "http", "https") or kind_of_suffix(address) or has_wildcard(address):
+            return []
+        else:
+            files = list_shards(address, self.reading.limits, self.storage_options)
+        return sorted((file for file in files if kind_of_suffix(file) == IMAGE), key=_by_numbers)
+
     def has(self, address: str | OutsidePath) -> bool:
         if isinstance(address, MemberPath):
             return self._archives.has(address)
@@ -94,6 +109,10 @@ def _as_sample_error(address: str | OutsidePath) -> Iterator[str]:
         yield address
     except ShardError as error:
         raise BadSample("missing_file", f"{label_of(address)}: {error.detail}") from None
+
+
+def _by_numbers(name: str) -> str:
+    return re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name)
 
 
 def _is_too_long(location: str) -> bool:

@@ -6,17 +6,27 @@ import gzip
 import io
 import pickle
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, cast
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any, Callable, NamedTuple, Protocol, cast
 
 from flamingo_data.common.limits import MB, Limits
+from flamingo_data.common.media_types import SIGNATURE_BYTES
 from flamingo_data.errors import BadSample, Skip
+from flamingo_data.sources.ranged_files import RangedFile
+from flamingo_data.stores.slices import InMemory
 
 _PACKED_TEXT = ("txt.gz", "json.gz", "jsonl.gz")
+# A shorter file costs less in one request than in ranges.
+_LONG_FILE_BYTES = 2 * MB
 
 
 class Origin(Protocol):
-    """Holds the members that are not read yet. Many records share it, and it can be pickled."""
+    """Holds the members that are not read yet. Many records share it, and it can be pickled.
+
+    It may also have `open(address)`, which gives a `ByteSource`, and `files_in(address)`, for a folder's addresses.
+    """
 
     def fetch(self, address: Any) -> bytes: ...
 
@@ -57,6 +67,26 @@ class Members(Mapping[str, bytes]):
         address_of = getattr(self._origin, "address_of", None)
         return address_of(path) if address_of else None
 
+    def ranged(self, suffix: str) -> RangedFile | None:
+        """A long member that can be read in ranges. None if it is to be looked up whole."""
+        stored, connect = self._fetched.get(suffix, self.stored[suffix]), getattr(self._origin, "open", None)
+        if isinstance(stored, (bytes, _Gzipped)) or not connect:
+            return None
+        with closing(connect(stored)) as source:
+            is_long = source.size() > _LONG_FILE_BYTES and not isinstance(source, InMemory)
+            data = source.read(0, SIGNATURE_BYTES if is_long else source.size())
+        if is_long:
+            return RangedFile(partial(connect, stored), data)
+        if not source.failure:
+            self._fetched[suffix] = data
+        return None
+
+    def files_within(self, suffix: str) -> list[Callable[[], bytes]]:
+        """If a member is a folder, what reads each of its images, in order."""
+        stored, files_in = self.stored[suffix], getattr(self._origin, "files_in", None)
+        addresses = files_in(stored) if files_in and isinstance(stored, str) else ()
+        return [partial(self._load, address) for address in addresses]
+
     def unpacking(self, limits: Limits) -> Members:
         """With `txt` beside `txt.gz`, and so on. Only a lookup unpacks one."""
         packed = {
@@ -73,6 +103,19 @@ class Members(Mapping[str, bytes]):
             return stored.unpack(self._load(stored.packed))
         assert self._origin
         return self._origin.fetch(stored)
+
+
+class StoredFile(NamedTuple):
+    """One member, for a decoder that may not want all of it."""
+
+    members: Members
+    suffix: str
+
+    def ranged(self) -> RangedFile | None:
+        return self.members.ranged(self.suffix)
+
+    def files_within(self) -> Sequence[Callable[[], bytes]]:
+        return self.members.files_within(self.suffix)
 
 
 class _Gzipped(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from flamingo_data.common.limits import MB
 from flamingo_data.errors import ShardError, StoreError
 from flamingo_data.stores.errors import TransientError, check_open_files
+from flamingo_data.stores.slices import SourceSlice
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext, RetryingStream, changed_error
 
 _PREFETCH_BYTES = 8 * MB
@@ -64,6 +65,9 @@ class LocalFile(ByteSource):
                 file = _shared_file(self.path, self.version)
                 os.posix_fadvise(file.number, start, self._prefetched_to - start, os.POSIX_FADV_WILLNEED)
         return self.fetch((offset, max(0, min(size, self.version.size - offset))))
+
+    def open(self, address: tuple[int, int]) -> ByteSource:
+        return SourceSlice(self, *address)
 
     def fetch(self, address: tuple[int, int]) -> bytes:
         """Read exactly this offset and size, reopening the file after an I/O error."""

@@ -34,6 +34,7 @@ class ChatTemplate:
         self._owner, self._in_parts = owner, in_parts
         source = owner.chat_template
         self._source = _with_fixed_date(source.get("default", "") if isinstance(source, Mapping) else source)
+        self._video_source: str | None = self._source
         frame = self._frame(["user", "assistant"] * 2)
         # Not what stands before the last answer, where some templates open a block of reasoning.
         self.markers = added_tokens_in(" ".join([*frame[:3], frame[-1]]), encoder)
@@ -49,10 +50,20 @@ class ChatTemplate:
         self.takes_tool_turns = bool(with_tool or self._results)
         self._empty_reasoning_end = self._find_empty_reasoning_end()
         self.takes_reasoning = self._empty_reasoning_end is not None
+        if in_parts and not self._writes_videos():  # SmolVLM2's processor then puts in a template of its own.
+            self._video_source = None
+
+    def _writes_videos(self) -> bool:
+        with suppress(BadSample):
+            one, two = (self.write([{"role": "user", "content": [{"type": "video"}] * count}]) for count in (1, 2))
+            return one != two
+        return False
 
     def write(self, messages: Sequence[Message], **options: Any) -> str:
+        parts = (part for message in messages if self._in_parts for part in message["content"])
+        has_video = any(isinstance(part, Mapping) and part["type"] == "video" for part in parts)
         try:
-            options = {"chat_template": self._source, "tokenize": False, **options}
+            options = {"chat_template": self._video_source if has_video else self._source, "tokenize": False, **options}
             return str(self._owner.apply_chat_template(list(messages), **options))
         except ImportError:
             raise

@@ -11,6 +11,7 @@ from flamingo_data.documents import vocabulary as names
 from flamingo_data.documents.chat.slots import Message, Slot, split
 from flamingo_data.documents.document import ASSISTANT, SYSTEM, TOOL, USER
 from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
+from flamingo_data.documents.videos import read_wishes
 from flamingo_data.errors import BadSample, Skip
 
 _MOST_TURNS = 20_000
@@ -115,9 +116,7 @@ def _read_content(
         elif kind in _MEDIA_TYPES:
             media = _MEDIA_TYPES[kind]
             target = fields.take(media, f"{media}_url", "path", "url", "value", "base64", "index")
-            if media == VIDEO and isinstance(target, list):
-                raise Skip("unsupported_content", "a video is a list of frames, and not a file")
-            parts.append(Slot(media, target=target))
+            parts.append(Slot(media, target=target, wishes=read_wishes(fields) if media == VIDEO else None))
         elif extras is not None and kind in names.REASONING:
             extras["reasoning_content"] = fields.take("value", "text", kind)
         elif extras is not None and kind == "tool_call":

@@ -15,7 +15,8 @@ from flamingo_data.documents.chat.grounding import with_objects
 from flamingo_data.documents.chat.layouts import LAYOUTS, ChatRecord
 from flamingo_data.documents.chat.messages import read_messages
 from flamingo_data.documents.chat.rounds import RoundFilter
-from flamingo_data.documents.chat.slots import Files, Message, Slot, video_files, with_media
+from flamingo_data.documents.chat.slots import Files, Message, Slot, with_media
+from flamingo_data.documents.chat.video_files import VideoFiles
 from flamingo_data.documents.document import CHAT, SYSTEM, Content, Document, Turn
 from flamingo_data.documents.reader import Reader
 from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
@@ -82,15 +83,17 @@ class ChatReader(Reader):
         fields.used.update(self._round_filter.names if self._round_filter else ())
         if name := next((name for name in AUDIO_FIELDS if fields.peek(name)), None):
             raise Skip("audio_record", f"it has the field {name!r}")
-        videos, images = video_files(record), Files(record, IMAGE)
+        videos, images = VideoFiles(record), Files(record, IMAGE)
         kind = VIDEO if videos.files else IMAGE if images.files else None
         messages = _with_history(messages_of(ChatRecord(record, kind, self._caption_prompts)), record)
-        slots = (part for message in messages for part in message.parts if isinstance(part, Slot) and not part.written)
-        if not self.takes_videos and (videos.files or videos.named or any(slot.kind == VIDEO for slot in slots)):
+        slots = [part for message in messages for part in message.parts if isinstance(part, Slot)]
+        videos.claim_frames(images, slots)
+        has_slot = any(slot.kind == VIDEO and not slot.written for slot in slots)
+        if not self.takes_videos and (videos.files or videos.named or has_slot):
             raise Skip("video_record", "a chat about a video needs a processor that takes videos")
         if videos.named and not videos.files:
             raise BadSample("missing_video", "it names a video, and has no member such as KEY.0.mp4")
-        turns = _with_system(with_objects(with_media(messages, images, videos, record), fields), record)
+        turns = _with_system(with_objects(with_media(messages, images, videos), fields), record)
         return Document(CHAT, turns, tools=unpacked(fields.take("tools")) or None)
 
     def _messages(self, chat: ChatRecord) -> list[Message]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Union
 
 from flamingo_data.common.media_types import IMAGE, VIDEO, kind_of_suffix
 from flamingo_data.documents.document import USER, Media, Turn, TurnPart
-from flamingo_data.documents.files import File, locate, media_members, member_file, named_files, reference_of
+from flamingo_data.documents.files import File, NamedFile, locate, media_members, member_file, named_files, reference_of
 from flamingo_data.documents.record import TrackedRecord
-from flamingo_data.errors import BadSample, Skip
+from flamingo_data.documents.videos import VideoReference
+from flamingo_data.errors import BadSample
 
 # The line break after a placeholder belongs to it.
 _PLACEHOLDER = re.compile(
@@ -30,6 +31,8 @@ class Slot:
     written: str = ""
     #: As in `<image 2>`.
     number: int | None = None
+    #: What a video's part asks for, by the fields of `ClipRequest`.
+    wishes: Mapping[str, Any] | None = None
 
 
 class Message(NamedTuple):
@@ -65,15 +68,41 @@ class Files:
     """A record's images, or its videos, in order."""
 
     def __init__(self, record: TrackedRecord, kind: str) -> None:
-        self._record, self.kind, self.named = record, kind, named_files(record, kind)
+        self._record, self.kind = record, kind
+        self.named = self._named()
         members = media_members(record, kind)
         if self.is_chosen_by_source():
             self.named = []
         if members and all(each.label is None or not _is_member(record, each.value) for each in self.named):
             self.files = [member_file(record, suffix) for suffix in members]
         else:
-            self.files = [file for each in self.named if (file := locate(record, each.value))]
+            self.files = [file for each in self.named if (file := self.locate(each.value))]
         record.fields.used.update(each.field for each in self.named)
+
+    def _named(self) -> list[NamedFile]:
+        return named_files(self._record, self.kind)
+
+    def locate(self, value: Any) -> File | None:
+        return locate(self._record, value)
+
+    def leave_out(self, names: Collection[str]) -> None:
+        """Without the members that prove to be a video's frames, unless a field lists them here too."""
+        if any(file.name in names for file in self.files):
+            listed = [file for each in self.named if (file := self.locate(each.value))]
+            is_whole = listed and len(listed) == len(self.named)
+            self.files = listed if is_whole else [file for file in self.files if file.name not in names]
+
+    def media(self, slots: Sequence[Slot]) -> list[Media]:
+        files, limits = self.fill(slots), self._record.limits
+        self._record.used_members.update(each.name for file in files for each in (file, *file.frames))
+        references = self._references(slots, files)
+        return [
+            Media(file.read, limits, self.kind, gap=slot.gap, video=reference)
+            for slot, file, reference in zip(slots, files, references)
+        ]
+
+    def _references(self, slots: Sequence[Slot], files: Sequence[File]) -> list[VideoReference]:
+        return [VideoReference()] * len(slots)
 
     def is_chosen_by_source(self) -> bool:
         return any(kind_of_suffix(suffix) == self.kind for suffix in self._record.rules.made)
@@ -87,7 +116,7 @@ class Files:
         # Where a row holds its images, a part's path only says where one came from.
         is_held = len(self.files) == len(slots) and not any(map(self._path_of, self.files))
         if not (is_held and not any(pointed)):
-            pointed = [file or locate(self._record, slot.target) for file, slot in zip(pointed, slots)]
+            pointed = [file or self.locate(slot.target) for file, slot in zip(pointed, slots)]
         taken = {file.name for file in pointed if file}
         free = [file for file in self.files if file.name not in taken]
         if len(free) != pointed.count(None) or len(self.named) > max(len(self.files), len(slots)):
@@ -136,18 +165,7 @@ def _is_member(record: TrackedRecord, value: Any) -> bool:
     return isinstance(value, str) and value in record.members
 
 
-def video_files(record: TrackedRecord) -> Files:
-    files = Files(record, VIDEO)
-    for each in files.named:
-        name = reference_of(each.value)
-        if isinstance(name, list):
-            raise Skip("unsupported_content", f"its video in {each.field!r} is a list of frames, and not a file")
-        if isinstance(name, str) and kind_of_suffix(name) == IMAGE:
-            raise Skip("unsupported_content", f"its video in {each.field!r} is an image or an animation")
-    return files
-
-
-def with_media(messages: list[Message], images: Files, videos: Files, record: TrackedRecord) -> list[Turn]:
+def with_media(messages: list[Message], images: Files, videos: Files) -> list[Turn]:
     """The turns, with a file in each slot. A chat that has no placeholder shows its files before the first question."""
     slots = [part for message in messages for part in message.parts if isinstance(part, Slot)]
     plain = [slot for slot in slots if slot.kind == IMAGE and slot.number is None and slot.target is None]
@@ -157,15 +175,14 @@ def with_media(messages: list[Message], images: Files, videos: Files, record: Tr
     as_text = {slot for slot in slots if slot.kind == VIDEO and slot.written and not videos.files}
     as_text.update(_unbound_numbers(slots, images))
     asking = next((number for number, message in enumerate(messages) if message.turn.role == USER), None)
-    filled: dict[Slot, File] = {}
+    filled: dict[Slot, Media] = {}
     for files in (videos, images):
         own = [slot for slot in slots if slot.kind == files.kind and slot not in as_text]
         if not own and asking is not None:
             own = [Slot(files.kind) for _ in files.files]
             messages[asking] = messages[asking]._replace(parts=[*own, *messages[asking].parts])
-        filled.update(zip(own, files.fill(own)))
-    record.used_members.update(file.name for file in filled.values())
-    return [message.turn._replace(parts=_parts(message, filled, record)) for message in messages]
+        filled.update(zip(own, files.media(own)))
+    return [message.turn._replace(parts=_parts(message, filled)) for message in messages]
 
 
 def _unbound_numbers(slots: Sequence[Slot], images: Files) -> list[Slot]:
@@ -183,13 +200,13 @@ def _unbound_numbers(slots: Sequence[Slot], images: Files) -> list[Slot]:
     return [slot for slot in numbered if slot.target is None]
 
 
-def _parts(message: Message, filled: dict[Slot, File], record: TrackedRecord) -> list[TurnPart]:
+def _parts(message: Message, filled: dict[Slot, Media]) -> list[TurnPart]:
     """A placeholder that is text joins the texts around it again."""
     parts: list[TurnPart] = []
     joins = False
     for part in message.parts:
         if isinstance(part, Slot) and part in filled:
-            parts.append(Media(filled[part].read, record.limits, part.kind, gap=part.gap))
+            parts.append(filled[part])
             joins = False
             continue
         text = part if isinstance(part, str) else part.written

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import io
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -15,14 +14,15 @@ from PIL import Image
 
 from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
-from flamingo_data.common.randomness import permutation
 from flamingo_data.documents.document import Media
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.formats.format import UNBOUNDED, Budget, Note
 from flamingo_data.formats.processor.batches import Collator
+from flamingo_data.formats.processor.calls import MOST_GREY_LEVELS_APART, as_file, noise
 from flamingo_data.formats.processor.expansion import Expander
 from flamingo_data.formats.processor.positions import Rotary
 from flamingo_data.formats.processor.stand_ins import make_stand_ins
+from flamingo_data.formats.processor.videos.options import stated_tokens_per_second
 from flamingo_data.formats.processor.vocabulary import Cleaner, find_markers
 from flamingo_data.formats.processor.writer import ModelExample, Writer
 from flamingo_data.media.buffers import BufferPool
@@ -35,7 +35,6 @@ from flamingo_data.text.templates import added_tokens_in
 
 logger = logging.getLogger("flamingo_data")
 
-_MOST_GREY_LEVELS_APART = 2.01
 # One image alone, and two together: tall, wide and tiny.
 _PROBES = (((398, 163),), ((131, 540), (21, 30)))
 _QWEN = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
@@ -63,7 +62,7 @@ class Adapter:
         self.clean = Cleaner(encoder, getattr(processor, "chat_template", None), markers)
         #: The ids that the model replaces with what it sees.
         self.visual_ids = _visual_ids(processor, self.markers)
-        self.rotary = None
+        self.rotary, self.tokens_per_second = None, stated_tokens_per_second(processor)
         if any(kind.__name__ in _QWEN for kind in type(processor).__mro__):
             pads = map(encoder.token_id, (processor.image_token, processor.video_token))
             self.rotary = Rotary(next(pads), next(pads), processor.image_processor.merge_size)
@@ -97,9 +96,7 @@ class Adapter:
             raise ConfigError(f"The positions of a packed row are not known for {self.name}. Turn packing off.")
 
     def _probe(self, processor: Any, sizes: Sequence[tuple[int, int]]) -> _Probe:
-        """Noise, in which a shift by one pixel or another filter shows."""
-        noise = (permutation(61 * 67 * 3, "probe") % 256).astype(np.uint8).reshape(61, 67, 3)
-        images = [Image.fromarray(np.tile(noise, (7, 9, 1))[:height, :width]) for height, width in sizes]
+        images = [noise(*size) for size in sizes]
         text = self.markers["image"].join(["Look:\n", "and this. ", "\nGood."][: len(images) + 1])
         try:
             return _Probe(text, images, processor(text=[text], images=[images], return_tensors="pt"))
@@ -124,7 +121,7 @@ class Adapter:
 
     def _difference(self, probe: _Probe) -> str | None:
         """The first field in which the loader's batch is not the processor's."""
-        pictures = [Media(partial(_as_file, image), Limits()) for image in probe.images]
+        pictures = [Media(partial(as_file, image), Limits()) for image in probe.images]
         try:
             pieces = self.writer.pieces(
                 Transcript(probe.text), pictures, Budget(UNBOUNDED, UNBOUNDED), list[str]().append
@@ -139,7 +136,7 @@ class Adapter:
         level = 1 / (255 * max(self.family.normalization.std)) if self.family else 0
         for name in sorted({*ours, *probe.expected} - {"labels"}):
             mine, theirs = (np.asarray(batch.get(name, ()), np.float32) for batch in (ours, probe.expected))
-            slack = _MOST_GREY_LEVELS_APART * level * (name == "pixel_values")
+            slack = MOST_GREY_LEVELS_APART * level * (name == "pixel_values")
             if mine.shape != theirs.shape or np.abs(mine - theirs).max(initial=0) > slack:
                 return name
         return None
@@ -174,9 +171,3 @@ def _token_types(batch: Mapping[str, Any], video_id: int | None) -> dict[str, di
     if video_id is not None and "mm_token_type_ids" in types:
         types["mm_token_type_ids"][video_id] = _VIDEO_TYPE
     return types
-
-
-def _as_file(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "BMP")
-    return file.getvalue()

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from flamingo_data.formats.processor.positions import Rotary
 from flamingo_data.formats.processor.stand_ins import kinds_in
+from flamingo_data.formats.processor.videos.fused import ClipPatches
 from flamingo_data.formats.processor.writer import ModelExample
 from flamingo_data.formats.stand_ins import find_place
 from flamingo_data.media.families import Family
@@ -101,8 +102,10 @@ def _indexing_positions(types: NDArray[np.int64], lengths: NDArray[Any]) -> tupl
     return np.arange(length) + length * (copies != copies[:, :1]), np.tile(types, 2)
 
 
-def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+def _joined(arrays: Sequence[Any]) -> Any:
     """Along the first axis, with zeros to even out the others, as processors pad."""
+    if isinstance(arrays[0], ClipPatches):
+        return ClipPatches.joined(arrays)
     _, *shape = map(max, zip(*(array.shape for array in arrays)))
     out, start = np.zeros((sum(map(len, arrays)), *shape), arrays[0].dtype), 0
     for array in arrays:

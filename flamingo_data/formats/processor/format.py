@@ -16,7 +16,7 @@ from flamingo_data.formats.parts import TextStretch
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.formats.processor.batcher import ModelBatcher
 from flamingo_data.formats.processor.chats import ChatWriter
-from flamingo_data.formats.processor.visuals import VideoOptions
+from flamingo_data.formats.processor.videos.options import VideoOptions
 from flamingo_data.formats.processor.writer import Excerpt
 from flamingo_data.formats.prompts import Prompted
 from flamingo_data.text.spans import Transcript
@@ -48,13 +48,19 @@ class ProcessorFormat(Format):
         )
         self.takes_videos = VIDEO in self.adapter.markers
         self._video: VideoOptions = getattr(options, "video", VideoOptions())
+        if self.takes_videos:
+            self.adapter.writer.expander.videos.check(self._video)
         self._chats = ChatWriter(self.adapter, options.system, options.add_eos) if kind == CHAT else None
         if self._chats:  # Long texts are hashed, to keep a saved state small.
             self._wording = digest((options.system, checks.as_list(options.caption_prompts)), size=4)
 
     def batcher(self, fixed_tokens: bool, fixed_images: bool, frame_axis: bool) -> ModelBatcher:
         return ModelBatcher(
-            self.adapter, self.adapter.collator, self.budget, self._row_patches, self._video.tokens_per_second
+            self.adapter,
+            self.adapter.collator,
+            self.budget,
+            self._row_patches,
+            self._video.tokens_per_second or self.adapter.tokens_per_second,
         )
 
     def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Any]:
@@ -65,7 +71,7 @@ class ProcessorFormat(Format):
 
     def options(self) -> dict[str, Any]:
         bounds = {f"max_{name}": None if most == UNBOUNDED else most for name, most in self.budget._asdict().items()}
-        of_chats = {"wording": self._wording, "video": dict(self._video)} if self._chats else {}
+        of_chats = {"wording": self._wording, "video": self._video.stored()} if self._chats else {}
         eos = {"add_eos": True} if self._chats and self._chats.adds_eos else {}
         return {"processor": self.adapter.fingerprint, **bounds, **of_chats, **eos}
 
@@ -75,6 +81,8 @@ class ProcessorFormat(Format):
                 "No trained token lies within max_tokens, max_images and max_patches. "
                 "Raise them, or lower the size of images in the processor."
             )
+        if "no_room_for_video" in skipped:
+            return "The chats are too long even without their videos. Raise max_tokens."
         return ""
 
     def drafts(self, document: Document, cutting: Cutting) -> Iterator[Draft]:
@@ -90,12 +98,14 @@ class ProcessorFormat(Format):
         assert self._chats
         text, answer_texts = self._chats.prompt_text(prompt, answers, cutting.note)
         writer, too_long = self.adapter.writer, list[str]()
-        piece = next(writer.pieces(Transcript(text), prompt.media, cutting.budget, too_long.append, self._video), None)
+        answer_ids = [self.adapter.spans.continuation(each, cutting.budget.tokens) for each in answer_texts]
+        longest = max(map(len, answer_ids), default=0)
+        pieces = writer.pieces(Transcript(text), prompt.media, cutting.budget, too_long.append, self._video, longest)
+        piece = next(pieces, None)
         if not piece or too_long or piece.end < len(text):
             return None
         if (suffix := self.encoder.suffix) and piece.ids[-len(suffix) :] == suffix:  # The text goes on.
             piece = piece._replace(ids=piece.ids[: -len(suffix)], labels=piece.labels[: -len(suffix)])
-        answer_ids = [self.adapter.spans.continuation(each, cutting.budget.tokens) for each in answer_texts]
         return Prompted(_draft(piece, Transcript(text)), answer_ids)
 
     def _chat(self, chat: Document, cutting: Cutting, chats: ChatWriter) -> Iterator[Draft]:

@@ -47,8 +47,8 @@ class Rotary:
         if kind == "video" and "second_per_grid_ts" in fields and fields["video_grid_thw"][:, 0].max() > 1:
             if not self.tokens_per_second:
                 raise ConfigError(
-                    "To pack videos for Qwen2.5-VL, give the task the model's vision_config.tokens_per_second, "
-                    "such as 'video: {tokens_per_second: 2}'."
+                    "Packing videos for Qwen2.5-VL needs the model's vision_config.tokens_per_second, and no "
+                    "config.json lies beside the processor. Give it to the task: 'video: {tokens_per_second: 2}'."
                 )
             steps = fields["second_per_grid_ts"] * self.tokens_per_second
         for (frames, rows, columns), step in zip(fields[f"{kind}_grid_thw"].tolist(), steps):

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 
+from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.descriptions import Passage, Row
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.formats.processor.batches import Collator
+from flamingo_data.formats.processor.videos.fused import as_bytes
 from flamingo_data.text.labels import IGNORED
 
 _Pictures = Iterator[tuple[torch.Tensor, int]]
@@ -38,20 +40,23 @@ def _sequences(batch: Mapping[str, Any], row: int) -> Iterator[tuple[int, int]]:
     return zip(edges, edges[1:])
 
 
-def _pictures(batch: Mapping[str, Any], adapter: Adapter) -> _Pictures:
+def _pictures(batch: Mapping[str, Any], adapter: Adapter) -> dict[str, _Pictures]:
+    """By the kinds whose layout is known. A video has one for each step in time."""
+    pictures: dict[str, _Pictures] = {}
     if (family := adapter.family) and "pixel_values" in batch:
-        mean, std = torch.tensor([family.normalization.mean, family.normalization.std])[..., None, None]
-        for image, tokens in family.read_back(batch):
-            yield ((image * std + mean) * 255).round().clamp(0, 255).byte(), tokens
+        pictures[IMAGE] = ((as_bytes(image, family.normalization), tokens) for image, tokens in family.read_back(batch))
+    if "pixel_values_videos" in batch and (frames := adapter.writer.expander.videos.path.read_back(batch)):
+        pictures[VIDEO] = frames
+    return pictures
 
 
-def _document(ids: list[int], losses: list[bool], pictures: _Pictures, adapter: Adapter) -> Passage:
+def _document(ids: list[int], losses: list[bool], pictures: Mapping[str, _Pictures], adapter: Adapter) -> Passage:
     """What the processor itself made has no picture, since its layout is not known."""
     found: list[tuple[range, torch.Tensor | None]] = []
     for kind, token in adapter.visual_ids.items():
         spots = [place for place, each in enumerate(ids) if each == token]
-        while spots and kind == "image" and adapter.family:
-            picture, count = next(pictures)
+        while spots and kind in pictures:
+            picture, count = next(pictures[kind])
             found.append((range(spots[0], spots[count - 1] + 1), picture))
             del spots[:count]
         for _, group in groupby(enumerate(spots), lambda pair: pair[1] - pair[0]):

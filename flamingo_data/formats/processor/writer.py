@@ -12,11 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from flamingo_data.common.media_types import VIDEO
 from flamingo_data.documents.document import Media
 from flamingo_data.errors import BadSample
 from flamingo_data.formats.format import Budget, Note
 from flamingo_data.formats.processor.expansion import Expander, Expansion, Fields
-from flamingo_data.formats.processor.visuals import VideoOptions
+from flamingo_data.formats.processor.videos.fitting import Room
+from flamingo_data.formats.processor.videos.options import VideoOptions
 from flamingo_data.media.families import Rendered
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.labels import IGNORED
@@ -74,9 +76,16 @@ class Writer:
         budget: Budget,
         note: Note,
         video: VideoOptions = _USUAL_VIDEO,
+        tokens_after: int = 0,
     ) -> Iterator[Excerpt]:
-        """The head of the text that fits, and then each following piece."""
+        """The head of the text that fits, and then each following piece.
+
+        Videos are made small enough for all of the text, and for `tokens_after` more.
+        """
         places, start = self._places(transcript.text, visuals), 0
+        if videos := [place.visual for place in places[: budget.images] if place.visual.kind == VIDEO]:
+            room = self._room(transcript, places, budget._replace(tokens=budget.tokens - tokens_after), video)
+            self.expander.videos.plan(videos, video, room)
         while start < len(transcript.text):
             piece = self._piece(transcript, start, places, budget, video)
             places = places[len(piece.media) :]
@@ -91,20 +100,38 @@ class Writer:
 
     def _places(self, text: str, visuals: Sequence[Media]) -> list[_Place]:
         """A template may move images before videos, but keeps the order within each kind."""
-        matches = list(self._marker.finditer(text))
+        has_video = any(visual.kind == VIDEO for visual in visuals)  # SmolVLM2's `<video>` is otherwise plain text.
+        matches = [match for match in self._marker.finditer(text) if has_video or match.lastgroup != VIDEO]
         if sorted(str(match.lastgroup) for match in matches) != sorted(visual.kind for visual in visuals):
             raise BadSample("template_mismatch", "the chat template does not write each image and video once")
         waiting = {kind: iter([each for each in visuals if each.kind == kind]) for kind in self._marker.groupindex}
         return [_Place(*match.span(), next(waiting[str(match.lastgroup)])) for match in matches]
 
+    def _ends(self, text: str, start: int) -> tuple[list[int], list[int]]:
+        """As in processors, a text that opens with BOS gets nothing from the tokenizer."""
+        encoder, bos = self._encoder, self._encoder.tokenizer.bos_token
+        return ([], []) if bos and text.startswith(bos, start) else (encoder.prefix, encoder.suffix)
+
+    def _room(self, transcript: Transcript, places: list[_Place], budget: Budget, video: VideoOptions) -> Room:
+        shown, tokens = places[: budget.images], budget.tokens - sum(map(len, self._ends(transcript.text, 0)))
+        end = places[len(shown)].start if len(shown) < len(places) else len(transcript.text)
+        images = self.expander.expand([place.visual for place in shown if place.visual.kind != VIDEO], video)
+
+        def text_tokens(text: str) -> int:
+            short, repeats = self.expander.videos.abridged(text)
+            return len(self._spans.encode(Transcript(short), max(tokens, 0), part_tokens=False)[0]) + repeats
+
+        def chat_tokens(clip_texts: Sequence[str]) -> int:
+            of_clips, of_images = iter(clip_texts), iter(images.texts)
+            texts = [next(of_clips if place.visual.kind == VIDEO else of_images) for place in shown]
+            return text_tokens(_expanded(Transcript(transcript.text), 0, end, shown, texts)[0].text)
+
+        return Room(tokens, budget.patches - sum(images.patches), chat_tokens, text_tokens)
+
     def _piece(
         self, transcript: Transcript, start: int, places: list[_Place], budget: Budget, video: VideoOptions
     ) -> Excerpt:
-        encoder, bos = self._encoder, self._encoder.tokenizer.bos_token
-        # As in processors, a text that opens with BOS gets nothing from the tokenizer.
-        prefix, suffix = (
-            ([], []) if bos and transcript.text.startswith(bos, start) else (encoder.prefix, encoder.suffix)
-        )
+        prefix, suffix = self._ends(transcript.text, start)
         room, count = budget.tokens - len(prefix) - len(suffix), min(len(places), budget.images)
         while True:  # An image's tokens can depend on how many others there are, so fewer are expanded anew.
             end = places[count].start if count < len(places) else len(transcript.text)

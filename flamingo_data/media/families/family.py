@@ -44,11 +44,7 @@ class Family(ABC):
     def __init__(self, processor: Any) -> None:
         images = processor.image_processor
         self.token = str(processor.image_token)
-        self.filter = _FILTERS[int(images.resample)]
-        self.normalization = Normalization()
-        if images.do_normalize:
-            mean, std = (tuple(np.broadcast_to(each, 3).tolist()) for each in (images.image_mean, images.image_std))
-            self.normalization = Normalization(mean, std)
+        self.filter, self.normalization = filter_of(images), normalization_of(images)
 
     @abstractmethod
     def measure(self, height: int, width: int, alone: bool) -> Measure:
@@ -87,6 +83,18 @@ class Family(ABC):
         most = max(map(len, groups))
         slots = [tile for group in groups for tile in (*group, *[None] * (most - len(group)))]
         return Deferred(normalised, slots, (len(groups), most), self.normalization)
+
+
+def filter_of(settings: Any) -> Filter:
+    """`settings` is an image processor or a video processor."""
+    return _FILTERS[int(settings.resample)]
+
+
+def normalization_of(settings: Any) -> Normalization:
+    if not settings.do_normalize:
+        return Normalization()
+    mean, std = (tuple(np.broadcast_to(each, 3).tolist()) for each in (settings.image_mean, settings.image_std))
+    return Normalization(mean, std)
 
 
 def normalised(

@@ -47,6 +47,7 @@ PATHS = "__paths__"
 
 _KINDS = {**dict.fromkeys(IMAGE_FIELDS, IMAGE), **dict.fromkeys(VIDEO_FIELDS, VIDEO)}
 _USUAL_SUFFIXES: dict[str | None, str] = {IMAGE: "jpg", VIDEO: "mp4"}
+_FILE_KEYS = {"bytes", "path"}
 _READ_SUFFIXES = frozenset((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES))
 # Columns of pictures that go with a row's image, and cannot be that image.
 _ANNOTATION = re.compile("mask|depth|seg|thumb|label|cond|edge|pose")
@@ -182,6 +183,8 @@ class RecordMaker:
         record.members[name] = content
         if column in self._mapping.members and not number:
             record.members.setdefault(column, content)
+        if self._interprets and _KINDS.get(column) == VIDEO and isinstance(value, dict) and value.keys() - _FILE_KEYS:
+            return {**{key: value[key] for key in value if key not in _FILE_KEYS}, "path": name}  # Such as its bounds.
         is_maybe_text = self._interprets and not suffix and isinstance(value, bytes)
         return text if is_maybe_text and (text := text_in(value)) is not None else name
 

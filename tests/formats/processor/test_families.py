@@ -189,8 +189,8 @@ def test_a_flip_mirrors_the_image_and_not_each_tile(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["onevision", "qwen2", "qwen2.5", "qwen3", "smolvlm"])
-def test_video_chats_are_the_processors_own_and_pack(name, tmp_path):
+@pytest.mark.parametrize("name", ["onevision", "qwen2.5"])
+def test_a_fixed_number_of_frames_is_the_processors_own_and_packs(name, tmp_path):
     from transformers.video_utils import VideoMetadata
 
     processor, chat = processor_of(name), [message("user", VIDEO, "What happens?"), message("assistant", "Bands.")]
