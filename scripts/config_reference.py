@@ -72,7 +72,7 @@ TASK_PAGES = {
     "features": "features.md",
     "interleaved": "../guides/interleaved.md#options",
     "mmc4": "tasks.md#mmc4-documents",
-    "preference": "conversations.md#options",
+    "preference": "../guides/preference.md",
     "text": "sources.md#text",
     "video": "video.md",
 }

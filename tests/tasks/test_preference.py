@@ -9,8 +9,9 @@ from flamingo_data import Loader
 from flamingo_data.errors import ConfigError, NoUsableDataError
 from flamingo_data.formats.processor import visuals
 from tests.formats.processor.test_families import assert_same
+from tests.support.clips import clip
 from tests.support.pairs import PAIRS, asking_processor, numbered_pair, pair
-from tests.support.vlms import FAMILIES, members, message, model_of, shard_of
+from tests.support.vlms import END, FAMILIES, VIDEO, members, message, model_of, shard_of
 
 pytest.importorskip("transformers", minversion="5")
 
@@ -73,6 +74,17 @@ def test_an_image_is_decoded_once_and_the_tokens_are_counted(tmp_path, monkeypat
     mask, stats = batch["attention_mask"], loader.stats()
     assert (sum(stats["tokens_by_source"].values()), stats["padding_tokens"]) == (mask.sum(), (1 - mask).sum())
     assert batch.info.spans == [(row, 0, mask[row].sum()) for row in range(3)]
+
+
+def test_both_answers_get_the_same_frames_of_a_video_and_neither_is_cut_for_it(tmp_path):
+    answers = ["Up.", "It goes down, and then up, and then down again."]
+    sample = {**members(pair([message("user", VIDEO, "Where?")], *answers)), "mp4": clip(60, 64, 96)}
+    [whole] = loader_of(tmp_path, [sample])
+    [batch] = loader_of(tmp_path, [sample], task={"max_tokens": whole["input_ids"].shape[1] - 1})
+    assert answers_in(batch) == [f"{answer}{END}\n" for answer in answers]
+    assert torch.equal(*batch["pixel_values_videos"].chunk(2))
+    assert len(batch["pixel_values_videos"]) < len(whole["pixel_values_videos"])
+    assert log_probabilities("qwen2.5", batch).isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma3"])
