@@ -21,8 +21,8 @@ from flamingo_data.errors import FlamingoDataError
 
 _USER_MISTAKE = 2
 _EXAMPLE = """Example:
-  flamingo-data convert pairs --input photos --output-dir shards
-  flamingo-data validate shards
+  flamingo-data inspect data --processor HuggingFaceTB/SmolVLM-256M-Instruct --output data.yaml
+  flamingo-data preview data.yaml
 
 Run 'flamingo-data COMMAND --help' for a command's options."""
 

@@ -28,9 +28,11 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print the result as JSON")
 
 
-def add_tokenizer_option(group: argparse._ActionsContainer) -> None:
-    text = "a folder or a hub name. It gets the tokens that a config adds to its own, or else OpenFlamingo's"
-    group.add_argument("--tokenizer", metavar="NAME", help=text)
+def add_model_options(group: argparse._ActionsContainer) -> None:
+    either = group.add_mutually_exclusive_group()
+    either.add_argument("--processor", metavar="NAME", help="a Hugging Face vision-language model's folder or hub name")
+    text = "for other models. It gets the tokens that a config adds to its own, or else OpenFlamingo's"
+    either.add_argument("--tokenizer", metavar="NAME", help=text)
 
 
 def add_number(group: argparse._ActionsContainer, option: str, text: str, default: int | None = None) -> None:

@@ -30,6 +30,7 @@ def _counts(report: Report) -> Iterator[str]:
         yield f"  samples per shard: {sizes[0]:,} to {sizes[-1]:,}, median {sizes[len(sizes) // 2]:,}"
         common = [f"{layout:.80} ({count:,})" for layout, count in report.layouts.most_common(_LISTED_LAYOUTS)]
         yield f"  members: {', '.join(common)}{', ...' if len(report.layouts) > _LISTED_LAYOUTS else ''}"
+    yield from (f"  fields of {source}: {'; '.join(use.lines())}" for source, use in report.fields.items())
     yield from (f"  wrote {path}" for path in report.sizes_written)
 
 
@@ -52,6 +53,15 @@ def _yield(found: Yield) -> Iterator[str]:
         f"  {count:>9,}         {note}, in samples that are kept" for note, count in sorted(found.stats.notes.items())
     )
     yield from (f"  {line}" for line in (found.fields.lines() if found.fields else ()))
+    if found.tokens:
+        labels = (
+            f", of which {found.labels:,} are trained on ({found.labels / found.tokens:.1%})" if found.labels else ""
+        )
+        yield f"  tokens: {found.tokens:,}{labels}"
+    if (lengths := found.lengths) and lengths.counts:
+        yield "  length before cutting: " + ", ".join(f"{name} {it:,}" for name, it in lengths.percentiles().items())
+        cut = f"{'splits' if lengths.splits else 'cuts'} {lengths.samples_cut:.1%} of the samples"
+        yield f"  max_tokens {lengths.max_tokens:,} {cut}; {lengths.tokens_beyond:.1%} of all tokens lie beyond it"
     if tokens := found.tokens_per_image:
         yield "  tokens for each image: {least:,} to {most:,}, mean {mean:,.1f}".format(**tokens)
     if rows := found.thresholds():

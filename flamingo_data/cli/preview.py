@@ -2,6 +2,7 @@
 
 Example:
   flamingo-data preview config.yaml --output preview.html
+  flamingo-data preview data --processor HuggingFaceTB/SmolVLM-256M-Instruct
   flamingo-data preview config.yaml --state checkpoint.pt --step 20417
 
 The page needs no other file and no network. Nothing is written to the config's state_dir.
@@ -16,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from flamingo_data.cli._console import add_number, add_tokenizer_option, counted, progress_bar, show_result
+from flamingo_data.cli._console import add_model_options, add_number, counted, progress_bar, show_result
 from flamingo_data.common.files import atomic_write
 from flamingo_data.descriptions import FieldUse
 from flamingo_data.errors import ConfigError
@@ -27,7 +28,7 @@ _MOST_BATCHES = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="a loader's YAML or JSON file")
+    parser.add_argument("config", metavar="CONFIG", help="a loader's YAML or JSON file; or data, as for inspect")
     parser.add_argument("--output", default="preview.html", metavar="FILE", help="the page (default: %(default)s)")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE even if it is not an earlier preview")
     add_number(parser, "--batches", "batches to take (default: 2)", 2)
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--state", metavar="FILE", help="start from a saved state: JSON, or a torch checkpoint")
     add_number(parser, "--step", "start with the batch after which loader.step was N")
     parser.add_argument("--rank", type=int, metavar="N", help="whose batches (default: the state's or the config's)")
-    add_tokenizer_option(parser)
+    add_model_options(parser)
     parser.add_argument("--image-processor", metavar="NAME", help="a folder or a hub name, in place of the config's")
 
 
@@ -45,13 +46,14 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--batches takes at most {_MOST_BATCHES:,}. To measure more data, use 'validate --deep'.")
     output = _checked_output(args.output, args.overwrite)
 
+    from flamingo_data.tools.configs import ModelNames
     from flamingo_data.tools.loaders import PreviewStart, preview_loader
     from flamingo_data.tools.preview.page import PreviewPage
 
-    start = PreviewStart(args.state, args.step, args.rank)
-    loader = preview_loader(args.config, args.batches, args.seed, args.tokenizer, args.image_processor, start)
+    start, model = PreviewStart(args.state, args.step, args.rank), ModelNames(args.processor, args.tokenizer)
+    loader = preview_loader(args.config, args.batches, args.seed, model, args.image_processor, start)
     with loader, progress_bar("Loading", args.batches, "batches") as step:
-        page = PreviewPage(loader, os.path.basename(args.config), args.rows)
+        page = PreviewPage(loader, os.path.basename(label_of(args.config).rstrip("/")), args.rows)
         for batch in islice(loader, args.batches):
             page.add(batch)
             step(1)

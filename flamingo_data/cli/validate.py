@@ -4,6 +4,7 @@ Example:
   flamingo-data validate 'data/{00000..00999}.tar'
   flamingo-data validate data --world-size 64 --workers 4 --batch-size 32 --samples-per-epoch 1000000
   flamingo-data validate config.yaml --deep --sample 2000
+  flamingo-data validate data --deep --processor HuggingFaceTB/SmolVLM-256M-Instruct
 
 The exit status is 1 if there is a problem.
 """
@@ -13,7 +14,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from flamingo_data.cli._console import add_number, add_tokenizer_option, progress_bar, show_result
+from flamingo_data.cli._console import add_model_options, add_number, progress_bar, show_result
 from flamingo_data.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -51,9 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pair.add_argument("--mmc4-textsim-threshold", type=float, metavar="T", help="for --deep (default: 0.24)")
 
     deep = parser.add_argument_group("running the task")
-    deep.add_argument("--deep", action="store_true", help="show yield, skips by reason and padding")
+    deep.add_argument("--deep", action="store_true", help="show yield, skips by reason, lengths and padding")
     add_number(deep, "--sample", "try only this many samples of each source (default: all)")
-    add_tokenizer_option(deep)
+    add_model_options(deep)
     deep.add_argument(
         "--task", help="a type, or YAML such as '{type: mmc4, sim_threshold: 0.3}' (default: told from the samples)"
     )
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     from flamingo_data.cli._validate_text import describe
     from flamingo_data.tools.validate.validation import Validation
 
-    if not args.deep and (given := _given(args, "sample", "tokenizer", "task")):
+    if not args.deep and (given := _given(args, "sample", "processor", "tokenizer", "task")):
         raise ConfigError(f"--{next(iter(given))} only has an effect with --deep. Add --deep.")
     subjects = _subjects(args)
     plans = any(
@@ -80,7 +81,6 @@ def run(args: argparse.Namespace) -> int:
         plans=plans,
         deep=args.deep,
         sample=args.sample,
-        tokenizer=args.tokenizer,
         steps=args.steps,
     )
     report = validation.run(subjects)
@@ -89,22 +89,25 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _subjects(args: argparse.Namespace) -> list[Subject]:
-    from flamingo_data.tools.validate.subjects import subject_of_config, subject_of_shards
+    from flamingo_data.tools.configs import ModelNames, names_a_config
+    from flamingo_data.tools.validate.subjects import subject_of_config, subject_of_data
 
-    keys = _given(args, "workers", *_PLAN_KEYS)
+    keys, model = _given(args, "workers", *_PLAN_KEYS), ModelNames(args.processor, args.tokenizer)
     if args.task:
         keys["task"] = _parse_task(args.task)
-    configs = [name for name in args.shards if name.lower().endswith((".yaml", ".yml", ".json")) and ":" not in name]
+    configs = list(filter(names_a_config, args.shards))
     patterns = [name for name in args.shards if name not in configs]
     configs += [args.config] if args.config else []
     pair = [subject for name in _PAIR if (subject := _one_of_the_pair(name, args, keys))]
     if len(configs) + bool(patterns) + bool(pair) != 1:
         raise ConfigError("Pass exactly one of: SHARDS, a config, or OpenFlamingo's --laion-shards and --mmc4-shards.")
     if configs:
-        return [subject_of_config(configs[0], keys, args.samples_per_epoch)]
+        return [subject_of_config(configs[0], keys, args.samples_per_epoch).with_model(model)]
     if args.mmc4_textsim_threshold is not None and not args.mmc4_shards:
         raise ConfigError("--mmc4-textsim-threshold goes with --mmc4-shards. Or pass --task with a sim_threshold.")
-    return pair or [subject_of_shards("the data", patterns, keys, args.samples_per_epoch)]
+    if pair:
+        return [subject.with_model(model) for subject in pair]
+    return [subject_of_data(patterns, keys, args.samples_per_epoch, model, args.deep)]
 
 
 def _one_of_the_pair(name: str, args: argparse.Namespace, keys: dict[str, Any]) -> Subject | None:

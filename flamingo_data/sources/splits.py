@@ -14,7 +14,7 @@ _SPLITS = {
     "validation": ("validation", "valid", "dev", "val"),
     "test": ("test", "testing", "eval", "evaluation"),
 }
-_SPLIT_OF_WORD = {word: split for split, words in _SPLITS.items() for word in words}
+SPLIT_OF_WORD = {word: split for split, words in _SPLITS.items() for word in words}
 _SHARDED = re.compile(r"(\w+(?:\.\w+)*)-\d{5}-of-\d{5}.*\.")
 
 #: The splits that one file belongs to.
@@ -68,7 +68,7 @@ class _Words:
 
     def __init__(self, asked: str | None) -> None:
         self.asked = asked
-        self._splits = {word: Splits([split]) for word, split in _SPLIT_OF_WORD.items()}
+        self._splits = {word: Splits([split]) for word, split in SPLIT_OF_WORD.items()}
         if asked:
             self._splits[asked.lower()] = self._splits.get(asked.lower(), Splits()) | {asked}
         choices = "|".join(map(re.escape, sorted(self._splits, key=len, reverse=True)))

@@ -58,6 +58,21 @@ def list_shards(location: str, limits: Limits, storage_options: Mapping[str, Any
     return sorted({root + name for name in names if name.rpartition("/")[2][:1] not in ("", ".")})
 
 
+def list_folder(location: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> Iterator[tuple[str, bool]]:
+    """The name of each entry, and whether it is a folder. Pages are fetched only as far as they are taken."""
+    store, token = open_store(location, limits, storage_options), None
+    folder = _with_retries(store, lambda: store.path).rstrip("/")
+    while True:
+        try:
+            page = _with_retries(store, partial(store.page, folder, "", False, token), bool(token))
+        except NotFound:
+            return
+        for paths, are_folders in (page.folders, True), (page.files, False):
+            yield from ((name, are_folders) for path in paths if path != folder and (name := path.rpartition("/")[2]))
+        if not (token := page.token):
+            return
+
+
 def _walk(store: Store, folder: str, parts: list[str], is_known: bool) -> Iterator[str]:
     """Yield the files below `folder` that match the glob's `parts`, and perhaps others.
 

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from flamingo_data.descriptions import FieldUse, Row
 from flamingo_data.documents.document import CAPTION, CHAT, PAGE, TEXT, Content, Document
 from flamingo_data.documents.reader import Reader
@@ -15,6 +17,7 @@ from flamingo_data.formats.format import UNBOUNDED, Cutting, Draft, Format
 from flamingo_data.task import ExampleSize, PackableTask, Part, Pieces, Sample, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.recipes import reader_of, recipe_of
+from flamingo_data.text.labels import IGNORED
 from flamingo_data.text.weights import without_weights
 
 # Each broken image costs a new layout of the whole document.
@@ -159,6 +162,10 @@ class DocumentTask(PackableTask):
 
     def cost(self, example: Any) -> tuple[int, ...]:
         return self.batcher.cost(example)
+
+    def trained_tokens(self, example: Any) -> int:
+        """For validation. Nothing predicts a first token, so its label does not count."""
+        return int(np.count_nonzero(np.asarray(example.labels[1:]) != IGNORED))
 
     def example_size(self, example: Any) -> ExampleSize | None:
         return ExampleSize(len(example.ids), len(example.images), getattr(example, "weights", ()))

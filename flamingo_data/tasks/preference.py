@@ -56,6 +56,9 @@ class PreferenceTask(PromptedTask):
         tokens, *media = super().cost(example)
         return 2 * tokens + len(example.chosen) + len(example.rejected), *media
 
+    def trained_tokens(self, example: PairExample) -> int:
+        return len(example.chosen) + len(example.rejected)
+
     def example_size(self, example: PairExample) -> ExampleSize:
         tokens, images = len(example.prompt.ids), len(example.prompt.images)
         return ExampleSize(tokens + len(example.chosen), images, in_second_row=tokens + len(example.rejected))

@@ -100,6 +100,9 @@ class PromptTask(PromptedTask):
         _roll_rows(batch, [-len(example.prompt.ids) for example in examples])  # Stand-ins go with the padding.
         return batch
 
+    def trained_tokens(self, example: PromptExample) -> int:
+        return 0
+
     def example_size(self, example: PromptExample) -> ExampleSize:
         return ExampleSize(len(example.prompt.ids), len(example.prompt.images), ends_row=True)
 

@@ -31,7 +31,7 @@ class EpochPlan:
     samples_per_epoch: int | None
     #: By source.
     passes_per_epoch: dict[str, float]
-    #: Whether the passes allow for what the task skips.
+    #: Whether the passes hold whatever the task skips.
     counts_skips: bool
     #: Sources whose every shard is read by several lanes, to their number of shards.
     fewer_shards_than_lanes: dict[str, int]
@@ -63,21 +63,27 @@ class Cluster:
     def plan(self, samples: Sequence[int], trial: Trial | None) -> EpochPlan:
         """`samples` holds each source's count."""
         subject, batches = self._subject, self._batches
-        if not (self._rows_are_samples or batches):  # A pass of packed rows or buckets.
-            rate = trial and trial.samples_per_batch
-            batches = math.ceil(sum(samples) / rate / self._world_size) if rate else 0
+        usable = [count * each.share for count, each in zip(samples, trial.yields)] if trial else samples
+        per_batch = self._batch_size if self._rows_are_samples else trial and trial.samples_per_batch
+        repeats = [source.keys.repeat for source in subject.sources]
+        is_whole = subject.config.is_one_pass and not subject.samples_per_epoch
+        in_a_pass = [count * repeat for count, repeat in zip(usable, repeats)]
+        if is_whole:
+            batches = math.ceil(round(sum(in_a_pass)) / per_batch / self._world_size) if per_batch else 0
         elif subject.samples_per_epoch or not batches:
             workers = 1 if subject.is_config else subject.config.workers
             wanted = subject.samples_per_epoch or sum(samples)
             batches = count_batches(wanted, self._batch_size or 1, self._world_size, workers)
-        per_batch = self._batch_size if self._rows_are_samples else trial and trial.samples_per_batch
         per_epoch = round(batches * self._world_size * per_batch) if per_batch else None
-        usable = [count * each.share for count, each in zip(samples, trial.yields)] if trial else samples
 
         def passes(steps: int | None) -> dict[str, float]:
+            if is_whole:  # The filler of an epoch's last batch is no pass over anything.
+                epochs = 1 if steps == batches else steps / batches if steps and batches else 0
+                return {source.name: epochs * repeat for source, repeat in zip(subject.sources, repeats) if epochs}
             if not (steps and per_batch and any(usable)):
                 return {}
-            given = (rate * steps * self._world_size for rate in self._samples_a_step(steps, per_batch, usable, trial))
+            rates = self._samples_a_step(steps, per_batch, in_a_pass, trial)
+            given = (rate * steps * self._world_size for rate in rates)
             return {source.name: n / count for source, n, count in zip(subject.sources, given, usable) if count}
 
         per_run = passes(self._steps) or passes(batches)
@@ -87,9 +93,9 @@ class Cluster:
             batch_size=self._batch_size,
             lanes=self._lanes,
             batches_per_rank=batches,
-            samples_per_epoch=per_epoch,
+            samples_per_epoch=round(sum(in_a_pass)) if is_whole else per_epoch,
             passes_per_epoch=passes(batches),
-            counts_skips=trial is not None,
+            counts_skips=trial is not None or is_whole,
             fewer_shards_than_lanes={s.name: len(s.shards) for s in subject.sources if len(s.shards) < self._lanes},
             resume_world_sizes=divisors(self._lanes),
             steps=self._steps,
@@ -98,11 +104,11 @@ class Cluster:
         )
 
     def _samples_a_step(
-        self, steps: int, per_batch: float, usable: Sequence[float], trial: Trial | None
+        self, steps: int, per_batch: float, in_a_pass: Sequence[float], trial: Trial | None
     ) -> list[float]:
         """Of each source, in the mean. None are known if that takes the samples' tokens and there was no trial."""
         config, by_tokens = self._subject.config, self._subject.config.mix_by == "tokens"
-        weights: Sequence[Weight] = usable if config.is_one_pass else [each.weight for each in self._subject.sources]
+        weights: Sequence[Weight] = in_a_pass if config.is_one_pass else [each.weight for each in self._subject.sources]
         if not (trial and trial.batches):
             return [] if by_tokens else [part * per_batch for part in mean_shares(weights, steps)]
         lengths = [each.tokens_per_sample for each in trial.yields]

@@ -8,6 +8,7 @@ from typing import Any
 
 from flamingo_data.descriptions import FieldUse
 from flamingo_data.stream.stats import Stats
+from flamingo_data.tools.validate.lengths import Lengths
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Yield:
     image_tokens: Counter[int] = field(default_factory=Counter)
     #: Of all accepted samples, if the task counts them.
     tokens: int = 0
+    #: For a task on documents: the tokens that are trained on, and the samples' lengths.
+    labels: int | None = None
+    lengths: Lengths | None = None
     #: Of the first samples, if the task keeps track.
     fields: FieldUse | None = None
 
@@ -70,6 +74,9 @@ class Yield:
             "skipped": dict(self.stats.skipped.most_common()),
             "skipped_examples": self.examples,
             "notes": dict(self.stats.notes.most_common()),
+            "tokens": self.tokens or None,
+            "labels": self.labels,
+            "length": self.lengths.as_json() if self.lengths and self.lengths.counts else None,
             "thresholds": self.thresholds(),
             "fields": self.fields and self.fields._asdict(),
             **({"tokens_per_image": self.tokens_per_image} if self.image_tokens else {}),

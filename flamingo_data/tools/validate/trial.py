@@ -9,10 +9,11 @@ from typing import Any, Callable
 
 import torch
 
+from flamingo_data.documents.survey import unused_content_message
 from flamingo_data.errors import NoUsableDataError
 from flamingo_data.loader import LoaderControl
 from flamingo_data.task import Task
-from flamingo_data.tasks.survey import survey_fields, unused_content_message
+from flamingo_data.tasks.survey import survey_fields
 from flamingo_data.tools.loaders import trial_loader, without_warnings
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject
@@ -29,8 +30,8 @@ class TrialRun:
     Making one builds the loader, so that a mistake in its settings shows before any shard is counted.
     """
 
-    def __init__(self, subject: Subject, tokenizer: str | None) -> None:
-        self._subject, self._loader = subject, trial_loader(subject, tokenizer)
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self._loader = subject, trial_loader(subject)
         self._spec = LoaderControl(self._loader).spec
 
     def run(
@@ -52,11 +53,24 @@ class TrialRun:
                 detail = f"the task fails on {failures:,} samples, each of which would stop training"
                 problems.append(Problem(_TASK_ERROR, source.name, detail))
         if all(found.accepted for found in trial.yields):
+            if self._subject.config.is_one_pass and len(sizes) > 1:
+                self._mix_as_a_pass([sum(counts) * found.share for counts, found in zip(sizes, trial.yields)])
             try:
                 self._measure_batches(trial)
             except NoUsableDataError as error:
                 problems.append(Problem("nothing_usable", self._subject.name, str(error)))
         return trial, problems
+
+    def _mix_as_a_pass(self, usable: Sequence[float]) -> None:
+        control = LoaderControl(self._loader)
+        sources = [source for source in control.config.sources if source.peak_weight]
+        given = zip(sources, self._subject.sources, usable)
+        control.reconfigure(
+            sources=[
+                keys.model_copy(update={"name": own.name, "weight": count * own.keys.repeat})
+                for keys, own, count in given
+            ]
+        )
 
     def _measure_batches(self, trial: Trial) -> None:
         accepted = sum(found.accepted for found in trial.yields)

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Callable
 
 from flamingo_data.common.processes import default_workers
+from flamingo_data.descriptions import FieldUse
+from flamingo_data.documents.survey import unused_content_message
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.energon import EnergonSource
 from flamingo_data.sources.source import FileSource
@@ -17,6 +19,7 @@ from flamingo_data.stores.locations import scheme_of
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tools.validate import size_check
 from flamingo_data.tools.validate.cluster import Cluster, EpochPlan, unequal_batches
+from flamingo_data.tools.validate.fields import fields_of
 from flamingo_data.tools.validate.findings import Trial
 from flamingo_data.tools.validate.subjects import Subject, SubjectSource
 from flamingo_data.tools.validate.survey import PROBLEM_KINDS, Problem, survey_shards
@@ -41,6 +44,8 @@ class Report:
     #: Of the LAION and the MMC4 loader; None unless both were given.
     equal_batches: bool | None = None
     trials: list[Trial] = field(default_factory=list)
+    #: By source. With `--deep`, the trials have them.
+    fields: dict[str, FieldUse] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -51,6 +56,7 @@ class Report:
             **{kind: [each.where for each in self.problems if each.kind == kind] for kind in PROBLEM_KINDS},
             "problems": [problem._asdict() for problem in self.problems],
             "members": dict(self.layouts.most_common()),
+            "fields": {source: use._asdict() for source, use in self.fields.items()},
             "plans": [asdict(plan) for plan in self.plans],
             "equal_batches": self.equal_batches,
             "deep": [trial.as_json() for trial in self.trials],
@@ -71,8 +77,6 @@ class Validation:
     deep: bool = False
     #: How many samples of each source `deep` tries; None for all.
     sample: int | None = None
-    #: What `--tokenizer` names.
-    tokenizer: str | None = None
     #: The length of the planned run.
     steps: int | None = None
 
@@ -89,6 +93,8 @@ class Validation:
                     trial, problems = trial_run.run(sizes, self.sample, self.jobs or default_workers(), advance)
                 report.trials.append(trial)
                 report.problems += problems
+            elif subject.is_config:
+                _list_fields(subject, report)
             if cluster:
                 report.plans.append(cluster.plan([sum(counts) for counts in sizes], trial))
                 report.problems += _unknown_length(subject)
@@ -106,7 +112,7 @@ class Validation:
             return None
         from flamingo_data.tools.validate.trial import TrialRun  # It imports torch.
 
-        return TrialRun(subject, self.tokenizer)
+        return TrialRun(subject)
 
     def _check_sizes_options(self, sources: list[SubjectSource]) -> None:
         tars = [shards for source in sources if (shards := _plain_files(source))]
@@ -137,6 +143,14 @@ class Validation:
             elif self.sizes_file:
                 report.sizes_written.append(size_check.write_sizes_to(self.sizes_file, shards, survey))
         return [count.samples for count in survey.counts]
+
+
+def _list_fields(subject: Subject, report: Report) -> None:
+    for source in subject.sources:
+        if use := fields_of(source, subject):
+            report.fields[source.name] = use
+            if use.unused:
+                report.problems.append(Problem("unused_content", source.name, unused_content_message("it", use)))
 
 
 def _plain_files(source: SubjectSource) -> FileSource | None:

@@ -7,19 +7,28 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import islice
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from flamingo_data.common.randomness import permutation
-from flamingo_data.errors import FlamingoDataError, ShardError, Skip
+from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec, SourceSpec
 from flamingo_data.task import PackableTask, Pieces, Result, Task, TaskInput, finish_example, run_task
+from flamingo_data.tasks.document import DocumentTask
 from flamingo_data.tools.validate.findings import Yield
+from flamingo_data.tools.validate.lengths import Lengths
 
 _SHARDS_IN_A_SELECTION = 16
 
 #: For each shard to read, the places in it of the samples to try.
 Selection = dict[int, Sequence[int]]
+
+
+class _Judged(NamedTuple):
+    result: Result
+    #: The images shown at each threshold that accepts the sample.
+    images_at: dict[float, int]
+    length: int | None
 
 
 def select(sizes: Sequence[int], most: int | None, seed: int) -> Selection:
@@ -48,13 +57,17 @@ def measure_yield(
     thresholds = list(source.task.threshold_variants())
     found = Yield(source.name, source.task.options().get("type", type(source.task).__name__))
     found.threshold = next(iter(thresholds), None)
+    if task := _on_documents(source.task):
+        found.labels, found.lengths = 0, Lengths(task.example_budget.tokens, task.splits)
     with closing(_inputs(source, spec, selection)) as inputs, ThreadPoolExecutor(threads) as pool:
         started = ((item.shard, item.record.key, pool.submit(_judge, source, spec, item)) for item in inputs)
         ahead = deque(islice(started, 4 * threads))
         while ahead:
             shard, key, future = ahead.popleft()
             ahead.extend(islice(started, 1))
-            result, images_at = future.result()
+            result, images_at, length = future.result()
+            if found.lengths and length:
+                found.lengths.counts[length] += 1
             found.samples += 1
             found.documents_at.update({threshold: int(threshold in images_at) for threshold in thresholds})
             found.images_at.update(images_at)
@@ -64,11 +77,28 @@ def measure_yield(
                 found.stats.notes.update(result.notes)
                 for example in _examples(result.value):
                     found.image_tokens.update(source.task.image_tokens(example))
+                    if task:
+                        found.labels = (found.labels or 0) + task.trained_tokens(example)
                     if isinstance(source.task, PackableTask):
                         cost = source.task.cost(example)
                         found.tokens += int(cost[0] if isinstance(cost, Sequence) else cost)
             on_samples(1)
     return found
+
+
+def _on_documents(task: Task) -> DocumentTask | None:
+    """A user's subclass may make examples of another form."""
+    return task if isinstance(task, DocumentTask) and type(task).__module__.startswith("flamingo_data.") else None
+
+
+def _whole_length(task: DocumentTask, result: Result, run: Callable[[Task], Result]) -> int | None:
+    """The tokens of a sample if nothing were cut. That takes another run only where `max_tokens` may have mattered."""
+    value = result.value
+    is_skipped = isinstance(value, Skip) and not isinstance(value, BadSample)
+    if is_skipped or "truncated" in result.notes or len(_examples(value)) > 1:
+        value = run(task.cutting_as({"max_tokens": None, "splits": False}) or task).value
+    size = None if isinstance(value, Skip) else task.example_size(_examples(value)[0])
+    return max(size.tokens, size.in_second_row) if size else None
 
 
 def _examples(value: Any) -> list[Any]:
@@ -85,8 +115,7 @@ def _inputs(source: SourceSpec, spec: LoaderSpec, selection: Selection) -> Gener
                     yield TaskInput(record, label, f"{spec.seed}/{shard}/{record.offset}")
 
 
-def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> tuple[Result, dict[float, int]]:
-    """The result, and the images shown at each threshold that accepts the sample."""
+def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> _Judged:
 
     def run(task: Task) -> Result:
         [result] = run_task(
@@ -102,4 +131,5 @@ def _judge(source: SourceSpec, spec: LoaderSpec, item: TaskInput) -> tuple[Resul
         results.append(run(task))
         if not isinstance(value := results[-1].value, Skip):
             images_at[threshold] = sum(len(piece.images) for piece in _examples(value))
-    return results[0] if results else run(source.task), images_at
+    result, documents = results[0] if results else run(source.task), _on_documents(source.task)
+    return _Judged(result, images_at, _whole_length(documents, result, run) if documents else None)

@@ -66,11 +66,15 @@ class Source:
         if self.kind == "manifest":
             rows = (f"0.jpg,{_text(document)}\n" for shard in shards for document in self.shards[shard])
             (folder / "rows.csv").write_text("path,caption\n" + "".join(rows))
-            return {"manifest": str(folder / "rows.csv"), "rows_per_shard": self.rows_per_group}
+            return {
+                "manifest": str(folder / "rows.csv"),
+                "rows_per_shard": self.rows_per_group,
+                "ignore": ["file", "jpg"],
+            }
         files = [*map(self._file, shards)]
         if self.kind == "energon":
             (folder / ".nv-meta/split.yaml").write_text(json.dumps({"split_parts": {"train": files}}))
-            return {"energon": str(folder)}
+            return {"energon": str(folder), "ignore": ["jpg"]}
         return {"shards": [f"{KINDS[self.kind][1].format(folder=root, url=url)}/{self.name}/{file}" for file in files]}
 
     def _file(self, shard):
