@@ -17,8 +17,9 @@ from flamingo_data.common import checks
 from flamingo_data.common.files import encoding_of
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError
+from flamingo_data.sources.rows.arrow_values import values_of
 from flamingo_data.sources.rows.headers import column_name
-from flamingo_data.sources.rows.parquet.reader import PARQUET_MAGIC, open_parquet, values_of
+from flamingo_data.sources.rows.parquet.reader import PARQUET_MAGIC, open_parquet
 from flamingo_data.sources.rows.tables import read_table
 from flamingo_data.sources.rows.values import text_in
 

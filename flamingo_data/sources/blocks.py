@@ -57,8 +57,12 @@ def count_block(
     """How many records a block has, and the fault that ended it, if any. Those before the fault count too."""
     records = 0
     try:
-        if source.counts_from_footers and (size := source.size(shard, reading)) is not None:
-            return source.count(shard, size * part // (parts or 1), size * (part + 1) // (parts or 1), reading), None
+        if (parts or source.counts_from_footers) and (size := source.size(shard, reading)) is not None:
+            count = source.count if source.counts_from_footers else source.indexed_count
+            if (
+                known := count(shard, size * part // (parts or 1), size * (part + 1) // (parts or 1), reading)
+            ) is not None:
+                return known, None
         for _ in read_block(source, shard, part, parts, reading):
             records += 1
     except ShardError as error:

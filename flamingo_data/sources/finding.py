@@ -23,6 +23,7 @@ from flamingo_data.sources.patterns import (
     expand_shards,
     patterns_of,
 )
+from flamingo_data.sources.rows.arrow.folders import DatasetFolders, is_derived
 from flamingo_data.sources.rows.mapping import RowMapping
 from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.sizes import INFO_FILE, recorded_splits
@@ -62,14 +63,16 @@ class _Finder:
         self._limits, self._storage_options, self._split = limits, storage_options, split
         self._reading = ReadContext(limits)
         self._splits: dict[str, dict[str, dict[str, int | None]] | None] = {}
+        self._datasets = DatasetFolders(self._reading, storage_options)
+        #: The files that a `DatasetDict` has in the wanted split.
+        self._chosen: set[str] = set()
 
     def find(self, spec: ShardSpec) -> list[str]:
         locations: list[str] = []
         for pattern in patterns_of(spec):
             found, is_searched = self._from_info(pattern), False
             if found is None:
-                found = expand_patterns([pattern], self._limits, self._storage_options)
-                is_searched = _is_search(pattern, found)
+                found, is_searched = self._expanded(pattern)
             if self._is_list(found[0]):
                 found = [location for each in found for location in self._from_list(each)]
             locations += self._of_one_split(found) if is_searched and not self._split else found
@@ -79,12 +82,27 @@ class _Finder:
             raise ConfigError("No shards were given. Pass a pattern such as '/data/{00000..00099}.tar', or a folder.")
         return self._of_one_split(locations) if self._split else locations
 
+    def _expanded(self, pattern: str) -> tuple[list[str], bool]:
+        """The pattern's files, and whether they were searched for, and so may be of several splits."""
+        try:
+            found = expand_patterns([pattern], self._limits, self._storage_options)
+        except ConfigError:
+            # A `DatasetDict` has only folders, and a web server lists none.
+            is_folder = os.path.isdir(pattern) or (scheme_of(pattern) not in ("file", "pipe") and "*" not in pattern)
+            if is_folder and (saved := self._datasets.saved(_absolute(pattern), self._split)):
+                self._chosen.update(saved)
+                return saved, False
+            raise
+        if not _is_search(pattern, found):
+            return found, False
+        return [each for each in found if not is_derived(each)] or found, True
+
     def _from_info(self, pattern: str) -> list[str] | None:
         """For `_info.json` itself, and for a folder on a web server, which cannot be listed."""
         is_named = name_of(pattern) == INFO_FILE
         if not (is_named or (scheme_of(pattern) in ("http", "https") and not name_of(pattern))):
             return None
-        anchor = os.path.abspath(pattern) if scheme_of(pattern) == "file" else pattern
+        anchor = _absolute(pattern)
         if not (splits := self._splits_beside(anchor)):
             if is_named:
                 raise ConfigError(f"There is no {label_of(anchor)}, or it lists no splits. Check the path.")
@@ -113,7 +131,7 @@ class _Finder:
         if not entries:
             raise ConfigError(f"{label} is missing or empty. It should list shards, one on each line.")
         for number, line in entries:
-            if not re.search(r"\.(tar|tgz|tzst|parquet|jsonl?|ndjson)\b", line, re.IGNORECASE):
+            if not re.search(r"\.(tar|tgz|tzst|parquet|jsonl?|ndjson|[ct]sv|arrow|feather)\b", line, re.IGNORECASE):
                 raise ConfigError(
                     f"{label} is taken for a list of shards, but line {number} is {label_of(line)!r:.60}. "
                     "Text to train on must be in JSONL, Parquet or tars."
@@ -147,15 +165,21 @@ class _Finder:
         return chosen
 
     def _recorded(self, location: str) -> Splits | None:
-        """The splits that `_info.json` lists it in. None if there is no such file."""
+        """The splits that `_info.json` or `datasets` lists it in. None if there is no such file."""
+        if location in self._chosen:
+            return Splits([self._split or TRAIN])
         if not (splits := self._splits_beside(location)):
-            return None
+            return self._datasets.cached_splits(location)
         return Splits(split for split, names in splits.items() if name_of(location) in names)
 
     def _splits_beside(self, location: str) -> dict[str, dict[str, int | None]] | None:
         if (folder := beside(label_of(location), "")) not in self._splits:
             self._splits[folder] = recorded_splits(location, self._reading, self._storage_options)
         return self._splits[folder]
+
+
+def _absolute(pattern: str) -> str:
+    return os.path.abspath(pattern) if scheme_of(pattern) == "file" else pattern
 
 
 def _is_search(pattern: str, found: list[str]) -> bool:

@@ -13,17 +13,15 @@ from flamingo_data.common.files import encoding_of, read_text_file
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ConfigError
 from flamingo_data.sources.media_root import MediaRoot, OutsidePath, common_folder
-from flamingo_data.sources.rows.cells import as_number, as_text, as_texts, is_blank, is_missing, structured
+from flamingo_data.sources.rows.cells import as_text, as_texts, is_blank, is_missing, typed_measure
 from flamingo_data.sources.rows.tables import read_table
+from flamingo_data.sources.vocabulary import MEASURE_FIELDS
 from flamingo_data.stores.locations import label_of, scheme_of
 
 #: A manifest's records count the bytes of these columns twice, and stored states depend on that size.
 MEASURED_CAPTIONS = ("captions", "cap", "caption", "text")
 
 _FILES = ("file", "file_rejected")
-_COUNTS = ("num_frames", "height", "width")
-_NUMBERS = (*_COUNTS, "fps", "duration", "score", "score_rejected")
-_STRUCTURES = ("cut", "crop", "resolution")
 _ANNOTATION_LINE = re.compile(r"[,;\t].*\.(json|jsonl|ndjson|csv|tsv|parquet)(\.gz)?[\"\s,;]*$", re.IGNORECASE)
 
 
@@ -94,15 +92,10 @@ def _kept_inside(path: str, lines: list[tuple[str, str]], base: str, root: Media
 
 def _typed(name: str, cell: Any) -> Any:
     """A spreadsheet's cell as JSON would hold it. What does not convert stays, for the task to refuse."""
-    if is_missing(cell) if name in (*_NUMBERS, *_STRUCTURES, *_FILES) else is_blank(cell):
+    if is_missing(cell) if name in (*MEASURE_FIELDS, *_FILES) else is_blank(cell):
         return None
-    if name in _STRUCTURES:
-        cell = structured(cell)
-        if isinstance(cell, dict):
-            return {side: as_number(pixels, whole=True) for side, pixels in cell.items()}
-        return [as_number(position, whole=True) for position in cell] if isinstance(cell, list) else cell
-    if name in _NUMBERS:
-        return as_number(cell, whole=name in _COUNTS)
+    if name in MEASURE_FIELDS:
+        return typed_measure(name, cell)
     if name in _FILES:
         return as_text(cell) or cell
     is_caption = name in MEASURED_CAPTIONS

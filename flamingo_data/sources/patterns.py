@@ -21,8 +21,10 @@ ShardSpec = Union[str, "os.PathLike[str]", Iterable[Union[str, "os.PathLike[str]
 
 _LINES_SUFFIXES = tuple(name + packing for name in (".jsonl", ".ndjson") for packing in ("", ".gz", ".zst"))
 JSON_SUFFIXES = (*_LINES_SUFFIXES, ".json", ".json.gz", ".json.zst")
+CSV_SUFFIXES = tuple(name + packing for name in (".csv", ".tsv") for packing in ("", ".gz", ".zst"))
+ARROW_SUFFIXES = (".arrow", ".feather")
 # A folder gives the first of these kinds that it holds: img2dataset puts a table beside each tar.
-_KINDS = (TAR_SUFFIXES, (".parquet",), _LINES_SUFFIXES)
+_KINDS = (TAR_SUFFIXES, (".parquet",), _LINES_SUFFIXES, ARROW_SUFFIXES, CSV_SUFFIXES)
 _SHARD_SUFFIXES = sum(_KINDS, ())
 
 _MOST_NAMES_LOOKED_AT = 1000
@@ -168,7 +170,7 @@ def _is_one_file(name: str) -> bool:
 
 def _is_folder_of_parts(name: str) -> bool:
     """Spark and Dask write a table as a folder with a file's name."""
-    return name.endswith((".parquet", ".jsonl")) and os.path.isdir(name)
+    return name.endswith((".parquet", ".jsonl", ".csv")) and os.path.isdir(name)
 
 
 def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
@@ -187,9 +189,8 @@ def _resolve(name: str, limits: Limits, storage_options: Mapping[str, Any] | Non
         found = _local_glob(name)
     if not found:
         raise ConfigError(
-            f"{label_of(name)} holds no .tar, .parquet or .jsonl file. Check the path; "
-            "for shards in subfolders write 'folder/**/*.tar'. Give a CSV table of files as the source's 'manifest', "
-            "and save Arrow files as Parquet."
+            f"{label_of(name)} holds no .tar, .parquet, .jsonl, .arrow or .csv file. Check the path; "
+            "for shards in subfolders write 'folder/**/*.tar'."
         )
     return found
 

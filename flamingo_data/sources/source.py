@@ -10,7 +10,7 @@ from typing import Any
 
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import ConfigError, ShardError
-from flamingo_data.sources.patterns import JSON_SUFFIXES
+from flamingo_data.sources.patterns import ARROW_SUFFIXES, CSV_SUFFIXES, JSON_SUFFIXES
 from flamingo_data.sources.records import Record
 from flamingo_data.sources.sizes import samples_by_shard, total_samples
 from flamingo_data.stores.gzipped import GZIP_MAGIC, GzipStream
@@ -20,7 +20,7 @@ from flamingo_data.stores.opening import open_bytes
 from flamingo_data.stores.streams import ByteSource, ObjectFacts, ReadContext
 from flamingo_data.stores.zstd import ZSTD_MAGICS, ZstdStream
 
-_KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, ".parquet")
+_KNOWN_SUFFIXES = (*TAR_SUFFIXES, *JSON_SUFFIXES, *CSV_SUFFIXES, *ARROW_SUFFIXES, ".parquet")
 
 
 class Source(ABC):
@@ -78,6 +78,10 @@ class Source(ABC):
     def count(self, shard: int, start: int, end: int, reading: ReadContext) -> int:
         """The number of records that `scan` yields. May raise `ShardError`."""
         return sum(1 for _ in self.scan(shard, start, end, reading))
+
+    def indexed_count(self, shard: int, start: int, end: int, reading: ReadContext) -> int | None:
+        """The same, if an index tells it, and also that the range has no fault. Ask for the shard's `size` first."""
+        return None
 
     def stored_bytes(self, shard: int, reading: ReadContext) -> int | None:
         """The size of its file, compressed or not, if the store tells. May raise `ShardError`."""

@@ -37,6 +37,11 @@ IMAGE_FILE_FIELDS = _once(
 #: The same for a manifest, whose files may also be videos.
 MEDIA_FILE_FIELDS = _once("file", "path", FILE_FIELD, "video", "video_path", *VIDEO_FIELDS, *IMAGE_FILE_FIELDS)
 
+#: What a table says of a clip: whole numbers, lists or mappings of those, and with them any other numbers.
+COUNT_FIELDS = ("num_frames", "height", "width")
+STRUCTURE_FIELDS = ("cut", "crop", "resolution")
+MEASURE_FIELDS = (*COUNT_FIELDS, *STRUCTURE_FIELDS, "fps", "duration", "score", "score_rejected")
+
 #: The turns of a chat.
 TURN_FIELDS = ("conversations", "messages", "conversation", "texts")
 SYSTEM_FIELDS = ("system", "system_prompt")

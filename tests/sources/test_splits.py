@@ -52,9 +52,7 @@ def test_folders_that_are_each_named_are_each_read(tmp_path):
     assert open_shards([path.parent for path in paths], Limits()).locations == list(map(str, paths))
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"), [("metadata.csv", "'manifest'"), ("data-0.arrow", "Arrow.*Parquet"), ("a.jsonl.xz", "pipe:xz")]
-)
+@pytest.mark.parametrize(("name", "advice"), [("a.csv.bz2", "pipe:bzip2"), ("a.jsonl.xz", "pipe:xz")])
 def test_a_format_that_is_no_shard_is_named(tmp_path, name, advice):
     with pytest.raises(ConfigError, match=advice):
         open_shards(put(tmp_path / name, "x"), Limits())

@@ -78,7 +78,7 @@ class EntrySorter:
         numbers = (entries[:, 0] >> np.uint64(64 - _PART_BITS)).astype(np.uint8)
         ends = np.bincount(numbers, minlength=1 << _PART_BITS).cumsum()
         for file, part in zip(self._files, np.split(entries.take(numbers.argsort(kind="stable"), axis=0), ends[:-1])):
-            file.write(part)
+            file.write(part.data)
 
     def close(self) -> None:
         for file in self._files:

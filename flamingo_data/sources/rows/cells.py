@@ -12,6 +12,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from flamingo_data.sources.vocabulary import COUNT_FIELDS, STRUCTURE_FIELDS
+
 # Words such as "None" and "null" are missing here, since they can be captions.
 _NO_TEXT = {"", "nan", "NaN", "<NA>", "\\N", "#N/A", "#NAME?", "#REF!", "#VALUE!", "#DIV/0!", "#NUM!"}
 _NO_VALUE = {"none", "null", "nan", "na", "n/a", "-"}
@@ -72,6 +74,16 @@ def as_number(cell: Any, whole: bool = False) -> Any:
         return _number(cell, whole) if isinstance(cell, str) else cell
     except (ValueError, ZeroDivisionError):
         return cell
+
+
+def typed_measure(name: str, cell: Any) -> Any:
+    """A cell of one of the `MEASURE_FIELDS`, as JSON would hold it. What does not convert stays."""
+    if name not in STRUCTURE_FIELDS:
+        return as_number(cell, whole=name in COUNT_FIELDS)
+    cell = structured(cell)
+    if isinstance(cell, dict):
+        return {side: as_number(pixels, whole=True) for side, pixels in cell.items()}
+    return [as_number(position, whole=True) for position in cell] if isinstance(cell, list) else cell
 
 
 def _number(text: str, whole: bool) -> float:

@@ -16,59 +16,103 @@ from flamingo_data.sources.rows.headers import TableRow, check_header, check_tex
 _DELIMITERS = (",", "\t", ";", "|")
 _LINES_TO_FIND_HEADER = 50
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?\s*$', re.IGNORECASE)
+_MOST_IDLE_CHARACTERS = 16
+_TSV_NAME = re.compile(r"\.tsv(\.\w+)?$", re.IGNORECASE)
 _PATH = re.compile(r"://|\.\w{2,5}$")
 
 
-class _Line(NamedTuple):
+class CsvLine(NamedTuple):
+    #: Any number that tells where it is.
     number: int
     text: str
 
 
-class _CsvLayout(NamedTuple):
+class CsvLayout(NamedTuple):
+    delimiter: str
     columns: int
     #: The column that tells a row from running text, such as that of the files.
     key: int
+
+
+class CsvRecord(NamedTuple):
+    #: Of its first line.
+    number: int
+    cells: list[str]
+    #: What is wrong with its quotes, worded to follow its place.
+    fault: str = ""
+    #: Whether that also leaves it unknown where the next record starts.
+    has_lost_track: bool = False
+
+
+class CsvHeader(NamedTuple):
+    #: Up to the last column that has a name.
+    names: list[str]
+    layout: CsvLayout
+
+    def excess(self, cells: list[str]) -> str:
+        """The fault of a record with too many cells, worded to follow its place; otherwise empty."""
+        if not any(cells[len(self.names) :]):
+            return ""
+        return (
+            f"has more cells than the header's {len(self.names)}. "
+            f"Put double quotes around a cell that holds {self.layout.delimiter!r}, or name the extra column."
+        )
+
+    def is_row(self, cells: list[str]) -> bool:
+        """As opposed to a blank line, or the header again, as in files that were joined."""
+        return any(cells) and not (len(cells) >= len(self.names) and all(map(_spells, cells, self.names)))
+
+    def pairs(self, cells: list[str]) -> Iterator[tuple[str, str | None]]:
+        return ((name, cell or None) for name, cell in itertools.zip_longest(self.names, cells) if name)
 
 
 def csv_rows(
     name: str, text: IO[str], wanted: list[list[str]], hints: list[list[str]], limits: Limits
 ) -> Iterator[TableRow]:
     """The header must have one of each list of `wanted` names. It is the line that has most of the `hints`."""
-    lines = _lines(name, text, limits)
+    header, number, records = read_header(name, _lines(name, text, limits), hints, f"{name}, line")
+    check_header(f"{name}, line {number}", header.names, wanted)
+    for record in records:
+        if fault := record.fault or header.excess(record.cells):
+            raise ConfigError(f"{name}, line {record.number} {fault}")
+        if header.is_row(record.cells):
+            yield TableRow(header.pairs(record.cells), f"{name}, line {record.number}")
+
+
+def read_header(
+    name: str, lines: Iterator[CsvLine], hints: list[list[str]], place: str
+) -> tuple[CsvHeader, int, Iterator[CsvRecord]]:
+    """The header, its line's number, and the records after it. In messages, `place` goes before that number."""
     top = list(itertools.islice((entry for entry in lines if entry.text.strip()), 1))
     if not top:
         raise ConfigError(f"{name} is empty. It needs a header line and one line for each row.")
     top += itertools.islice(lines, _LINES_TO_FIND_HEADER)
-    start, delimiter = _find_header(top, hints, name.lower().removesuffix(".gz").endswith(".tsv"))
+    start, delimiter = _find_header(top, hints, _TSV_NAME.search(name) is not None)
     plain_names = [column_name(cell.strip().strip('"')) for cell in top[start].text.split(delimiter)]
     key = next((plain_names.index(each) for choices in hints[:1] for each in choices if each in plain_names), 0)
-    records = _split(name, itertools.chain(top[start:], lines), delimiter, _CsvLayout(len(plain_names), key))
-    number, cells = next(records)
-    names = [column_name(cell) for cell in cells]
-    check_header(f"{name}, line {number}", names, wanted)
+    layout = CsvLayout(delimiter, len(plain_names), key)
+    first = next(records := split_records(itertools.chain(top[start:], lines), layout))
+    if first.fault:
+        raise ConfigError(f"{place} {first.number} {first.fault}")
+    names = list(map(column_name, first.cells))
     width = max((index + 1 for index, each in enumerate(names) if each), default=0)
-    for number, cells in records:
-        cells = [cell.strip() for cell in cells]
-        if any(cells[width:]):
-            raise ConfigError(
-                f"{name}, line {number} has more cells than the header's {width}. "
-                f"Put double quotes around a cell that holds {delimiter!r}, or name the extra column."
-            )
-        is_header = len(cells) >= width and all(column_name(cell) == each for cell, each in zip(cells, names))
-        if any(cells) and not is_header:
-            pairs = itertools.zip_longest(names[:width], cells[:width])
-            yield TableRow(((each, cell or None) for each, cell in pairs if each), f"{name}, line {number}")
+    return CsvHeader(names[:width], layout), first.number, records
 
 
-def _lines(name: str, text: IO[str], limits: Limits) -> Iterator[_Line]:
+def _spells(cell: str, name: str) -> bool:
+    """A cell that is much longer is not normalised, which is slow."""
+    return len(cell) <= len(name) + _MOST_IDLE_CHARACTERS and column_name(cell) == name
+
+
+def _lines(name: str, text: IO[str], limits: Limits) -> Iterator[CsvLine]:
     for number, line in enumerate(iter(lambda: text.readline(limits.text_bytes + 1), ""), 1):
         if len(line) > limits.text_bytes:
             raise ConfigError(limits.exceeded("text_bytes", f"{name}, line {number} is too long") + ".")
         check_text(name, line, number)
-        yield _Line(number, line.lstrip("\ufeff").rstrip("\x1a"))  # Joined files keep their marks; DOS ends with ^Z.
+        yield CsvLine(number, line.lstrip("\ufeff").rstrip("\x1a"))  # Joined files keep their marks; DOS ends with ^Z.
 
 
-def _find_header(top: list[_Line], wanted: list[list[str]], is_tsv: bool) -> tuple[int, str]:
+def _find_header(top: list[CsvLine], wanted: list[list[str]], is_tsv: bool) -> tuple[int, str]:
     """The first line with the most wanted columns, and the delimiter that gives it the most names."""
     hint = _SEPARATOR_HINT.match(top[0].text)  # Excel's own way to name the delimiter.
     # A header of one column shows no delimiter, and the first one wins.
@@ -86,10 +130,10 @@ def _find_header(top: list[_Line], wanted: list[list[str]], is_tsv: bool) -> tup
     return found
 
 
-def _split(name: str, lines: Iterator[_Line], delimiter: str, layout: _CsvLayout) -> Iterator[tuple[int, list[str]]]:
-    """Yield each record's first line number and its cells."""
-    put_back: deque[_Line] = deque()
-    taken: list[_Line] = []
+def split_records(lines: Iterator[CsvLine], layout: CsvLayout) -> Iterator[CsvRecord]:
+    delimiter = layout.delimiter
+    put_back: deque[CsvLine] = deque()
+    taken: list[CsvLine] = []
 
     def take() -> Iterator[str]:
         while entry := (put_back.popleft() if put_back else next(lines, None)):
@@ -98,6 +142,7 @@ def _split(name: str, lines: Iterator[_Line], delimiter: str, layout: _CsvLayout
 
     for line in take():
         number, cells = taken[0].number, line.split(delimiter)
+        broken = None
         if '"' in line:
             quoted, fault = None, ""
             try:
@@ -108,14 +153,14 @@ def _split(name: str, lines: Iterator[_Line], delimiter: str, layout: _CsvLayout
             if delimiter == "\t" and _has_bare_quotes([text for _, text in taken], quoted, fault, layout):
                 put_back.extendleft(reversed(taken[1:]))
             elif quoted is None:
-                raise _quoting_error(f"{name}, line {number}", fault)
+                broken = CsvRecord(number, [], _quoting_fault(fault), len(taken) > 1 or "field limit" in fault)
             else:
                 cells = quoted
         taken.clear()
-        yield number, cells
+        yield broken or CsvRecord(number, [cell.strip() for cell in cells])
 
 
-def _has_bare_quotes(lines: list[str], quoted: list[str] | None, fault: str, layout: _CsvLayout) -> bool:
+def _has_bare_quotes(lines: list[str], quoted: list[str] | None, fault: str, layout: CsvLayout) -> bool:
     """pandas and spreadsheets quote the cells of a TSV, but in most data sets a quote is just a character.
 
     `lines` are those that quoting makes one record of, with the cells `quoted` or with a `fault`.
@@ -133,12 +178,10 @@ def _look(cell: str) -> str:
     return "path" if _PATH.search(cell) else "text" if " " in cell else "word" if cell else ""
 
 
-def _quoting_error(place: str, fault: str) -> ConfigError:
+def _quoting_fault(fault: str) -> str:
     if "field limit" in fault:
-        return ConfigError(
-            f"{place} has an unclosed quote, or a cell of over {csv.field_size_limit():,} characters. "
+        return (
+            f"has an unclosed quote, or a cell of over {csv.field_size_limit():,} characters. "
             "Close the quote, or save the table as JSON lines."
         )
-    return ConfigError(
-        f'{place} has a stray or unclosed quote ({fault}). Quote the whole cell, and write "" for each quote inside it.'
-    )
+    return f'has a stray or unclosed quote ({fault}). Quote the whole cell, and write "" for each quote inside it.'

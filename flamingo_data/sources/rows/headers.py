@@ -36,8 +36,13 @@ def column_name(header: str) -> str:
     return re.sub(r"[\s-]+", "_", visible.strip().lower())
 
 
+def is_text(text: str) -> bool:
+    """Whether it has no NUL, and no escaped byte that was not UTF-8."""
+    return "\0" not in text and (text.isascii() or not _NOT_TEXT.search(text))
+
+
 def check_text(name: str, text: str, first_line: int) -> None:
-    if ("\0" in text or not text.isascii()) and (fault := _NOT_TEXT.search(text)):
+    if not is_text(text) and (fault := _NOT_TEXT.search(text)):
         line = first_line + text.count("\n", 0, fault.start())
         likely = "UTF-16 without a byte-order mark" if "\0" in text else "a Windows code page"
         raise ConfigError(

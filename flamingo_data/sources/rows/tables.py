@@ -15,10 +15,11 @@ from typing import IO, Any, Union
 from flamingo_data.common.files import encoding_of
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.sources.rows.arrow_values import rows_of
 from flamingo_data.sources.rows.csv_reader import csv_rows
 from flamingo_data.sources.rows.headers import TableRow, check_header, check_text, column_name
 from flamingo_data.sources.rows.json_reader import is_list, split_values
-from flamingo_data.sources.rows.parquet.reader import PARQUET_MAGIC, open_parquet, rows_of
+from flamingo_data.sources.rows.parquet.reader import PARQUET_MAGIC, open_parquet
 
 #: A column's name, or several names of which one is enough.
 Column = Union[str, Sequence[str]]

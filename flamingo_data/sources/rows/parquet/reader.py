@@ -1,15 +1,15 @@
-"""The one reader of Parquet: its footer, and its columns as Python's values."""
+"""The one reader of Parquet: its footer, and its columns in batches."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from flamingo_data.common import checks
 from flamingo_data.common.limits import MB
-from flamingo_data.errors import ConfigError, FlamingoDataError, ShardError
+from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.sources.rows.arrow_values import arrow_errors
 
 PARQUET_MAGIC = b"PAR1"
 
@@ -43,66 +43,12 @@ class ParquetReader:
 
 
 @contextmanager
-def parquet_errors() -> Iterator[None]:
-    """Turns whatever a damaged file makes pyarrow raise into a `ShardError`."""
-    import pyarrow
-
-    try:
-        yield
-    except FlamingoDataError:
-        raise
-    except (pyarrow.ArrowException, OSError, ValueError, LookupError, TypeError, RuntimeError) as error:
-        cause = " ".join(str(error).split())[:200].rstrip(".")
-        raise ShardError("damaged", f"it is not a whole Parquet file ({cause}); copy it again") from None
-
-
-@contextmanager
 def open_parquet(path: str, label: str) -> Iterator[ParquetReader]:
     """A local table, which messages call `label`. Damage is a `ConfigError`."""
     checks.import_extra("pyarrow.parquet", "parquet", f"Reading {label}")
     with open(path, "rb") as file:
         try:
-            with parquet_errors():
+            with arrow_errors("Parquet"):
                 yield ParquetReader(file)
         except ShardError as error:
             raise ConfigError(f"{label}: {error.detail}.") from None
-
-
-def rows_of(batch: Any) -> list[dict[str, Any]]:
-    names = batch.schema.names
-    return [dict(zip(names, values)) for values in zip(*map(values_of, batch.columns))]
-
-
-def values_of(column: Any) -> list[Any]:
-    """A value that Python has no type for, such as a time past the year 9999, does not cost its neighbours."""
-    try:
-        values: list[Any] = column.to_pylist()
-    except (OverflowError, ValueError):
-        values = list(map(_value, column))
-    return [_with_json(value, column.type) for value in values] if "arrow.json" in str(column.type) else values
-
-
-def _value(scalar: Any) -> Any:
-    import pyarrow
-
-    with suppress(OverflowError, ValueError):
-        return scalar.as_py()
-    if isinstance(scalar, pyarrow.StructScalar):
-        return {name: _value(item) for name, item in scalar.items()}
-    if isinstance(scalar, pyarrow.ListScalar):
-        return list(map(_value, scalar.values))
-    if isinstance(scalar, pyarrow.BinaryScalar):  # Text that is no UTF-8, which the task will say.
-        return scalar.as_buffer().to_pybytes().decode(errors="surrogateescape")
-    return _value(scalar.value) if isinstance(scalar.value, pyarrow.Scalar) else scalar.value  # A time, as a number.
-
-
-def _with_json(value: Any, kind: Any) -> Any:
-    """`datasets` stores values of mixed types, such as a turn's content, as JSON text."""
-    if isinstance(value, list):
-        return [_with_json(item, getattr(kind, "value_type", None)) for item in value]
-    if isinstance(value, dict):
-        return {name: _with_json(item, kind.field(name).type) for name, item in value.items()}
-    if value and getattr(kind, "extension_name", None) == "arrow.json":
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value

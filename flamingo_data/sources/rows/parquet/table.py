@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.errors import ShardError
+from flamingo_data.sources.rows.arrow_values import holds_media, rows_of
 from flamingo_data.sources.rows.mapping import RowMapping
 from flamingo_data.sources.rows.parquet.pages import Buffer, Cell, ColumnPage, ColumnStream, can_stream
-from flamingo_data.sources.rows.parquet.reader import ParquetReader, rows_of
+from flamingo_data.sources.rows.parquet.reader import ParquetReader
 from flamingo_data.sources.rows.parquet.unpacking import ReadAsFile
 from flamingo_data.sources.rows.records import ByteColumns
 from flamingo_data.sources.vocabulary import TEXT_FIELDS
@@ -53,7 +54,7 @@ class ParquetShard:
 
         #: The columns that hold files' bytes, each with the number of its leaf.
         places = {
-            each.name: owners.index(each.name) + _media_leaf(each.type) for each in schema if _holds_media(each.type)
+            each.name: owners.index(each.name) + _media_leaf(each.type) for each in schema if holds_media(each.type)
         }
         self.media = {name: leaf for name, leaf in places.items() if _is_bytes(leaves[leaf])}
         texts = {name: owners.index(name) for name in schema.names if name.lower() in TEXT_FIELDS}
@@ -160,14 +161,6 @@ def _is_bytes(leaf: Any) -> bool:
 
 def _is_text(kind: Any) -> bool:
     return str(kind) in ("string", "large_string", "string_view")
-
-
-def _holds_media(kind: Any) -> bool:
-    """Bytes, the `{bytes, path}` of `datasets`, or a list of either."""
-    kind = getattr(kind, "value_type", kind)
-    if str(kind).startswith("struct") and kind.get_field_index("bytes") >= 0:
-        kind = kind.field("bytes").type
-    return str(kind) in ("binary", "large_binary", "binary_view")
 
 
 def _media_leaf(kind: Any) -> int:

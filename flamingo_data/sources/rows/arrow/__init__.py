@@ -1,0 +1,1 @@
+"""Arrow files as shards: the streams that `datasets` writes, and Feather."""
