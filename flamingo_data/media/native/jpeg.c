@@ -13,7 +13,8 @@
 #define BLOCK_BYTES (64 * sizeof(int16_t))
 
 typedef struct {
-    HuffmanTable dc, ac;
+    HuffmanTable dc;
+    const AcTable *ac;
     QuantTable quant;
     int16_t last_dc, *blocks; /* those of one row of MCUs, line after line */
     uint8_t *memory;          /* its plane's */
@@ -23,6 +24,7 @@ typedef struct {
 typedef struct {
     Header header;
     Channel channels[CHANNELS];
+    AcTable *ac_tables; /* one for each channel, of which the last is mostly not needed */
     Planes image;
     int columns, rows; /* of MCUs */
     /* The file's unread bytes, and the copy of those between two restart markers. */
@@ -37,6 +39,7 @@ SIMD static int set_up(Decoder *decoder) {
     const Component *luma = header->components;
     decoder->columns = (header->width - 1) / (8 * luma->across) + 1, decoder->rows = (header->height - 1) / (8 * luma->down) + 1;
     decoder->image = (Planes){.is_grey = header->count == 1, .halved_across = luma->across - 1, .halved_down = luma->down - 1};
+    if (!(decoder->ac_tables = malloc(header->count * sizeof(AcTable)))) return 0;
     for (int c = 0; c < header->count; c++) {
         const Component *component = header->components + c;
         Channel *channel = decoder->channels + c;
@@ -49,7 +52,9 @@ SIMD static int set_up(Decoder *decoder) {
         channel->blocks = malloc(channel->down * channel->blocks_in_line * BLOCK_BYTES);
         channel->memory = malloc(8 * channel->down * decoder->rows * plane->stride);
         if (!channel->blocks || !channel->memory) return 0;
-        if (!build_huffman_table(&channel->dc, component->dc, 0) || !build_huffman_table(&channel->ac, component->ac, 1)) return 0;
+        const int shares_ac = c && component->ac == component[-1].ac;
+        channel->ac = shares_ac ? channel[-1].ac : decoder->ac_tables + c;
+        if (!build_huffman_table(&channel->dc, component->dc, 0) || !(shares_ac || build_ac_table(decoder->ac_tables + c, component->ac))) return 0;
         plane->samples = channel->memory + VECTOR;
         build_quant_table(&channel->quant, component->quant);
     }
@@ -72,7 +77,7 @@ SIMD __attribute__((noinline)) static int read_blocks(Bits *from, Channel *chann
     int valid = 1;
     for (int i = 0; i < channel->across * channel->down; i++) {
         int16_t *block = channel->blocks + 64 * ((i >> 1) * channel->blocks_in_line + column * channel->across + (i & 1));
-        valid &= read_block(&bits, &channel->dc, &channel->ac, &channel->last_dc, block);
+        valid &= read_block(&bits, &channel->dc, channel->ac, &channel->last_dc, block);
     }
     *from = bits;
     return valid;
@@ -124,7 +129,7 @@ int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const V
     for (int row = 0; valid && row < decoder->rows; row++) valid = read_mcu_row(decoder, row) && inverse_dct_mcu_row(decoder, row, needed);
     valid = valid && resize(read_planes, &decoder->image, view, cache, out);
     for (int c = 0; c < CHANNELS; c++) free(decoder->channels[c].blocks), free(decoder->channels[c].memory);
-    free(decoder->interval), free(decoder);
+    free(decoder->ac_tables), free(decoder->interval), free(decoder);
     return valid;
 }
 #else
