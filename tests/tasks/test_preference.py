@@ -11,7 +11,7 @@ from flamingo_data.formats.processor import visuals
 from tests.formats.processor.test_families import assert_same
 from tests.support.clips import clip
 from tests.support.pairs import PAIRS, asking_processor, numbered_pair, pair
-from tests.support.vlms import END, FAMILIES, VIDEO, members, message, model_of, shard_of
+from tests.support.vlms import END, FAMILIES, VIDEO, make_processor, members, message, model_of, shard_of
 
 pytest.importorskip("transformers", minversion="5")
 
@@ -34,19 +34,54 @@ def log_probabilities(name, batch):
     return scores.gather(2, batch["input_ids"][:, 1:, None])[..., 0][batch["completion_mask"][:, 1:] == 1]
 
 
+def trls_batch(processor, pairs):
+    from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
+
+    return DataCollatorForVisionPreference(processor)([{**copy.deepcopy(each), "images": seen} for each, seen in pairs])
+
+
+def batch_with(processor, folder, pairs):
+    shard = shard_of(folder, *(members(*each) for each in pairs))
+    [batch] = Loader(sources=shard, task="preference", processor=processor, batch_size=4, evaluate=True, workers=0)
+    return batch
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*FAMILIES, "next"])
 def test_a_batch_is_that_of_trls_collator(tmp_path, name):
-    from trl.trainer.dpo_trainer import DataCollatorForVisionPreference
-
     processor = asking_processor(name)
-    [batch] = loader_of(tmp_path, [members(*each) for each in PAIRS], name)
-    records = [{**copy.deepcopy(record), "images": images} for record, images in PAIRS]
-    expected = DataCollatorForVisionPreference(processor)(records)
+    batch = batch_with(processor, tmp_path, PAIRS)
     if name in ("llava", "next"):  # Their tokenizer adds BOS, in training and at inference. That collator loses it.
         assert (batch["input_ids"][:, 0] == processor.tokenizer.bos_token_id).all()
         batch.update({field: batch[field][:, 1:] for field in ("input_ids", "attention_mask", "completion_mask")})
-    assert_same({**batch, "labels": None}, expected, processor)
+    assert_same({**batch, "labels": None}, trls_batch(processor, PAIRS), processor)
+
+
+@pytest.mark.models
+def test_the_real_smolvlms_batch_is_that_of_trls_collator(tmp_path):
+    from transformers import AutoProcessor
+
+    processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM-256M-Instruct", size={"longest_edge": 512})
+    assert_same({**batch_with(processor, tmp_path, PAIRS), "labels": None}, trls_batch(processor, PAIRS), processor)
+
+
+@pytest.mark.slow
+def test_tools_and_a_generation_prompt_that_answers_lack_are_written_as_trl_does(tmp_path):
+    processor = make_processor("qwen3")
+    processor.chat_template += "{% if add_generation_prompt %}{{ '<|turn|>assistant\\nThinking:' }}{% endif %}"
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    record = {**PAIRS[0][0], "chosen": [message("assistant", "So:", tool_calls=[call])], "tools": [{"name": "add"}]}
+    pairs = [(record, PAIRS[0][1])]
+    batch = batch_with(processor, tmp_path, pairs)
+    assert answers_in(batch)[0].startswith("So:<call>")
+    assert_same({**batch, "labels": None}, trls_batch(processor, pairs), processor)
+
+
+def test_an_answer_ends_with_eos_if_the_template_ends_it_with_nothing(tmp_path):
+    processor = make_processor("llava")
+    processor.chat_template = asking_processor("llava").chat_template.replace(f"{END}\\n", " ")
+    eos = processor.tokenizer.eos_token
+    assert answers_in(batch_with(processor, tmp_path, PAIRS[2:]), "llava") == [f"Two.{eos} ", f"Three.{eos} "]
 
 
 def test_both_answers_are_cut_at_one_place_and_a_prompt_never(tmp_path):
