@@ -54,7 +54,7 @@ class PairMixin(EvaluationMixin):
         accelerator = self.accelerator
         pairs = accelerator.gather(torch.tensor([info.real_rows], device=accelerator.device))
         with changed(accelerator, gather=partial(_gather_real, accelerator.gather, pairs)):  # For TRL's metrics.
-            loss = super().compute_loss(model, inputs, *args, **kwargs)
+            loss: Any = super().compute_loss(model, inputs, *args, **kwargs)
         return loss if info.real_rows else loss.nan_to_num()  # The `sft` loss of filler is a mean over no tokens.
 
     def _pass_over(self, loader: Loader) -> TrainerDataLoader:
