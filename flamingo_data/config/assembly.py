@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, cast
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE, VIDEO
-from flamingo_data.config.loader import LoaderConfig
+from flamingo_data.config.loader import LoaderConfig, PackingConfig
 from flamingo_data.config.processors import make_image_processor, make_processor, make_tokenizer
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting, open_sources
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats.processor.packing import row_layout
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.exchange import DistributedExchange
@@ -34,6 +35,7 @@ from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, Source
 from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.document import DocumentTask
 
 logger = logging.getLogger("flamingo_data")
 
@@ -70,6 +72,8 @@ def assemble(config: LoaderConfig) -> Assembly:
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
     collator, batching, batch_size = _batching(config, [source.task for source in sources], world_size)
+    if packing and _row_layout(packing, collator, context.processor) == "one_row":
+        batching = replace(batching, joins_rows=True)
     config, epoch_length = _epochs(config, sources, batch_size, world_size)
     shares = peak_shares([source.weight for source in sources])
     spec = LoaderSpec(
@@ -164,6 +168,14 @@ def _packing(task: PackableTask, block_rows: int, balances: bool) -> Batching:
         return replace(batching, stages=stages, prefetch_size=_EXAMPLES_PLANNED_AHEAD, plans=True)
     packer = partial(Packer, task=task, block_rows=block_rows)
     return replace(batching, stages=[packer], prefetch_size=_EXAMPLES_PER_PACKED_ROW * block_rows)
+
+
+def _row_layout(packing: PackingConfig, collator: Task, processor: Any) -> str:
+    if processor is not None and isinstance(collator, DocumentTask):
+        return row_layout(processor, packing.layout)
+    if packing.layout:
+        raise ConfigError("packing.layout is for the batches of a processor. Leave it out.")
+    return "rows"
 
 
 def _stand_in_kinds(config: LoaderConfig, world_size: int) -> Sequence[str]:

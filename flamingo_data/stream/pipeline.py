@@ -173,6 +173,7 @@ class _Pipeline:
         position = self._saved._replace(lanes=self._gatherer.position(), step=self.step)
         if not rows:
             return PositionedBatch(None, position, stats, [], 0)
+        rows = [_joined(rows)] if self._spec.batching.joins_rows else rows
         self._last_row = rows[-1] if self._spec.fills else None
         made = stats.timed("collate", partial(self._batch, rows, self._last_row, stats))
         stats.stand_ins.update(made.stand_ins)
@@ -180,7 +181,8 @@ class _Pipeline:
 
     def _batch(self, rows: list[Item], filler: Item | None, stats: Stats) -> CollatedBatch:
         filler = filler if self._spec.collator.fills_batches or not rows else None
-        full = [*rows, *[filler] * ((self._layout.batch_size or 1) - len(rows))] if filler else rows
+        size = 1 if self._spec.batching.joins_rows else self._layout.batch_size or 1
+        full = [*rows, *[filler] * (size - len(rows))] if filler else rows
         batch, lacking = self._collate(full), self._spec.batching.lacking
         stand_ins = lacking([row.value for row in full]) if lacking and not self._spec.is_dry_run else ()
         batch = without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch
@@ -202,3 +204,9 @@ class _Pipeline:
                 f"{type(error).__name__}: {error}"
             ) from error
         return batch
+
+
+def _joined(rows: list[Item]) -> Item:
+    """Packed rows as one. In a dry run they may have no values."""
+    examples = [example for row in rows for example in row.value or ()]
+    return Item(examples, tuple(origin for row in rows for origin in row.origins))

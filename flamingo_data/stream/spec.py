@@ -45,6 +45,8 @@ class Batching:
     plans: bool = False
     #: Whether a row's value is a list of examples.
     packs: bool = False
+    #: Whether a batch's packed rows are joined into one.
+    joins_rows: bool = False
     #: The kinds of media for which `collate` gives those values a stand-in.
     lacking: Callable[[list[Any]], Sequence[str]] | None = None
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 from transformers import AutoModelForImageTextToText
 
+from tests.support.newer_vlms import NEWER, VARIANTS, newer_config, newer_processor
 from tests.support.shards import encode, picture, write_shards
 from tests.support.tokenizers import make_tokenizer
 
@@ -38,14 +39,20 @@ def template(image="<image>", video="", opening="", tools=False):
     return opening + listing * tools + "{% for turn in messages %}" + turn + "{% endfor %}"
 
 
-def _tokenizer(*tokens, bos=False):
+def _tokenizer(*tokens, bos=False, **named):
     tokenizer = make_tokenizer(bos=bos, markers=False)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     tokenizer.add_tokens(["<|turn|>", END, *tokens], special_tokens=True)
-    return tokenizer
+    if not named:
+        return tokenizer
+    backend = tokenizer.backend_tokenizer
+    return type(tokenizer)(tokenizer_object=backend, **tokenizer.special_tokens_map, extra_special_tokens=named)
 
 
 def make_processor(name):
+    name = name.partition("-")[0].replace("qwen3.5", "qwen3")
+    if name in NEWER:
+        return newer_processor(name, _tokenizer, template)
     square = {"height": _TILE, "width": _TILE}
     if name in ("llava", "next"):
         sizes = {"size": {"shortest_edge": _TILE}, "crop_size": square}
@@ -73,11 +80,8 @@ def make_processor(name):
         images, videos = transformers.SmolVLMImageProcessor(**sizes), transformers.SmolVLMVideoProcessor(**sizes)
         return transformers.SmolVLMProcessor(images, tokenizer, videos, **options)
     if name == "gemma3":
-        tokenizer = _tokenizer(bos=True)
         tokens = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
-        tokenizer = type(tokenizer)(
-            tokenizer_object=tokenizer.backend_tokenizer, **tokenizer.special_tokens_map, extra_special_tokens=tokens
-        )
+        tokenizer = _tokenizer(bos=True, **tokens)
         chats = template("<start_of_image>", opening="{{ bos_token }}")
         images = transformers.Gemma3ImageProcessor(size=square)
         return transformers.Gemma3Processor(images, tokenizer, chat_template=chats, image_seq_length=4)
@@ -104,6 +108,8 @@ def model_of(name):
     layers = {"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     text = {**layers, "vocab_size": len(tokenizer), "num_key_value_heads": 1, "head_dim": 12, "initializer_range": 0.4}
     text |= {"pad_token_id": tokenizer.pad_token_id, "bos_token_id": 1, "eos_token_id": 0}
+    if name in (*NEWER, *VARIANTS):
+        return _random_model(newer_config(name, processor_of(name), text, layers))
     tower = {**layers, "image_size": _TILE, "patch_size": 16}
     if name in ("llava", "next"):
         kind = transformers.LlavaConfig if name == "llava" else transformers.LlavaNextConfig
@@ -129,10 +135,14 @@ def model_of(name):
         tower |= {"tokens_per_second": 25} if name == "qwen2.5" else {}
         more = {f"{part}_token_id": number(f"<|{part}_pad|>") for part in ("image", "video")}
         more |= {f"vision_{part}_token_id": number(f"<|vision_{part}|>") for part in ("start", "end")}
+    return _random_model(kind(text_config=text, vision_config=tower, **more))
+
+
+def _random_model(config):
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        model = AutoModelForImageTextToText.from_config(kind(text_config=text, vision_config=tower, **more))
-        if name == "gemma3":  # It starts at zero, which would hide the images.
+        model = AutoModelForImageTextToText.from_config(config)
+        if config.model_type == "gemma3":  # It starts at zero, which would hide the images.
             torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.4)
     return model.eval()
 

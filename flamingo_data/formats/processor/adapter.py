@@ -37,7 +37,6 @@ logger = logging.getLogger("flamingo_data")
 
 # One image alone, and two together: tall, wide and tiny.
 _PROBES = (((398, 163),), ((131, 540), (21, 30)))
-_QWEN = ("Qwen2VLProcessor", "Qwen2_5_VLProcessor", "Qwen3VLProcessor")
 _VIDEO_TYPE = 2
 
 
@@ -63,10 +62,9 @@ class Adapter:
         #: The ids that the model replaces with what it sees.
         self.visual_ids = _visual_ids(processor, self.markers)
         self.rotary, self.tokens_per_second = None, stated_tokens_per_second(processor)
-        if any(kind.__name__ in _QWEN for kind in type(processor).__mro__):
-            pads = map(encoder.token_id, (processor.image_token, processor.video_token))
-            self.rotary = Rotary(next(pads), next(pads), processor.image_processor.merge_size)
-        self._has_grids = "image_grid_thw" in probes[0].expected
+        if "image_grid_thw" in probes[0].expected:
+            image_id, video_id = (self.visual_ids.get(kind, -1) for kind in ("image", "video"))
+            self.rotary = Rotary(image_id, video_id, getattr(processor.image_processor, "merge_size", 1))
         self.spans = SpanEncoder(encoder, markers)
         self._choose_path(processor, probes, self.spans)
 
@@ -87,13 +85,11 @@ class Adapter:
     def stand_ins(self, kinds: Collection[str]) -> dict[str, ModelExample]:
         return make_stand_ins(self._processor, self.markers, self.family, kinds)
 
-    def check_packing(self) -> None:
-        import transformers
-
-        if int(transformers.__version__.partition(".")[0]) < 5:
-            raise ConfigError("Packing with a processor needs transformers 5, or attention would cross examples.")
-        if self._has_grids and not self.rotary:
-            raise ConfigError(f"The positions of a packed row are not known for {self.name}. Turn packing off.")
+    def example(self, text: str, images: Sequence[Image.Image]) -> ModelExample:
+        """Of a text that has the images' markers, whole. All of its text is trained on."""
+        pictures = [Media(partial(as_file, image), Limits()) for image in images]
+        transcript, budget = Transcript.of([(text, True)]), Budget(UNBOUNDED, UNBOUNDED)
+        return next(self.writer.pieces(transcript, pictures, budget, list[str]().append)).finish()
 
     def _probe(self, processor: Any, sizes: Sequence[tuple[int, int]]) -> _Probe:
         images = [noise(*size) for size in sizes]
@@ -109,7 +105,7 @@ class Adapter:
         reason = "it is of no family that is fused, or its settings are unusual"
         for family in dict.fromkeys([claimed_family(processor), None]):
             self.writer = Writer(self.encoder, spans, self.markers, Expander(processor, self.markers, family))
-            self.collator = Collator(family, pad_id, types)
+            self.collator = Collator(family, pad_id, types, _types_by_position(processor, types))
             if not (difference := next(filter(None, map(self._difference, probes)), None)):
                 logger.info("%s %s.", self.name, "runs on the fused path" if family else f"runs unfused: {reason}")
                 return
@@ -121,12 +117,8 @@ class Adapter:
 
     def _difference(self, probe: _Probe) -> str | None:
         """The first field in which the loader's batch is not the processor's."""
-        pictures = [Media(partial(as_file, image), Limits()) for image in probe.images]
         try:
-            pieces = self.writer.pieces(
-                Transcript(probe.text), pictures, Budget(UNBOUNDED, UNBOUNDED), list[str]().append
-            )
-            example = next(pieces).finish()
+            example = self.example(probe.text, probe.images)
             ours = finish(self.collator.padded([example]), BufferPool())
         except Exception as error:  # Processors are many, and their settings more.
             return f"an error ({type(error).__name__}: {error})"
@@ -171,3 +163,9 @@ def _token_types(batch: Mapping[str, Any], video_id: int | None) -> dict[str, di
     if video_id is not None and "mm_token_type_ids" in types:
         types["mm_token_type_ids"][video_id] = _VIDEO_TYPE
     return types
+
+
+def _types_by_position(processor: Any, types: Mapping[str, Mapping[int, int]]) -> str | None:
+    """The field of token types that a Gemma model looks up by position. Others have such a field, and do not."""
+    is_gemma = any(kind.__name__.startswith("Gemma") for kind in type(processor).__mro__)
+    return next((name for name, values in types.items() if values and is_gemma), None)

@@ -55,7 +55,6 @@ class ModelBatcher:
 
     def with_rows_of(self, max_tokens: int | None, max_images: int | None) -> ModelBatcher:
         """Images are not stacked in slots, so by default only its tokens bound a row."""
-        self.adapter.check_packing()
         if self.row_patches and UNBOUNDED > self.most.patches > self.row_patches:
             raise ConfigError(f"packing.max_patches must be at least the task's max_patches, {self.most.patches}.")
         tokens = at_least(self.most.tokens, max_tokens or self.most.tokens, "packing.max_tokens")

@@ -28,6 +28,8 @@ class Collator:
     pad_id: int
     #: For each field such as `token_type_ids`, the tokens whose value is not 0.
     token_types: Mapping[str, Mapping[int, int]]
+    #: The one of those that the model looks up by position, if any.
+    types_by_position: str | None
     #: By kind of media, what a batch without any gets in its padding.
     stand_ins: Mapping[str, ModelExample] = field(default_factory=dict)
 
@@ -53,10 +55,12 @@ class Collator:
         fields["labels"][positions == 0] = IGNORED
         if rotary:
             positions = np.concatenate([positions[None], rotary.positions(fields, flat)])
-        elif self.token_types.get("token_type_ids"):
-            positions, fields["token_type_ids"] = _indexing_positions(fields["token_type_ids"], flat)
+        elif name := self.types_by_position:
+            positions, fields[name] = _indexing_positions(fields[name], flat)
         ends = np.cumsum([0, *flat], dtype=np.int32)
-        sequences = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}
+        # Attention passes over `seq_idx`. A convolution along the row restarts by it, or raises if it cannot.
+        numbers = np.repeat(np.arange(len(flat), dtype=np.int32), flat).reshape(len(rows), length)
+        sequences = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "seq_idx": numbers}
         longest = {"max_length_q": int(flat.max()), "max_length_k": int(flat.max())}
         return {**fields, "position_ids": positions, **sequences, **longest, "use_cache": False}
 
@@ -92,7 +96,7 @@ def as_model_inputs(fields: Mapping[str, Any]) -> Any:
 
 
 def _indexing_positions(types: NDArray[np.int64], lengths: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Gemma 3's sliding layers look a token's type up by its position, and let an image's tokens see ahead.
+    """Gemma's sliding layers look a token's type up by its position, and let an image's tokens see ahead.
 
     With positions that restart, every example would get the first one's images, and see its own answers there.
     So the types are given twice, and examples point into the two copies in turn. Only distances matter to the model.

@@ -1,4 +1,4 @@
-"""Qwen-VL's positions in time, height and width. The model works them out itself, but not for a packed row."""
+"""Qwen-VL's and GLM-4V's positions in time, height and width. A model works them out, but not for a packed row."""
 
 from __future__ import annotations
 
