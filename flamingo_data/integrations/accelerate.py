@@ -45,6 +45,11 @@ def prepare(accelerator: Accelerator, loader: Loader, *, log_every: int = 50) ->
 def place_on(accelerator: Accelerator, loader: Loader) -> None:
     """Move `loader` to the data-parallel rank at which `accelerator` runs this process."""
     parallelism = getattr(accelerator, "parallelism_config", None)
+    if parallelism and parallelism.cp_size > 1 and LoaderControl(loader).config.packs:
+        raise ConfigError(
+            "Context parallelism replaces the model's attention mask with a causal one, so packed examples would see "
+            "each other. Turn packing off, or set cp_size to 1."
+        )
     if not parallelism or parallelism.data_parallel_size == accelerator.num_processes:
         place(loader, accelerator.process_index, accelerator.num_processes)
     elif parallelism.data_parallel_size == 1:

@@ -10,6 +10,7 @@ from pathlib import Path
 import lightning
 import open_clip
 import open_clip_train.main
+import pytest
 import torch
 import torchmetrics
 import transformers
@@ -19,11 +20,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 
 from flamingo_data import Loader
+from flamingo_data.errors import ConfigError
 from flamingo_data.integrations.accelerate import prepare
 from flamingo_data.integrations.lightning import DataModule
 from flamingo_data.integrations.open_clip import get_data
 from flamingo_data.integrations.transformers import Trainer
 from tests.support.token_rows import language_model, token_loader
+from tests.support.tokenizers import make_tokenizer
 from tests.support.vlms import END, model_of, processor_of
 
 EPOCHS = 3
@@ -253,3 +256,6 @@ def with_context_parallelism(shards):
     expected = token_loader(shards, batches_per_epoch=2, rank=accelerator.process_index // 2, world_size=2)
     assert [batch["keys"] for batch in loader] == [batch["keys"] for batch in expected]
     assert len(loader.state_dict()["ranks"]) == 2
+    packed = Loader(sources=shards, task="text", tokenizer=make_tokenizer(), packing=True, batch_size=1, evaluate=True)
+    with pytest.raises(ConfigError, match="packed examples would see each other"):
+        prepare(accelerator, packed)

@@ -10,13 +10,16 @@ import torch
 
 from flamingo_data.batch import info_of, with_info
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats.processor.packing import row_layout
 from flamingo_data.integrations._shared import equalize_steps, place
 from flamingo_data.integrations.accelerate import PreparedLoader, place_on
 from flamingo_data.loader import Loader, LoaderControl
+from flamingo_data.tasks.document import DocumentTask
 
 
 def place_under_trainer(trainer: Any, loader: Loader) -> None:
     """Move `loader` to the data-parallel rank at which `trainer` runs this process."""
+    _pack_for(trainer.model, loader)
     accelerator = trainer.accelerator
     shared_by = trainer.get_tp_size()
     if shared_by == 1 or getattr(accelerator, "parallelism_config", None):
@@ -24,6 +27,18 @@ def place_under_trainer(trainer: Any, loader: Loader) -> None:
     else:  # DeepSpeed's tensor parallelism, whose groups are neighbouring processes.
         place(loader, accelerator.process_index // shared_by, accelerator.num_processes // shared_by)
         equalize_steps(loader)
+
+
+def _pack_for(model: Any, loader: Loader) -> None:
+    """The loader had only the processor to go by, which several models share."""
+    control, config = LoaderControl(loader), getattr(model, "config", None)
+    packing, is_ours = control.config.packs, isinstance(control.spec.collator, DocumentTask)
+    if not (packing and is_ours and loader.processor is not None and config and hasattr(config, "vision_config")):
+        return
+    layout = row_layout(loader.processor, packing.layout, config.to_dict())
+    # A loader that has begun keeps its place, and the model's kernels then refuse its rows.
+    if layout == "one_row" and not (control.spec.batching.joins_rows or loader.epoch or loader.batches_done):
+        control.reconfigure(packing={**packing.given(), "layout": layout})
 
 
 class TrainerDataLoader:

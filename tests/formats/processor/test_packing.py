@@ -214,3 +214,20 @@ def test_the_check_sees_a_token_that_looks_ahead(monkeypatch):
 @pytest.mark.slow
 def test_the_check_allows_for_the_rounding_of_half_precision():
     assert check_packing(copy.deepcopy(model_of("qwen2.5")).bfloat16(), processor_of("qwen2.5")) == "rows"
+
+
+@pytest.mark.frameworks
+def test_trainer_goes_by_its_model_where_the_processor_does_not_tell(chats, tmp_path, gpu_kernels):
+    from flamingo_data.integrations.transformers import Trainer
+
+    def train(model, processor):
+        loader = load(chats, processor, packing={"max_tokens": 160}, evaluate=False, batches_per_epoch=2)
+        args = transformers.TrainingArguments(tmp_path, max_steps=2, use_cpu=True, report_to=[], save_strategy="no")
+        return Trainer(model=model, args=args, train_dataset=loader).train()
+
+    gpu_kernels("qwen3.5")  # They take only one row.
+    assert train(copy.deepcopy(model_of("qwen3.5")), processor_of("qwen3.5")).global_step == 2
+    other = copy.deepcopy(model_of("llava"))
+    other.config.__class__ = type("OtherConfig", (type(other.config),), {"model_type": "other"})
+    with pytest.raises(ConfigError, match="not verified for the model 'other'"):
+        train(other, processor_of("llava"))
