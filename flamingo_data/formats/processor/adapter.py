@@ -14,6 +14,7 @@ from PIL import Image
 
 from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE
 from flamingo_data.documents.document import Media
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.formats.format import UNBOUNDED, Budget, Note
@@ -22,7 +23,7 @@ from flamingo_data.formats.processor.calls import MOST_GREY_LEVELS_APART, as_fil
 from flamingo_data.formats.processor.expansion import Expander
 from flamingo_data.formats.processor.positions import Rotary
 from flamingo_data.formats.processor.stand_ins import make_stand_ins
-from flamingo_data.formats.processor.videos.options import stated_tokens_per_second
+from flamingo_data.formats.processor.videos.options import VideoOptions, stated_tokens_per_second
 from flamingo_data.formats.processor.vocabulary import Cleaner, find_markers
 from flamingo_data.formats.processor.writer import ModelExample, Writer
 from flamingo_data.media.buffers import BufferPool
@@ -85,11 +86,11 @@ class Adapter:
     def stand_ins(self, kinds: Collection[str]) -> dict[str, ModelExample]:
         return make_stand_ins(self._processor, self.markers, self.family, kinds)
 
-    def example(self, text: str, images: Sequence[Image.Image]) -> ModelExample:
-        """Of a text that has the images' markers, whole. All of its text is trained on."""
-        pictures = [Media(partial(as_file, image), Limits()) for image in images]
+    def example(self, text: str, images: Sequence[Image.Image], kind: str = IMAGE) -> ModelExample:
+        """Of a text that has the images' markers, whole and all trained on. As videos, the images stand still."""
+        media = [Media(partial(as_file, image), Limits(), kind) for image in images]
         transcript, budget = Transcript.of([(text, True)]), Budget(UNBOUNDED, UNBOUNDED)
-        return next(self.writer.pieces(transcript, pictures, budget, list[str]().append)).finish()
+        return next(self.writer.pieces(transcript, media, budget, list[str]().append, VideoOptions(frames=4))).finish()
 
     def _probe(self, processor: Any, sizes: Sequence[tuple[int, int]]) -> _Probe:
         images = [noise(*size) for size in sizes]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, Literal
 
 from flamingo_data.errors import ConfigError
@@ -63,17 +62,13 @@ def row_layout(processor: Any, chosen: RowLayout | None, model_config: Mapping[s
 
 def _saved_config(processor: Any) -> Mapping[str, Any]:
     """From the processor's folder or the hub's cache. A tokenizer that came from a text model tells nothing."""
-    from huggingface_hub import try_to_load_from_cache
+    from transformers import PreTrainedConfig
 
-    name = processor.tokenizer.name_or_path
-    try:
-        file = (
-            Path(name, "config.json") if name and Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
-        )
-        config = json.loads(Path(str(file)).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return config if "vision_config" in config else {}
+    if name := processor.tokenizer.name_or_path:
+        with suppress(OSError, ValueError):
+            config, _ = PreTrainedConfig.get_config_dict(name, local_files_only=True)
+            return config if "vision_config" in config else {}
+    return {}
 
 
 def _unverified(what: str) -> ConfigError:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.errors import ConfigError
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.formats.processor.calls import noise
@@ -34,16 +36,17 @@ def check_packing(model: Any, processor: Any, *, tolerance: float | None = None)
     adapter = Adapter(processor, TextEncoder(processor.tokenizer))
     if tolerance is None:
         tolerance = _TOLERANCE if torch.finfo(model.dtype).bits >= 32 else _HALF_TOLERANCE
-    first, second, third = examples = _examples(adapter)
+    rate = getattr(getattr(model.config, "vision_config", None), "tokens_per_second", None)
+    rotary, examples = adapter.rotary and replace(adapter.rotary, tokens_per_second=rate), _examples(adapter)
     layouts: dict[RowLayout, list[list[ModelExample]]] = {
-        "rows": [examples, [third, second, first]],
-        "one_row": [[*examples, third, second, first]],
+        "rows": [examples, examples[::-1]],
+        "one_row": [[*examples, *examples[::-1]]],
     }
     findings = []
     with _evaluating(model):
         alone = {id(each): next(_losses(model, adapter.collator.padded([each]), [[each]])) for each in examples}
         for layout, rows in layouts.items():
-            batch = adapter.collator.packed(rows, sum(len(each.ids) for each in rows[0]) + _PADDING, adapter.rotary)
+            batch = adapter.collator.packed(rows, sum(len(each.ids) for each in rows[0]) + _PADDING, rotary)
             try:
                 packed = torch.cat([*_losses(model, batch, rows)])
             except Exception as error:  # Models refuse in many ways.
@@ -62,10 +65,11 @@ def check_packing(model: Any, processor: Any, *, tolerance: float | None = None)
 
 def _examples(adapter: Adapter) -> list[ModelExample]:
     """Each has text where another has an image, which shows a model that looks a token's type up in the wrong place."""
-    image = adapter.markers["image"]
+    image, video = adapter.markers[IMAGE], adapter.markers.get(VIDEO)
     return [
         adapter.example(f"{image}{_SENTENCE}", [noise(90, 160)]),
         adapter.example(_SENTENCE * 2, []),
+        *([adapter.example(f"Watch: {video}{_SENTENCE}", [noise(64, 96)], VIDEO)] if video else []),
         adapter.example(f"{_SENTENCE}{image}{_SENTENCE}", [noise(170, 70)]),
     ]
 

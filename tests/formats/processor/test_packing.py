@@ -14,12 +14,12 @@ from flamingo_data.formats.processor import adapter
 from tests.formats.processor.test_families import CHATS, assert_same, own_batch
 from tests.support.clips import clip
 from tests.support.newer_vlms import NEWER, RECURRENT, VARIANTS
-from tests.support.vlms import FAMILIES, OTHERS, VIDEO, members, message, model_of, processor_of, shard_of
+from tests.support.vlms import FAMILIES, OTHERS, VIDEO, members, message, model_of, pictures, processor_of, shard_of
 
 pytest.importorskip("transformers", minversion="5.27")
 
 EVERY = [*FAMILIES, *OTHERS, *NEWER, *VARIANTS]
-WITH_VIDEOS = ["onevision", "smolvlm", "qwen2", "qwen2.5", "qwen3", "qwen3.5", "gemma4", "internvl"]
+WITH_VIDEOS = ["onevision", "smolvlm", "qwen2", "qwen2.5", "qwen3", "qwen3.5", "gemma4", "internvl", "glm4v"]
 TEXTS = [[message("user", "Say" + " more" * n), message("assistant", "A photo of the cat. " * n)] for n in (3, 1, 2)]
 WATCHED = [message("user", VIDEO, "What happens?"), message("assistant", "Bands move.")]
 BOTH = {"stand_ins": ["image", "video"]}
@@ -124,6 +124,20 @@ def test_so_it_is_with_videos_beside_images(name, tmp_path, gpu_kernels):
     task = {"type": "conversation", "video": {"frames": 4, "tokens_per_second": 25}}
     for stats in assert_as_alone(name, shard, saved_beside(name, tmp_path), task=task):
         assert (stats["delivered"], stats["skipped_examples"]) == (4, {})
+
+
+@pytest.mark.slow
+def test_glms_frames_as_images_give_the_logits_of_the_processors_video(tmp_path):
+    from transformers.video_utils import VideoMetadata
+
+    processor, frames = processor_of("glm4v"), pictures(*[(48, 32)] * 4)
+    record = {"messages": [message("user", {**VIDEO, "video": [f"{n}.png" for n in range(4)]}), WATCHED[1]]}
+    task = {"type": "conversation", "video": {"frames": 4}}
+    [batch] = load(shard_of(tmp_path, members(record, frames)), processor, task=task, batch_size=1)
+    chat, metadata = [message("user", VIDEO), WATCHED[1]], VideoMetadata(4, 2.0, frames_indices=[0, 1, 2, 3])
+    own = own_batch(processor, [(chat, [])], videos=[[frames]], video_metadata=[[metadata]], do_sample_frames=False)
+    assert ("pixel_values_videos" in own, "pixel_values_videos" in batch) == (True, False)
+    torch.testing.assert_close(model_of("glm4v")(**batch).logits, model_of("glm4v")(**own).logits)
 
 
 @pytest.mark.slow

@@ -39,6 +39,16 @@ class UnfusedVideos(VideoPath):
 
     def _call(self, plan: ClipPlan, frames: Pixels) -> ProcessorOutput:
         options = {"video_metadata": [[plan.metadata()]], "do_sample_frames": False}
-        return call_with_markers(
+        called = call_with_markers(
             self._processor, self._marker, 1, videos=[[frames]], input_data_format="channels_last", **options
         )
+        image_token = str(getattr(self._processor, "image_token", None))
+        if "video_grid_thw" in called.fields and image_token in called.texts[0]:
+            return called._replace(fields=_as_images(called.fields))
+        return called
+
+
+def _as_images(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """GLM-4V treats a clip as one image for each pair of frames, but fails on a batch that has the fields of both."""
+    [(frames, rows, columns)] = fields["video_grid_thw"]
+    return {"pixel_values": fields["pixel_values_videos"], "image_grid_thw": np.tile([1, rows, columns], (frames, 1))}
