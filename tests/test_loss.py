@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from flamingo_data import Loader, WeightedLabels, step_loss
-from flamingo_data.errors import ConfigError
+from flamingo_data.errors import ConfigError, StateError
 from tests.support.mixed_chats import Reference, chat_loader, gradient_of, mixed_sources, real_examples
 from tests.support.streams import number_shards
 from tests.support.token_rows import language_model, token_loader
-from tests.support.vlms import model_of
+from tests.support.tokenizers import make_tokenizer
+from tests.support.vlms import members, model_of, pictures, shard_of
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +32,12 @@ def reference(model, sources):
 
 @pytest.mark.parametrize(
     ("weighting", "weighted", "packing"),
-    [("token", False, False), ("sample", False, {"max_tokens": 130}), ("sqrt", False, False)],
+    [
+        ("token", False, False),
+        ("token", True, {"max_tokens": 130}),
+        ("sample", False, {"max_tokens": 130}),
+        ("sqrt", True, False),
+    ],
 )
 def test_accumulated_gradients_are_those_of_the_weighted_mean(model, sources, reference, weighting, weighted, packing):
     loader = chat_loader(sources[weighted], loss_weighting=weighting, packing=packing, batches_per_step=4)
@@ -44,6 +50,50 @@ def test_accumulated_gradients_are_those_of_the_weighted_mean(model, sources, re
             steps.append((examples, gradient_of(model)))
             examples, total = [], 0
     reference.check(steps, weighting, weighted)
+
+
+@pytest.mark.parametrize("template", ["v1", "tokenizer"])
+def test_each_token_has_its_turns_weight_in_the_llava_format(tmp_path, template):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+    answers = {"A cat.": 0.5, "A dog.": 0, "A bird " * 12 + "flies.": 2}
+    turns = [
+        [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": a, "weight": w}]
+        for a, w in answers.items()
+    ]
+    shard = shard_of(
+        tmp_path, members({"conversations": [t for pair in turns for t in pair]}, pictures(*[(32, 32)] * 3))
+    )
+    task = {
+        "type": "conversation",
+        "template": template,
+        "system": "",
+        "placeholder": {"tokens": ["<image>"], "patch_size": 112},
+    }
+    most = 500
+    for is_whole in (True, False):
+        keys = {"task": {**task, "max_tokens": most}, "tokenizer": tokenizer, "batch_size": 1, "workers": 0}
+        [batch] = Loader(sources=shard, evaluate=True, **keys)
+        ids, weights = batch["labels"].ids, batch["labels"].weights
+        light, heavy = (tokenizer.decode(ids[weights == each], skip_special_tokens=True).strip() for each in (0.5, 2))
+        assert torch.equal(ids != -100, (weights == 0.5) | (weights == 2))
+        assert (light, heavy[:6], heavy.endswith("flies.")) == ("A cat.", "A bird", is_whole)
+        most = ids.shape[1] - 10
+
+
+def test_a_run_from_before_turns_had_weights_goes_on_without_those_chats(sources):
+    def make(**options):
+        return chat_loader(sources[True], task={"type": "conversation", **options})
+
+    old, resumed = make(turn_weights=False), make()
+    next(iter(old))
+    state = old.state_dict()
+    assert "turn_weights" not in str(state)  # As in the states of releases without the option.
+    resumed.load_state_dict(state)
+    assert [batch.info.keys for batch in resumed] == [batch.info.keys for batch in old]
+    assert old.stats()["skipped"] == {"unsupported_content": 5}
+    with pytest.raises(StateError, match="turn_weights"):
+        make(turn_weights=True).load_state_dict(state)
 
 
 def test_a_loss_that_knows_nothing_of_weights_fails(model, sources):

@@ -22,7 +22,7 @@ logger = logging.getLogger("flamingo_data")
 
 _LOADER_KEYS = ("seed", "resampled", "window_samples", "window_bytes", "mix_by")
 # Options of tasks that a state holds only if they differ from these values, which are what earlier releases did.
-_IF_ABSENT = {"add_eos": False}
+_IF_ABSENT = {"add_eos": False, "turn_weights": False}
 
 
 def with_saved_options(config: LoaderConfig, fingerprint: Mapping[str, Any], states: Any) -> LoaderConfig:

@@ -9,7 +9,7 @@ from typing import Any, Callable, ClassVar, NamedTuple, Protocol
 
 from flamingo_data.common.checks import Flag, Model, option
 from flamingo_data.descriptions import Row
-from flamingo_data.documents.document import CAPTION, PAGE, TEXT, Document, Media, Turn
+from flamingo_data.documents.document import CAPTION, PAGE, TEXT, Document, Media
 from flamingo_data.errors import Skip
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.task import Part
@@ -155,9 +155,3 @@ class Format(ABC):
         if not any(run and not run.isspace() for run in runs) and (document.kind != PAGE or not document.media):
             raise Skip(_WITHOUT_TEXT[document.kind])
         return [run.strip() for run in runs] if document.kind == CAPTION else runs
-
-
-def is_trained(turn: Turn) -> bool:
-    if turn.weight not in (0, 1):
-        raise Skip("unsupported_content", f"a turn is trained on or not, so it cannot weigh {turn.weight:g}")
-    return bool(turn.weight)

@@ -11,7 +11,7 @@ from flamingo_data.common.digests import digest
 from flamingo_data.common.media_types import IMAGE
 from flamingo_data.documents.document import ASSISTANT, CAPTION, CHAT, PAGE, SYSTEM, USER, Document, Media, Turn
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.formats.format import Cutting, Draft, EosOptions, ModelParts, Note, is_trained
+from flamingo_data.formats.format import Cutting, Draft, EosOptions, ModelParts, Note
 from flamingo_data.formats.parts import TokenStretch
 from flamingo_data.formats.placeholders import LLAMA_3_TOKENS
 from flamingo_data.formats.prompts import Prompted
@@ -19,7 +19,7 @@ from flamingo_data.formats.slot_format import ImageOptions, SlotFormat
 from flamingo_data.formats.slots import Example
 from flamingo_data.text.chat_template import ChatTemplateWriter
 from flamingo_data.text.labels import IGNORED
-from flamingo_data.text.spans import SpanEncoder, Transcript
+from flamingo_data.text.spans import Encoded, SpanEncoder, Transcript
 from flamingo_data.text.templates import TEMPLATES, Round, Template, TemplateWriter
 
 
@@ -58,10 +58,11 @@ class LlavaFormat(SlotFormat):
         if not self._chats:
             yield from self._pieces(document, cutting)
             return
-        ids, labels, images = self._chats.encode(document, cutting)
+        (ids, labels, weights), images = self._chats.encode(document, cutting)
         expansions = [self.placeholders.ids_for(image) for image in images[: cutting.budget.images]]
         cut = self.placeholders.cut(ids, labels, expansions, cutting.budget.tokens)
-        yield self.draft(cut.ids, cut.labels, images[: cut.images], cutting, leaves_rest=cut.used < len(ids))
+        weights = weights and self.placeholders.spread(ids[: cut.used], weights, expansions)
+        yield self.draft(cut.ids, cut.labels, images[: cut.images], cutting, weights, leaves_rest=cut.used < len(ids))
 
     def prompted(self, prompt: Document, answers: Sequence[Sequence[Turn]], cutting: Cutting) -> Prompted | None:
         assert self._chats
@@ -77,7 +78,7 @@ class LlavaFormat(SlotFormat):
         room = cutting.budget.tokens - len(prefix)
         expansions = [placeholders.ids_for(image) for image in document.media]
         text = placeholders.marker.join(self.runs(document, cutting.note))
-        ids, _ = self._spans.encode(Transcript(text), None if cutting.splits else room)
+        ids = self._spans.encode(Transcript(text), None if cutting.splits else room).ids
         ids += self.encoder.eos_ids * document.is_complete
         stretch = TokenStretch(ids, cutting.part)
         ids, place = ids[: stretch.end], stretch.start
@@ -122,12 +123,12 @@ class _ChatWriter:
         if isinstance(self._writer, ChatTemplateWriter) and self._writer.adds_eos:
             self.options["add_eos"] = True
 
-    def encode(self, chat: Document, cutting: Cutting) -> tuple[list[int], list[int], list[Media]]:
+    def encode(self, chat: Document, cutting: Cutting) -> tuple[Encoded, list[Media]]:
         system, turns = self._opened(chat.turns, chat.tools, cutting.note)
-        ids, labels = self._writer.encode(system, self._rounds(turns), cutting.budget.tokens)
+        encoded = self._writer.encode(system, self._rounds(turns), cutting.budget.tokens)
         if len(turns) % 2:
             cutting.note("unanswered_turn")
-        return ids, labels, [image for turn in turns for image in turn.media]
+        return encoded, [image for turn in turns for image in turn.media]
 
     def encode_prompt(
         self, prompt: Document, answers: Sequence[Sequence[Turn]], cutting: Cutting
@@ -171,7 +172,7 @@ class _ChatWriter:
                 raise BadSample("wrong_roles", f"template {self._name!r} needs two turns, the first with an <image>")
             questions = [self._marker * len(turns[0].media)]
         rounds = [
-            Round(question, self._text(answer), self._label(answer), is_trained(answer))
+            Round(question, self._text(answer), self._label(answer), answer.weight)
             for question, answer in zip(questions, turns[1::2])
         ]
         if not any(round_.answer.strip() for round_ in rounds):

@@ -98,6 +98,12 @@ class Placeholders:
             kept_labels += [IGNORED] * len(expansions[images])
             images, place = images + 1, place + 1
 
+    def spread(self, ids: list[int], weights: list[float], expansions: Sequence[list[int]]) -> list[float]:
+        """The weights of `ids`, as they lie once the markers are expanded."""
+        lengths = map(len, expansions)
+        repeats = (next(lengths) if token == self._marker_id else 1 for token in ids)
+        return [weight for weight, count in zip(weights, repeats) for _ in range(count)]
+
     def _fixed_ids(self) -> list[int] | None:
         if self._aspect.mode == "keep":
             return None

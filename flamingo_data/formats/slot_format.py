@@ -45,8 +45,19 @@ class SlotFormat(Format):
         shared._decode = cache(self.aspect.load)
         return shared
 
-    def draft(self, ids: list[int], labels: list[int], images: Sequence[Media], cutting: Cutting, **more: Any) -> Draft:
-        return Draft(labels, images, lambda: Example(cutting.key, ids, labels, [*map(self._pixels, images)]), **more)
+    def draft(
+        self,
+        ids: list[int],
+        labels: list[int],
+        images: Sequence[Media],
+        cutting: Cutting,
+        weights: Sequence[float] = (),
+        **more: Any,
+    ) -> Draft:
+        def finish() -> Example:
+            return Example(cutting.key, ids, labels, [*map(self._pixels, images)], weights)
+
+        return Draft(labels, images, finish, **more)
 
     def _pixels(self, image: Media) -> Processed:
         if image.loaded is None:

@@ -32,9 +32,11 @@ class Example:
     labels: list[int]
     #: In the order of their placeholders.
     images: list[Processed]
+    #: The weight of each token's turn, or nothing if all are 1.
+    weights: Sequence[float] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Example, (self.key, self.ids, self.labels, self.images)  # Cheaper than the default.
+        return Example, (self.key, self.ids, self.labels, self.images, self.weights)  # Cheaper than the default.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.prompts import PromptText, parted
-from flamingo_data.text.spans import SpanEncoder, Transcript
+from flamingo_data.text.spans import Encoded, SpanEncoder, Transcript
 from flamingo_data.text.templates import Round, Template, added_tokens_in
 from flamingo_data.text.tool_results import InlineResults, Message, answers_with_results
 
@@ -177,8 +177,8 @@ class ChatTemplateWriter:
         self.takes_system = self._chat.takes_system
         self.adds_eos = add_eos and bool(self._chat.missing_eos)
 
-    def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> tuple[list[int], list[int]]:
-        trained = [round_.trained for round_ in rounds]
+    def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> Encoded:
+        trained = [round_.weight for round_ in rounds]
         transcript = self._chat.transcript(_messages(system, rounds), trained, add_eos=self.adds_eos)
         return self._spans.encode(transcript, enough, part_tokens=False)
 
@@ -188,7 +188,7 @@ class ChatTemplateWriter:
         """As `TemplateWriter.encode_prompt`."""
         asking, *answered = (_messages(system, each) for each in (rounds, *chats))
         prompt, answers = self._chat.prompt_text(asking[:-1], answered, add_eos=self.adds_eos)
-        ids, _ = self._spans.encode(Transcript(prompt), enough)
+        ids = self._spans.encode(Transcript(prompt), enough).ids
         return ids, [self._spans.continuation(answer, enough) for answer in answers]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,19 +26,40 @@ class Transcript:
     text: str = ""
     #: The (start, end) of each run of characters to train on.
     spans: list[tuple[int, int]] = field(default_factory=list)
+    #: The loss weight of each span, or nothing if all are 1.
+    weights: Sequence[float] = ()
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[str, bool]]) -> Transcript:
-        """From pieces of text, each with whether it is trained on."""
+    def of(cls, parts: Iterable[tuple[str, float]]) -> Transcript:
+        """From pieces of text, each with its loss weight. One that weighs 0 is not trained on."""
         texts: list[str] = []
-        spans, length = [], 0
-        for text, trained in parts:
-            if trained:
+        spans, weights, length = [], [], 0
+        for text, weight in parts:
+            if weight:
                 # Tokenizers join a space to the word after it, so a model must write that space too.
                 spans.append((length - (bool(texts) and texts[-1].endswith(" ")), length + len(text)))
+                weights.append(weight)
             texts.append(text)
             length += len(text)
-        return cls("".join(texts), spans)
+        return cls("".join(texts), spans, weights if any(weight != 1 for weight in weights) else ())
+
+    def token_weights(self, offsets: NDArray[np.int64], before: int = 0, after: int = 0) -> list[float]:
+        """For the tokens with these offsets, and so many around them, or nothing if all are 1.
+
+        A token that is not trained on gets any weight.
+        """
+        if not self.weights:
+            return []
+        spans = np.searchsorted([start for start, _ in self.spans], offsets[:, 1]) - 1
+        return [1.0] * before + np.array(self.weights, float)[spans].tolist() + [1.0] * after
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    #: Unshifted: the id itself, or `IGNORED`.
+    labels: list[int]
+    #: See `Transcript.token_weights`.
+    weights: list[float]
 
 
 class SpanEncoder:
@@ -55,10 +77,12 @@ class SpanEncoder:
         self._spellings.update({encoder.token_id(marker): marker for marker in markers})
 
     def encode(
-        self, transcript: Transcript, enough: int | None = None, *, part_tokens: bool = True
-    ) -> tuple[list[int], list[int]]:
-        """The ids and labels of `locate`."""
-        return self.locate(transcript, enough, part_tokens=part_tokens)[:2]
+        self, transcript: Transcript, enough: int | None = None, *, part_tokens: bool = True, prefix: Sequence[int] = ()
+    ) -> Encoded:
+        """As `locate`, after the untrained ids of `prefix`."""
+        ids, labels, offsets = self.locate(transcript, enough, part_tokens=part_tokens)
+        weights = transcript.token_weights(offsets, len(prefix))
+        return Encoded([*prefix, *ids], [IGNORED] * len(prefix) + labels, weights)
 
     def locate(
         self, transcript: Transcript, enough: int | None = None, *, part_tokens: bool = True

@@ -9,9 +9,8 @@ from typing import NamedTuple
 from flamingo_data.common.checks import Flag, Model, Text
 from flamingo_data.errors import ConfigError
 from flamingo_data.text.encoder import TextEncoder
-from flamingo_data.text.labels import IGNORED
 from flamingo_data.text.prompts import parted
-from flamingo_data.text.spans import SpanEncoder, Transcript
+from flamingo_data.text.spans import Encoded, SpanEncoder, Transcript
 
 _VARIABLE = re.compile(r"\{(bos|eos|system|label|label_line)\}")
 _MARKER = re.compile(r"<\|[^|\s]+\|>|<extra_id_\d+>")
@@ -22,7 +21,7 @@ class Round(NamedTuple):
     answer: str
     #: SteerLM's attributes of the answer, if it has any.
     label: str
-    trained: bool = True
+    weight: float = 1.0
 
 
 class Template(Model):
@@ -126,10 +125,9 @@ class TemplateWriter:
         opening = self._fill(template.start or template.before_user, system=" ")
         self._prefix = [] if opening.startswith(tuple(markers)) else encoder.prefix
 
-    def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> tuple[list[int], list[int]]:
+    def encode(self, system: str | None, rounds: Sequence[Round], enough: int) -> Encoded:
         transcript = Transcript.of(self._parts(self.template.system if system is None else system, rounds))
-        ids, labels = self._spans.encode(transcript, enough)
-        return self._prefix + ids, [IGNORED] * len(self._prefix) + labels
+        return self._spans.encode(transcript, enough, prefix=self._prefix)
 
     def encode_prompt(
         self, system: str | None, rounds: Sequence[Round], chats: Sequence[Sequence[Round]], enough: int
@@ -139,18 +137,18 @@ class TemplateWriter:
         asking, *answered = ([text for text, _ in self._parts(system, each)] for each in (rounds, *chats))
         # A space before an answer belongs to its first token.
         prompt, answers = parted("".join(asking[:-1]).removesuffix(" "), ["".join(texts) for texts in answered])
-        ids, _ = self._spans.encode(Transcript(prompt), enough)
+        ids = self._spans.encode(Transcript(prompt), enough).ids
         return self._prefix + ids, [self._spans.continuation(answer, enough) for answer in answers]
 
-    def _parts(self, system: str, rounds: Sequence[Round]) -> Iterator[tuple[str, bool]]:
+    def _parts(self, system: str, rounds: Sequence[Round]) -> Iterator[tuple[str, float]]:
         template = self.template
-        for number, (question, answer, label, trained) in enumerate(rounds):
+        for number, (question, answer, label, weight) in enumerate(rounds):
             opening = self._fill((template.between if number else template.start) + template.before_user, system=system)
             label = label or template.default_label
             label_line = self._fill(template.label_line, label=label) if label else ""
             yield opening + (question.strip() if template.strips_questions else question), False
             yield self._fill(template.before_answer, label_line=label_line), False
-            yield answer + self._fill(template.after_answer), trained
+            yield answer + self._fill(template.after_answer), weight
 
     def _fill(self, text: str, **values: str) -> str:
         return _VARIABLE.sub(lambda match: {**self._values, **values}.get(match[1], ""), text)

@@ -38,8 +38,8 @@ def mixed_sources(folder, videos=True, weighted=False):
 
 
 def chat_loader(sources, family="qwen2", **keys):
-    keys = {"batch_size": 2, "workers": 0, **keys}
-    return Loader(sources=sources, task="conversation", processor=processor_of(family), **keys)
+    keys = {"task": "conversation", "batch_size": 2, "workers": 0, **keys}
+    return Loader(sources=sources, processor=processor_of(family), **keys)
 
 
 def gradient_of(model):

@@ -52,6 +52,7 @@ class ChatReaderOptions(CaptionPromptOptions):
     keep_turns: Optional[dict[Text, ConditionSetting]] = option(
         None, "Each list with an entry for each round, to what a round's entry must be: {ratings: {min: 3}}."
     )
+    turn_weights: Flag = option(True, "Honour a turn's weight other than 0 and 1; false skips such a chat.")
     prompts_only: Flag = option(False, "Batches for generate: up to the last question, padded on the left.")
 
 
@@ -63,15 +64,19 @@ class ChatReader(Reader):
         self._caption_prompts = checks.as_list(options.caption_prompts)
         if not self._caption_prompts:
             raise ConfigError("caption_prompts must be a list of one or more texts, not an empty one.")
+        self.turn_weights: bool | None = getattr(options, "turn_weights", None)
         self._round_filter = RoundFilter(options.keep_turns) if getattr(options, "keep_turns", None) else None
 
     def read(self, sample: Sample) -> Content:
         """Rounds are dropped last, since a record is accounted for as it is written."""
-        chat = super().read(sample)
-        return self._round_filter.apply(cast(Document, chat), sample) if self._round_filter else chat
+        chat = cast(Document, super().read(sample))
+        if self.turn_weights is False and any(turn.weight not in (0, 1) for turn in chat.turns):
+            raise Skip("unsupported_content", "a turn weighs neither 0 nor 1, and turn_weights is off")
+        return self._round_filter.apply(chat, sample) if self._round_filter else chat
 
     def options(self) -> dict[str, Any]:
-        return self._round_filter.options() if self._round_filter else {}
+        rounds = self._round_filter.options() if self._round_filter else {}
+        return {**rounds, "turn_weights": True} if self.turn_weights else rounds
 
     def parse(self, record: TrackedRecord) -> Document:
         _refuse_preferences(record.fields)

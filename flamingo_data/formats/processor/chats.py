@@ -8,7 +8,7 @@ from typing import Any
 
 from flamingo_data.documents.document import ASSISTANT, SYSTEM, TOOL, Document, Media, Turn
 from flamingo_data.errors import BadSample, ConfigError, Skip
-from flamingo_data.formats.format import Note, is_trained
+from flamingo_data.formats.format import Note
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.text.prompts import PromptText
 from flamingo_data.text.spans import Transcript
@@ -52,7 +52,7 @@ class ChatWriter:
     def transcript(self, turns: Sequence[Turn], tools: Any, note: Note) -> Transcript:
         messages, template = [self._message(turn, note) for turn in turns], self._template
         options = {"tools": self._cleaned_data(tools, note)} if tools else {}
-        trained = [is_trained(turn) for turn in turns if turn.role == ASSISTANT]
+        trained = [turn.weight for turn in turns if turn.role == ASSISTANT]
         transcript = template.transcript(messages, trained, add_eos=self.adds_eos, **options)
         if tools or any(turn.extras for turn in turns):
             self._check_written(messages, options, note)

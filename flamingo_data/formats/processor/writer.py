@@ -37,6 +37,8 @@ class ModelExample:
     patches: int
     rendered: list[Rendered]
     fields: list[Fields]
+    #: The weight of each token's turn, or nothing if all are 1.
+    weights: Sequence[float] = ()
 
 
 class Excerpt(NamedTuple):
@@ -50,10 +52,11 @@ class Excerpt(NamedTuple):
     expansion: Expansion
     #: The characters of the text that it has used, from the start of the whole.
     end: int
+    weights: Sequence[float] = ()
 
     def finish(self) -> ModelExample:
         ids, labels = np.array([self.ids, self.labels], np.int64)
-        return ModelExample(ids, labels, self.tokens, sum(self.expansion.patches), *self.expansion.load())
+        return ModelExample(ids, labels, self.tokens, sum(self.expansion.patches), *self.expansion.load(), self.weights)
 
 
 class _Place(NamedTuple):
@@ -158,6 +161,7 @@ class Writer:
             [stop - first for first, stop in ranges],
             expansion,
             end,
+            expanded.token_weights(offsets[:room], len(prefix), len(suffix)),
         )
 
 
@@ -174,4 +178,4 @@ def _expanded(
     between = [transcript.text[a:b] for a, b in zip([start, *ends], [*(place.start for place in places), end])]
     text = "".join(part for pair in zip(between, [*texts, ""]) for part in pair)
     spans = [(moved(first), moved(last)) for first, last in transcript.spans]
-    return Transcript(text, spans), [(moved(place.start), moved(place.end)) for place in places]
+    return Transcript(text, spans, transcript.weights), [(moved(place.start), moved(place.end)) for place in places]

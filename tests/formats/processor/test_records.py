@@ -106,7 +106,7 @@ def test_parts_that_point_at_their_images_get_those(contexts, field, targets, le
         ("qwen2", {"audios": ["a.wav"]}, "audio_record"),
         ("qwen2", {"chosen": {"value": "A dog."}}, "preference_record"),
         ("qwen2", {"messages": [message("user", {"type": "audio"}), ASKED[1]]}, "unsupported_content"),
-        ("qwen2", {"messages": [ASKED[0], {**ASKED[1], "weight": 0.5}]}, "unsupported_content"),
+        ("qwen2", {"messages": [ASKED[0], {**ASKED[1], "weight": -1}]}, "unsupported_content"),
         ("qwen2", {"messages": [ASKED[0], {**ASKED[1], "loss": False}]}, "nothing_to_train"),
         ("qwen2", {"messages": [message("user", IMAGE, IMAGE), ASKED[1]]}, "image_count_mismatch"),
         ("qwen2", {"messages": [message("user", IMAGE, "<|do", "ne|>"), ASKED[1]]}, "forged_marker"),
