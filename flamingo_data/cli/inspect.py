@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from flamingo_data.tools.inspect.config import DraftConfig
     from flamingo_data.tools.inspect.findings import DataSet, Unplaced
 
+_MOST_UNPLACED = 20
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a folder, here or in a store; or a file or a pattern of shards")
@@ -89,9 +91,11 @@ def _data_set(found: DataSet) -> Iterator[str]:
 
 def _unplaced(unplaced: list[Unplaced]) -> Iterator[str]:
     yield from ["Not placed:"] * bool(unplaced)
-    for each in unplaced:
+    for each in unplaced[:_MOST_UNPLACED]:
         yield f"  {each.first}" + f" ({counted(each.files, 'file')})" * (each.files > 1)
         yield f"    {each.why}"
+    if len(unplaced) > _MOST_UNPLACED:
+        yield f"  and {len(unplaced) - _MOST_UNPLACED:,} more, which --json lists"
 
 
 def _outcome(config: DraftConfig, args: argparse.Namespace) -> Iterator[str]:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from flamingo_data.common.limits import MB, Limits
 from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.config.sources import EnergonSourceConfig
+from flamingo_data.descriptions import FieldUse
 from flamingo_data.documents.chat.reader import CAPTION_PROMPTS
 from flamingo_data.documents.document import CHAT, Document, Media, Pair, Turn
 from flamingo_data.errors import ConfigError, Skip
@@ -20,7 +21,7 @@ from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.sizes import samples_by_shard
 from flamingo_data.sources.source import FileSource, Source
 from flamingo_data.sources.splits import TRAIN
-from flamingo_data.stores.locations import label_of, name_of
+from flamingo_data.stores.locations import label_of, name_of, scheme_of, split_joined
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.tools.inspect.findings import DataSet
 from flamingo_data.tools.inspect.groups import FileGroup, short_form
@@ -41,8 +42,7 @@ class Placed(NamedTuple):
 
 def from_files(group: FileGroup, finder: MediaFinder | None, limits: Limits) -> Placed:
     """Tars need no `finder`. It may raise an `UnknownLayoutError`, a `ShardError` or a `ConfigError`."""
-    forms = short_form(group.files, lambda pattern: open_shards(pattern, limits).locations)
-    forms = [_literal(form) for form in forms] if forms == group.files else forms
+    forms = _patterns(group.files, limits)
     keys = {"shards": forms if len(forms) > 1 else forms[0]}
     splits = {split: len(files) for split, files in sorted(group.by_split.items())}
     return _described(group.name, keys, open_shards(forms, limits), splits, group.split, finder, limits)
@@ -84,7 +84,7 @@ def _described(
         samples=size.samples,
         is_exact=size.is_exact,
         bytes=size.bytes,
-        fields=trial.use,
+        fields=_briefly(trial.use),
         ignored=ignored,
         media={kind: (min(each), max(each)) for kind, each in counts.items() if any(each)},
         media_place=place.words,
@@ -98,11 +98,19 @@ def _described(
     return Placed(data_set, place.claims)
 
 
-def _literal(file: str) -> str:
-    """A local name that a pattern would take for more than a name becomes a `file:` URL."""
-    return (
-        f"file://{quote(file, errors='surrogateescape')}" if file[0] == "/" and ("${" in file or "::" in file) else file
-    )
+def _patterns(files: list[str], limits: Limits) -> list[str]:
+    """In a pattern, `${` reads the environment and `::` may begin a command, which no file's name must do."""
+    if not any("${" in file or len(split_joined(file)) > 1 for file in files):
+        return short_form(files, lambda pattern: open_shards(pattern, limits).locations)
+    if scheme_of(files[0]) != "file":
+        raise ConfigError("No config can name a remote file with '::' or '${' in its path. Rename it.")
+    return [f"file://{quote(file, errors='surrogateescape')}" for file in files]
+
+
+def _briefly(use: FieldUse) -> FieldUse:
+    """The first of a list's files stands for them all."""
+    numbered = [name for name in use.used if name.partition(".")[0].isdecimal()]
+    return use._replace(used=[name for name in use.used if name not in numbered[1:]])
 
 
 def _is_counted_by_download(shards: Source, limits: Limits) -> bool:

@@ -43,7 +43,7 @@ class DataSet:
     def size(self) -> str:
         samples = self.samples if self.is_exact else int(float(f"{self.samples:.2g}"))
         files = self.splits[self.split]
-        amount = f"{self.bytes / 1e9:,.1f} GB" if self.bytes >= 1e9 else f"{self.bytes / 1e6:,.1f} MB"
+        amount = f"{self.bytes / 1e9:,.1f} GB" if self.bytes >= 1e9 else f"{max(self.bytes / 1e6, 0.1):,.1f} MB"
         counted = f"{'about ' * (not self.is_exact)}{samples:,} sample{'s' * (samples != 1)}"
         return f"{counted} in {files:,} file{'s' * (files != 1)}, {amount}"
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Callable
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.errors import ConfigError, ShardError
+from flamingo_data.errors import ConfigError, ShardError, StoreError
 from flamingo_data.sources.archives.finding import ARCHIVE_SUFFIXES
 from flamingo_data.sources.finding import open_shards
 from flamingo_data.sources.formats import format_of
@@ -34,6 +34,7 @@ _BOOKKEEPING = re.compile(
     r"|(sizes|state|dataset_infos?|dataset_dict)\.json",
     re.IGNORECASE,
 )
+_OF_A_MODEL = frozenset({"tokenizer_config.json", "preprocessor_config.json", "processor_config.json"})
 _HUB_PAGE = re.compile(r"https://huggingface\.co/datasets/([^/?]+/[^/?]+)/?")
 
 
@@ -79,7 +80,9 @@ class _Inspector:
     ) -> None:
         self._root, self._tree, self._named, self._limits, self._on_group = root, tree, named, limits, on_group
         self._energon = [location for location, folder in tree.items() if folder.is_energon and named is None]
-        files = [file for folder in tree.values() for file in folder.files]
+        models = [at for at, it in tree.items() if at != root and not _OF_A_MODEL.isdisjoint(map(name_of, it.files))]
+        folders = (folder for location, folder in tree.items() if location not in models)
+        files = [file for folder in folders for file in folder.files]
         self._infos = [file for file in files if _BOOKKEEPING.fullmatch(name_of(file))]
         self._files = [
             file
@@ -87,13 +90,15 @@ class _Inspector:
             if not (_BOOKKEEPING.fullmatch(name_of(file)) or any(is_within(file, each) for each in self._energon))
         ]
         self._placed: list[Placed] = []
-        self.unplaced: list[Unplaced] = []
+        self.unplaced = [
+            Unplaced(f"{label_of(each)}/", 0, "It holds a model or a tokenizer.") for each in models if not named
+        ]
 
     def run(self) -> None:
         """Tars come first, since those that hold no samples may hold the media of rows."""
         for folder in self._energon:
             name = folder[len(self._root) + 1 :] or name_of(self._root)
-            self._keep([folder], _attempt(partial(from_energon, name, folder, self._limits)))
+            self._keep([folder], self._attempt(partial(from_energon, name, folder, self._limits)))
         shards = self._named or list(filter(is_shard, self._files))
         tars = [file for file in shards if format_of(file) is TarSource]
         refused = self._try(tars, None)
@@ -132,12 +137,12 @@ class _Inspector:
 
     def _together_or_apart(self, group: FileGroup, finder: MediaFinder | None) -> list[tuple[FileGroup, Placed | str]]:
         """A few files of rows that only differ in a number may still differ in their layout, or in their media."""
-        whole = _attempt(partial(from_files, group, finder, self._limits))
+        whole = self._attempt(partial(from_files, group, finder, self._limits))
         is_plain = isinstance(whole, Placed) and not (whole.data_set.skipped or "media_root" in whole.data_set.source)
         if is_plain or not finder or not 1 < len(group.files) <= MOST_SEPARATE:
             return [(group, whole)]
         parts = [FileGroup(f"{group.name}/{stem_of(file)}", {group.split: [file]}) for file in group.files]
-        results = [_attempt(partial(from_files, part, finder, self._limits)) for part in parts]
+        results = [self._attempt(partial(from_files, part, finder, self._limits)) for part in parts]
         kinds = {
             (each.data_set.task, str(each.data_set.source.get("media_root"))) if isinstance(each, Placed) else None
             for each in results
@@ -172,12 +177,15 @@ class _Inspector:
         if some := [at for at, folder in free.items() if not folder.is_whole]:
             yield Unplaced(f"{label_of(some[0])}/", 0, f"{len(some):,} folders were not listed, or not to their end.")
 
-
-def _attempt(make: Callable[[], Placed]) -> Placed | str:
-    """The data set, or why the files are none."""
-    try:
-        return make()
-    except ShardError as error:
-        return f"It cannot be read ({error.reason}): {error.detail}"
-    except (ConfigError, UnknownLayoutError) as error:
-        return str(error)
+    def _attempt(self, make: Callable[[], Placed]) -> Placed | str:
+        """The data set, or why the files are none."""
+        try:
+            return make()
+        except ShardError as error:
+            return f"It cannot be read ({error.reason}): {error.detail}"
+        except StoreError as error:
+            if scheme_of(self._root) != "file":  # Every other file would wait as long for the same answer.
+                raise
+            return str(error)
+        except (ConfigError, UnknownLayoutError) as error:
+            return str(error)

@@ -7,7 +7,7 @@ import pytest
 from flamingo_data import Loader
 from tests.stores.conftest import loopback_only, serve  # noqa: F401
 from tests.support import servers
-from tests.support.commands import run_json
+from tests.support.commands import put, run_json
 from tests.support.layouts import LAYOUTS, SAMPLES, shade, write_layouts
 from tests.support.vlms import make_processor
 from tests.tools.inspect.published import PUBLISHED, write_published
@@ -105,6 +105,12 @@ def test_a_bucket(root, models, tmp_path, monkeypatch, serve):  # noqa: F811
     for name in "timm", "rated", "swift", "nemotron", "cambrian", "image_folder", "minicpm":
         inspected(f"s3://bucket/{name}", tmp_path, "--processor", models / "processor", "--overwrite")
         assert delivered(tmp_path / "data.yaml") == list(range(SAMPLES)), name
+    monkeypatch.chdir(tmp_path)
+    for name in "a::pipe:touch ran #0.jsonl", "${AWS_ACCESS_KEY_ID}.jsonl":
+        put(root.parent / "odd" / name, '{"text": "A cat."}')
+    found = run_json("inspect", "s3://odd", status=1)
+    assert ["Rename it" in each["why"] for each in found["unplaced"]] == [True, True]
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_hub_repository(root, models, tmp_path, monkeypatch, serve):  # noqa: F811
