@@ -51,7 +51,10 @@ class Glimpse:
         if not self._heads:
             raise self.errors[0]
         self.records = [record for head in self._heads for record in head.records]
-        if isinstance(shards, RowSource) and not (shards.counts_from_footers or self._heads[0].size.is_exact):
+        first = self._heads[0].size
+        # Finding a row inside a JSON list or a CSV file takes reading all that lies before it.
+        is_cheap = first.bytes < _MOST_BYTES_AT_A_PLACE or shards.label(0).lower().endswith((".jsonl", ".ndjson"))
+        if isinstance(shards, RowSource) and is_cheap and not first.is_exact:
             self.records += self._inside_the_first_shard()
 
     def size(self) -> Size:

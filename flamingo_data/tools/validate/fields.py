@@ -17,6 +17,8 @@ def fields_of(source: SubjectSource, subject: Subject) -> FieldUse | None:
         return None
     if keys.runs_code or keys.exclude or keys.include or keys.join or task.given().get("prompts_only"):
         return None
+    if not (records := list(surveyed_records(source.shards, limits))):
+        return None
     curation = keys.curation(source.shards, limits, None, source.name)
-    trial = try_reader(task.type, surveyed_records(source.shards, limits), curation, limits, task.given())
+    trial = try_reader(task.type, records, curation, limits, task.given())
     return trial.use if trial.accepted else None

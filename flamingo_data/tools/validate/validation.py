@@ -86,6 +86,8 @@ class Validation:
         steps = [(subject, self._cluster(subject), self._trial_run(subject)) for subject in subjects]
         report = Report()
         for subject, cluster, trial_run in steps:
+            if subject.is_config and not trial_run:
+                _list_fields(subject, report)
             sizes, trial = [self._count(source, subject, report) for source in subject.sources], None
             if trial_run:
                 total = sum(min(sum(counts), self.sample or sum(counts)) for counts in sizes)
@@ -93,8 +95,6 @@ class Validation:
                     trial, problems = trial_run.run(sizes, self.sample, self.jobs or default_workers(), advance)
                 report.trials.append(trial)
                 report.problems += problems
-            elif subject.is_config:
-                _list_fields(subject, report)
             if cluster:
                 report.plans.append(cluster.plan([sum(counts) for counts in sizes], trial))
                 report.problems += _unknown_length(subject)

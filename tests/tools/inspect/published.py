@@ -16,6 +16,7 @@ HALVES = [NUMBERS[: SAMPLES // 2], NUMBERS[SAMPLES // 2 :]]
 PUBLISHED = {
     "img2dataset": ("caption", 1),
     "image_folder": ("caption", 1),
+    "saved_to_disk": ("caption", 1),
     "rated": ("conversation", 1),
     "alpaca": ("conversation", 0),
     "llama_factory_v1": ("conversation", 1),
@@ -70,6 +71,11 @@ def _loose(folder, images=1):
 
 
 def _captions(root):
+    import datasets
+
+    table = datasets.Dataset.from_list([{"image": {"bytes": png(n)}, "text": f"cat {n}."} for n in NUMBERS])
+    splits = datasets.DatasetDict(train=table, test=table).cast_column("image", datasets.Image())
+    splits.save_to_disk(root / "saved_to_disk", num_shards={"train": 2, "test": 1})
     for shard, numbers in enumerate(HALVES):
         rows = {n: {"url": f"https://a.test/{n}.jpg", "caption": f"cat {n}.", "punsafe": 0.1} for n in numbers}
         members = [

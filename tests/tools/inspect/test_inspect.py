@@ -1,9 +1,12 @@
 """What `inspect` says of a folder, and what it does with data that is odd."""
 
+import gzip
 import json
+import random
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from flamingo_data import Loader
@@ -188,3 +191,22 @@ def test_a_large_set_is_estimated_from_a_little_of_it(data, monkeypatch):
         server.stop()
     assert (found["data_sets"][0]["samples"], found["data_sets"][0]["is_exact"]) == (800_000, False)
     assert found["config"]["batches_per_epoch"] == 200_000
+
+
+@pytest.mark.parametrize("name", ["rows.json", "rows.jsonl", "rows.csv", "rows.jsonl.gz"])
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts the bytes that the process reads")
+def test_a_large_file_is_not_read_through(data, name):
+    chance = random.Random(0)
+    texts = [f"A {chance.randbytes(200).hex()}" for _ in range(400)] * 150
+    rows = [f'{{"text": "{text}"}}' for text in texts]
+    content = {"json": f"[{','.join(rows)}]", "csv": "\n".join(["text", *texts])}.get(
+        name[5:], "\n".join(rows)
+    ).encode()
+    if name.endswith("gz"):
+        content = gzip.compress("\n".join([*rows[:400], ""]).encode()) * 150
+    put(data / name, content)
+    before = psutil.Process().io_counters().read_chars
+    [found] = run_json("inspect", "data")["data_sets"]
+    assert psutil.Process().io_counters().read_chars - before < len(content) / 2
+    assert found["samples"] == pytest.approx(60_000, rel=0.2)
