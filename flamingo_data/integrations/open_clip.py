@@ -8,7 +8,6 @@ import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -200,7 +199,7 @@ def _json_captions(keys: str, weights: list[float] | None) -> list[str] | dict[s
         raise ConfigError(
             f"--json-text-key-probs has {len(weights)} numbers for {len(fields)} keys. Give one for each."
         )
-    return dict(zip_longest(fields, weights, fillvalue=0))
+    return {**dict.fromkeys(fields, 0), **dict(zip(fields, weights))}
 
 
 def _upsampled(patterns: list[str], factors: str, members: dict[str, Any]) -> list[TarSourceConfig]:

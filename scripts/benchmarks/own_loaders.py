@@ -11,11 +11,11 @@ from typing import Any
 from benchmarks.setting import DataSet, Setting, load_tokenizer
 from flamingo_data import Sample, Skip
 from flamingo_data.common.limits import Limits
+from flamingo_data.common.media_types import IMAGE_SUFFIXES
 from flamingo_data.media.decoding import Bytes, Pixels, decode_image
 from flamingo_data.media.transform import ImageTransform
 from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.task import IMAGE_SUFFIXES
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
 

@@ -36,7 +36,7 @@ class DataSet:
     def pairs(self, count: int) -> list[tuple[bytes, bytes]]:
         """The first images that decode, with their captions."""
         from flamingo_data import Loader, Sample, Task
-        from flamingo_data.task import IMAGE_SUFFIXES
+        from flamingo_data.common.media_types import IMAGE_SUFFIXES
 
         class Pairs(Task):
             def prepare(self, sample: Sample) -> tuple[bytes, bytes]:
