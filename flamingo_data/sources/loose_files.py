@@ -63,8 +63,10 @@ class LooseFiles(NamedTuple):
         return InMemory(self.fetch(address))
 
     def files_in(self, address: str) -> list[str]:
-        """The images in a folder, with `2.jpg` before `10.jpg`. Archives and web servers list no folders."""
-        scheme = None if isinstance(address, MemberPath) or _is_too_long(address) else scheme_of(address)
+        """The images in a folder, with `2.jpg` before `10.jpg`. A web server lists no folders."""
+        if isinstance(address, MemberPath):
+            return sorted(self._archives.images_in(address), key=_by_numbers)
+        scheme = None if _is_too_long(address) else scheme_of(address)
         if scheme == "file":
             names = os.listdir(address) if os.path.isdir(address) else []
             files = [os.path.join(address, name) for name in names if not name.startswith(".")]

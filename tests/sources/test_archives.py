@@ -24,6 +24,8 @@ from flamingo_data.sources.archives import indexing, zips
 from flamingo_data.sources.archives.indexing import open_archives
 from flamingo_data.sources.archives.listing import member_names
 from flamingo_data.sources.indexes import progress
+from flamingo_data.sources.loose_files import LooseFiles
+from flamingo_data.sources.media_root import MediaRoot
 from flamingo_data.stores.streams import ReadContext
 from tests.support import servers
 from tests.support.archives import KINDS, write_archive
@@ -349,14 +351,14 @@ def test_a_member_opens_as_a_range_where_it_is_not_compressed(tmp_path, web, suf
 
 
 def test_a_folder_of_frames_is_listed_across_archives(tmp_path):
-    names = ["top/a/1.jpg", "top/ab/1.jpg", "top/a/notes.txt", "top/a/._1.jpg", "top/a/deep/1.jpg", "top/a/0.png"]
-    paths = [
-        write_archive(tmp_path / "0.tar", dict.fromkeys(names, b"")),
-        write_archive(tmp_path / "1.zip", {"a/2.jpg": b""}),
-    ]
-    archives = open_archives(list(map(str, paths)), Limits(), None)
-    assert archives.images_in("a") == ["a/0.png", "a/1.jpg", "a/2.jpg"]
-    assert (archives.images_in("b"), archives.has("ab/"), archives.has("b")) == ([], True, False)
+    names = ["top/a/1.jpg", "top/ab/1.jpg", "top/a/notes.txt", "top/a/._1.jpg", "top/a/deep/1.jpg", "top/a/10.png"]
+    paths = [write_archive(tmp_path / "0.tar", {name: name.encode() for name in names})]
+    paths.append(write_archive(tmp_path / "1.zip", {"a/2.jpg": b"a/2.jpg"}))
+    root = MediaRoot([str(tmp_path)], open_archives(list(map(str, paths)), Limits(), None))
+    files = LooseFiles(ReadContext(), None, root, root.folders)
+    frames = [files.fetch(frame) for frame in files.files_in(files.address_of("a/"))]
+    assert frames == [b"top/a/1.jpg", b"a/2.jpg", b"top/a/10.png"]
+    assert files.files_in(files.address_of("a/1.jpg")) == files.files_in(files.address_of("b")) == []
 
 
 def test_a_run_moves_from_loose_files_to_their_archives(tmp_path):

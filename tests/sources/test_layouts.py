@@ -10,20 +10,24 @@ from pathlib import Path
 
 import pytest
 
-from flamingo_data import Loader
 from tests.support import servers
+from tests.support.clips import numbers_of
 from tests.support.commands import put, run_json
-from tests.support.layouts import LAYOUTS, SAMPLES, layout_config, shade, summary, trainer, write_layouts
+from tests.support.layout_runs import RUNS, UNLISTED, loader_of, run_config, summary, trainer, write_runs
+from tests.support.layouts import SAMPLES, shade
 from tests.support.tokenizers import make_tokenizer
+from tests.support.vlms import processor_of
 
 pytestmark = pytest.mark.slow
+
+OF_IMAGES = [name for name, run in RUNS.items() if run.images is not None]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     pytest.importorskip("datasets", "4.7")
     (folder := tmp_path_factory.mktemp("layouts") / "bucket").mkdir()
-    write_layouts(folder)
+    write_runs(folder)
     return folder
 
 
@@ -31,8 +35,8 @@ def folder(tmp_path_factory):
 def unbroken(folder):
     """Each layout's batches."""
     batches = {}
-    for name in LAYOUTS:
-        with trainer(name, folder, None) as loader:
+    for name in RUNS:
+        with trainer(name, folder, folder, None) as loader:
             batches[name] = list(map(summary, loader))
     return batches
 
@@ -52,41 +56,65 @@ def store(request, folder):
             yield "s3://bucket", {"endpoint_url": proxy.url, "key": servers.S3_KEY, "secret": servers.S3_SECRET}
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", OF_IMAGES)
 def test_each_sample_arrives_with_its_own_text_and_images(folder, tokenizer, name):
     numbers = []
-    with Loader(tokenizer=tokenizer, **layout_config(name, folder, evaluate=True)) as loader:
+    with loader_of(name, folder, evaluate=True) as loader:
         for batch in loader:
             for labels, images, count in zip(batch["labels"], batch["images"], batch["num_images"]):
                 numbers.append(int(re.search(r"cat (\d+)\.", tokenizer.decode(labels[labels >= 0]))[1]))
                 shades = [int(image.median()) for image in images[:count]]
-                assert shades == [shade(numbers[-1], image) for image in range(LAYOUTS[name][2])]
-        assert not loader.stats()["skipped"]
+                assert shades == [shade(numbers[-1], image) for image in range(RUNS[name].images)]
+        assert loader.stats()["skipped"] == ({"not_included": UNLISTED} if name == "datacomp" else {})
     assert sorted(numbers) == list(range(SAMPLES))
 
 
+@pytest.mark.parametrize("name", ["openvid", "openvid_manifest"])
+def test_each_clip_arrives_with_its_own_caption(folder, name):
+    with loader_of(name, folder, evaluate=True) as loader:
+        found = {text: numbers_of(video) for batch in loader for text, video in zip(batch["text"], batch["video"])}
+    assert found == {f'A "grey", plain cat {n}.': [10 * n, 10 * n + 1] for n in range(SAMPLES)}
+
+
+def test_each_video_chat_arrives_with_a_clip(folder):
+    with loader_of("llava_video", folder, evaluate=True) as loader:
+        batches = list(loader)
+    texts = [processor_of("qwen2").decode(labels[labels >= 0]) for batch in batches for labels in batch["labels"]]
+    assert sorted(int(re.search(r"cat (\d+)\.", text)[1]) for text in texts) == list(range(SAMPLES))
+    assert all(len(batch["video_grid_thw"]) == len(batch["labels"]) for batch in batches)
+
+
 @pytest.mark.timeout(400)
-def test_a_killed_run_resumes_with_the_batches_of_an_unbroken_one(unbroken, store, tmp_path):
+def test_a_killed_run_resumes_with_the_batches_of_an_unbroken_one(folder, unbroken, store, tmp_path):
     root, options = store
-    command = [sys.executable, "-m", "tests.support.layouts", root, json.dumps(options), tmp_path / "saved.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.support.layout_runs",
+        root,
+        folder,
+        json.dumps(options),
+        tmp_path / "saved.json",
+    ]
     assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == -signal.SIGKILL
     for name, (before, state) in json.loads((tmp_path / "saved.json").read_text()).items():
-        with trainer(name, root, options) as resumed:
+        with trainer(name, root, folder, options) as resumed:
             resumed.load_state_dict(state)
             assert before + list(map(summary, resumed)) == unbroken[name], name
 
 
-@pytest.mark.parametrize("name", ["cauldron", "llama_factory_lines", "text_zstd"])
+@pytest.mark.parametrize("name", ["cauldron", "llama_factory_lines", "text_zstd", "nemotron", "openvid", "saved_arrow"])
 def test_worker_processes_change_nothing(folder, unbroken, name):
-    with trainer(name, folder, None, workers=2, processes=2) as spread:
+    with trainer(name, folder, folder, None, workers=2, processes=2) as spread:
         assert list(map(summary, spread)) == unbroken[name]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", OF_IMAGES)
 def test_validate_and_preview_take_it(folder, tmp_path, name):
     make_tokenizer().save_pretrained(tmp_path / "tokenizer")
-    keys = layout_config(name, folder, tokenizer=str(tmp_path / "tokenizer"), batches_per_epoch=2, lanes=1)
+    keys = run_config(name, folder, tokenizer=str(tmp_path / "tokenizer"), batches_per_epoch=2, lanes=1)
     config = put(tmp_path / "config.json", json.dumps(keys))
-    assert f'"samples": {SAMPLES},' in json.dumps(run_json("validate", config, "--deep", "--jobs", "1"))
+    report = run_json("validate", config, "--deep", "--jobs", "1")
+    assert report["samples"] == SAMPLES + (UNLISTED if name == "datacomp" else 0)
     run_json("preview", config, "--output", tmp_path / "page.html")
     assert "cat" in (tmp_path / "page.html").read_text()

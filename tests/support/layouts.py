@@ -1,22 +1,14 @@
-"""Data sets as they are published. Run as a program, it trains on each for a while, and is then killed."""
+"""Data sets as they are published, which need no keys but their shards and their task."""
 
 import gzip
 import json
-import os
-import signal
-import sys
-import zlib
-from pathlib import Path
 
 from PIL import Image
 
-from flamingo_data import Loader
 from tests.support.commands import put
 from tests.support.shards import encode, tar_bytes
-from tests.support.tokenizers import make_tokenizer
 
 SAMPLES = 24
-STEPS_BEFORE_THE_KILL = 3
 
 #: Each one's shards and task, and the images in each of its samples.
 LAYOUTS = {
@@ -132,33 +124,3 @@ def write_layouts(root):
     put(root / "timm/2.tar", _tar([SAMPLES], _caption))
     splits = {"train": {"filenames": ["0.tar", "1.tar"], "num_samples": SAMPLES}, "val": {"filenames": ["2.tar"]}}
     put(root / "timm/_info.json", json.dumps({"splits": splits}))
-
-
-def layout_config(name, root, **keys):
-    shards, task, _ = LAYOUTS[name]
-    usual = {"image_processor": {"size": 28}, "uint8_images": True, "batch_size": 4, "workers": 0}
-    return {"sources": f"{root}/{shards}", "task": task, **usual, **keys}
-
-
-def trainer(name, root, storage_options, **keys):
-    keys = layout_config(name, root, batches_per_epoch=6, lanes=2, storage_options=storage_options, **keys)
-    return Loader(tokenizer=make_tokenizer(), **keys)
-
-
-def summary(batch):
-    return [batch["keys"], batch["labels"].tolist(), zlib.crc32(batch["images"].numpy().tobytes())]
-
-
-def main(root, storage_options, output):
-    saved, unfinished = {}, []
-    for name in LAYOUTS:
-        loader = trainer(name, root, json.loads(storage_options))
-        unfinished.append(batches := iter(loader))
-        saved[name] = [summary(next(batches)) for _ in range(STEPS_BEFORE_THE_KILL)], loader.state_dict()
-        next(batches)
-    Path(output).write_text(json.dumps(saved))
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
