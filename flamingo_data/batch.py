@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -23,6 +23,16 @@ class SampleInBatch(NamedTuple):
     start: int = 0
     stop: int = 0
     record: Any = None
+
+
+class SamplesInBatch(list[SampleInBatch]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A named tuple takes four times as long to pickle as a plain one."""
+        return _named, (list(map(tuple, self)),)
+
+
+def _named(samples: list[tuple[Any, ...]]) -> list[SampleInBatch]:
+    return list(map(partial(tuple.__new__, SampleInBatch), samples))
 
 
 class Span(NamedTuple):

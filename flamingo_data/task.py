@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Callable, NamedTuple, cast
+from functools import partial
+from typing import Any, Callable, NamedTuple
 
 from torch.utils.data import default_collate
 
@@ -20,6 +21,7 @@ from flamingo_data.sample import Part, Sample
 from flamingo_data.sources.records import Record
 
 _BLOCK_IMAGES_PER_ROW = 4
+_THE_TASK = "The task or image processor"
 
 
 class ExampleSize(NamedTuple):
@@ -254,7 +256,7 @@ def run_task(
     curated = [each.record.problem or curate(curation, each, limits, training) for each in inputs]
     examples = iter(task.prepare_all([sample for sample in curated if isinstance(sample, Sample)]))
     results = []
-    for (record, *_), sample in zip(inputs, curated):
+    for (record, _, _, _), sample in zip(inputs, curated):
         value, notes = (next(examples), sample.notes) if isinstance(sample, Sample) else (sample, ())
         results.append(Result(_apply_error_policy(value, skip_errors), notes, 0 if record.problem else record.size))
     return results
@@ -263,30 +265,31 @@ def run_task(
 def curate(curation: Curation, given: TaskInput, limits: Limits, training: bool) -> Any:
     """The sample for the task, or a `Skip`, or an error to raise."""
     record, shard, random_key, part = given
-
-    def read(sample: Sample) -> Sample:
-        sample.field_rules = curation.field_rules
-        sample._members = curation.apply(record, limits, sample.random if training else None)
-        return sample
-
-    def keep(sample: Sample) -> Sample | Skip:
-        verdict = cast(Any, curation.filter)(sample)
-        return verdict if isinstance(verdict, Skip) else sample if verdict else Skip("filter")
-
-    def change(sample: Sample) -> Sample | Skip:
-        if not isinstance(changed := cast(Any, curation.map)(sample), (Sample, Skip)):
-            raise TypeError(f"it returned {changed!r:.40}; return the sample, sample.replace(...) or Skip('reason')")
-        return changed
-
     sample = Sample(record.key, {}, shard=shard, limits=limits, training=training, random_key=random_key)
-    result = attempt(read, sample, sample, "Reading")
-    if curation.filter is not None and isinstance(result, Sample):
-        result = attempt(keep, result, sample, "The source's filter")
+    sample.field_rules = curation.field_rules
+    try:
+        sample._members = curation.apply(record, limits, sample.random if training else None)
+    except Exception as error:
+        return outcome_of(error, sample, "Reading")
+    result: Any = sample
+    if curation.filter is not None:
+        result = attempt(partial(_filtered, curation.filter), sample, sample, "The source's filter")
     if curation.map is not None and isinstance(result, Sample):
-        result = attempt(change, result, sample, "The source's map")
+        result = attempt(partial(_mapped, curation.map), result, sample, "The source's map")
     if isinstance(result, Sample):
         result.part = part
     return result
+
+
+def _filtered(keeps: Callable[[Sample], Any], sample: Sample) -> Sample | Skip:
+    verdict = keeps(sample)
+    return verdict if isinstance(verdict, Skip) else sample if verdict else Skip("filter")
+
+
+def _mapped(change: Callable[[Sample], Any], sample: Sample) -> Sample | Skip:
+    if not isinstance(changed := change(sample), (Sample, Skip)):
+        raise TypeError(f"it returned {changed!r:.40}; return the sample, sample.replace(...) or Skip('reason')")
+    return changed
 
 
 def finish_example(task: Task, unfinished: Any, *, key: str, shard: str, skip_errors: bool) -> Result:
@@ -307,23 +310,28 @@ def _apply_error_policy(value: Any, skip_errors: bool) -> Any:
     return value
 
 
-def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample, who: str = "The task or image processor") -> Any:
+def attempt(step: Callable[[Any], Any], argument: Any, sample: Sample, who: str = _THE_TASK) -> Any:
     """Run a task's step on behalf of `sample`. Return its result, its `Skip`, or the error to raise for it."""
     try:
         with DrawingFrom(sample.random), Noting(sample.notes):
             result = step(argument)
         if result is None:
             raise TypeError("the task returned None; return an example, or Skip('reason')")
-    except Skip as skip:
-        skip.__context__ = None
-        return skip.with_traceback(None)  # Its frames would keep the sample's bytes alive.
-    except StoreError as error:
-        return error
-    except Exception as cause:
-        failure: FlamingoDataError = TaskError(
-            f"{who} failed on sample {sample.key!r} of shard {sample.shard}: "
-            f"{type(cause).__name__}: {cause}. Fix it, or set on_task_error='skip' to count such samples and go on."
-        )
-        failure.__cause__ = cause
-        return failure
+    except Exception as error:
+        return outcome_of(error, sample, who)
     return result
+
+
+def outcome_of(error: Exception, sample: Sample, who: str = _THE_TASK) -> Skip | FlamingoDataError:
+    """What `attempt` returns for a step that raised `error`."""
+    if isinstance(error, Skip):
+        error.__context__ = None
+        return error.with_traceback(None)  # Its frames would keep the sample's bytes alive.
+    if isinstance(error, StoreError):
+        return error
+    failure = TaskError(
+        f"{who} failed on sample {sample.key!r} of shard {sample.shard}: "
+        f"{type(error).__name__}: {error}. Fix it, or set on_task_error='skip' to count such samples and go on."
+    )
+    failure.__cause__ = error
+    return failure

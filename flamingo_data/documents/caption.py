@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from flamingo_data.common.media_types import IMAGE, IMAGE_SUFFIXES
@@ -32,14 +33,13 @@ class CaptionReader(Reader):
 
     def usual_image(self, sample: Sample) -> str | None:
         """The image's suffix, if that member and `txt` are all that the sample says. It is quicker than `read`."""
-        others = [suffix for suffix in sample if suffix != "txt" and suffix != "json"]
-        if len(others) != 1 or others[0] not in IMAGE_SUFFIXES or "txt" not in sample or sample.field_rules.ignored:
+        if sample.field_rules.ignored or not (suffix := _image_beside_text(*sample.stored_members().stored)):
             return None
         try:
             is_plain = not (self.is_strict and "json" in sample) or is_plain_beside_a_caption(sample.json())
         except Skip:
             return None
-        return others[0] if is_plain else None
+        return suffix if is_plain else None
 
     def advice(self, skipped: Mapping[str, int]) -> str:
         if "no_caption" in skipped or "no_image" in skipped:
@@ -48,6 +48,12 @@ class CaptionReader(Reader):
                 "Are these shards of another type? A source's 'members' option renames suffixes."
             )
         return ""
+
+
+@lru_cache(256)
+def _image_beside_text(*suffixes: str) -> str | None:
+    others = [suffix for suffix in suffixes if suffix not in ("txt", "json")]
+    return others[0] if "txt" in suffixes and len(others) == 1 and others[0] in IMAGE_SUFFIXES else None
 
 
 def caption_of(record: TrackedRecord) -> str | None:

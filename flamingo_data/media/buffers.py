@@ -6,6 +6,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Callable
 
 import numpy as np
@@ -29,6 +30,14 @@ allocate: Callable[[int], NDArray[np.uint8]] = _private_bytes
 def finished_pixels(shape: Sequence[int]) -> NDArray[np.uint8]:
     """Room for pixels that go into a batch as they are."""
     return allocate(math.prod(shape)).reshape(shape)
+
+
+def finished_images(shapes: Sequence[tuple[int, ...]]) -> list[NDArray[np.uint8]]:
+    """`finished_pixels` for several images, in one allocation."""
+    if len(set(shapes)) == 1:
+        return list(finished_pixels((len(shapes), *shapes[0])))
+    ends = list(accumulate(map(math.prod, shapes)))
+    return [part.reshape(shape) for part, shape in zip(np.split(allocate(ends[-1]), ends), shapes)]
 
 
 class BufferPool:

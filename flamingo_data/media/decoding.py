@@ -18,6 +18,11 @@ from flamingo_data.media.depths import to_rgb as to_rgb
 from flamingo_data.media.image_file import ImageFile
 from flamingo_data.media.orientation import may_rotate
 
+try:
+    from flamingo_data.media import _kernel as kernel
+except ImportError:
+    kernel = None  # type: ignore[assignment]
+
 Pixels = NDArray[np.uint8]
 Bytes = Union[bytes, memoryview]
 
@@ -45,7 +50,7 @@ def decode_image(data: Bytes, limits: Limits, least_side: int = 0, *, page: int 
 
 def plain_jpeg_size(data: Bytes, limits: Limits) -> tuple[int, int] | None:
     """The first step of `decode_image`: height and width, if it is a JPEG that libjpeg-turbo can take as it is."""
-    if size := _frame_size(data):
+    if size := (kernel is not None and kernel.upright_jpeg_size(data)) or _frame_size(data):
         check_size(*size, limits)
     return size
 

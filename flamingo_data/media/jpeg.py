@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import accumulate
 
 import numpy as np
 
@@ -59,18 +58,23 @@ class LazyJpeg:
         return np.zeros(self.view.shape, np.uint8)
 
 
-def decode_together(images: Iterable[object]) -> None:
-    """Decode the `LazyJpeg`s among `images` in one kernel call, without the GIL and straight into shared memory."""
+def decode_together(images: Sequence[object]) -> list[Pixels | None]:
+    """Decode the `LazyJpeg`s among `images` in one kernel call, without the GIL and straight into shared memory.
+
+    It returns the pixels of each image that is finished by that. The others are still to be called.
+    """
     jpegs = [image for image in images if isinstance(image, LazyJpeg) and image.suits_kernel]
     if pixels.kernel is None or not jpegs:
-        return
-    views = [_ONE_PIXEL if is_checking() else jpeg.view for jpeg in jpegs]
-    ends = list(accumulate(3 * view.crop.height * view.crop.width for view in views))
-    memory = buffers.allocate(ends[-1])
-    outs = [memory[start:end].reshape(view.shape) for start, end, view in zip([0, *ends], ends, views)]
+        return [None] * len(images)
+    views = [_ONE_PIXEL] * len(jpegs) if is_checking() else [jpeg.view for jpeg in jpegs]
+    outs = buffers.finished_images([view.shape for view in views])
     jobs = [(jpeg.data, jpeg.size, view.for_kernel(), out) for jpeg, view, out in zip(jpegs, views, outs)]
-    for jpeg, out, is_done in zip(jpegs, outs, pixels.kernel.resize_jpegs(*jobs)):
+    finished: dict[object, Pixels] = {}
+    for jpeg, view, out, is_done in zip(jpegs, views, outs, pixels.kernel.resize_jpegs(*jobs)):
         jpeg.suits_kernel, jpeg.result = False, out if is_done else None
+        if is_done and view is jpeg.view and not view.upside_down:
+            finished[jpeg] = out
+    return [*map(finished.get, images)]
 
 
 def view_of(image: Decoded, view: View) -> Pixels:

@@ -10,12 +10,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 import torch
 
-from flamingo_data.media.decoding import Pixels
-
-try:
-    from flamingo_data.media import _kernel as kernel
-except ImportError:
-    kernel = None  # type: ignore[assignment]
+from flamingo_data.media.decoding import Pixels, kernel
 
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 #: In the order of the kernel's numbers for them.

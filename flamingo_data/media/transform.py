@@ -21,7 +21,7 @@ from flamingo_data.media.decoding import Bytes, Decoded, Pixels, decode_reduced,
 from flamingo_data.media.jpeg import LazyJpeg, view_of
 from flamingo_data.media.jpeg import checking_only as checking_only
 from flamingo_data.media.jpeg import is_checking as is_checking
-from flamingo_data.media.pixels import Normalization, pixel_path
+from flamingo_data.media.pixels import Normalization, View, pixel_path
 from flamingo_data.media.recipes import Recipe, is_from_transformers, pinned, recognise
 from flamingo_data.media.seeding import DrawingFrom, Seeded, noise, seeded_generators, seeded_if_random
 
@@ -32,6 +32,7 @@ Processed = NDArray[Any]
 Slots = Sequence[Optional[Processed]]
 
 _MOST_GREY_LEVELS_APART = 2.01
+_REMEMBERED_VIEWS = 2048
 # Larger and smaller than the usual sizes, with odd margins on either side.
 _PROBE_SIZES = ((251, 340), (398, 263), (97, 120), (240, 243))
 
@@ -55,6 +56,9 @@ class ImageTransform:
             logger.info("Images are decoded and resized by %s.", pixel_path())
         # Twice the target leaves the antialiasing filter something to work on.
         self.least_side = 2 * int(np.max(self.recipe.size)) if self.recipe and fast_decode else 0
+        #: Whether `load_lazily` needs the sample's seed at once.
+        self.draws_its_view = bool(self.recipe and self.recipe.is_random)
+        self._views: dict[tuple[tuple[int, int], bool], View] = {}
         # A fused transform leaves its processor behind, so a processor that cannot be pickled does no harm.
         self._processor: Any = None
         if not self.recipe:
@@ -84,8 +88,16 @@ class ImageTransform:
         if not recipe:
             return lambda: self.apply(decode_sized(data, size, limits, 0).pixels, flip)
         if size:
-            return LazyJpeg(data, size, limits, recipe.view(*size, flip), self.least_side)
+            return LazyJpeg(
+                data, size, limits, self._views.get((size, flip)) or self._view(recipe, size, flip), self.least_side
+            )
         return lambda: _fused(recipe, decode_reduced(data, limits, recipe.needed_side), flip)
+
+    def _view(self, recipe: Recipe, size: tuple[int, int], flip: bool) -> View:
+        view = recipe.view(*size, flip)
+        if not self.draws_its_view and len(self._views) < _REMEMBERED_VIEWS:
+            self._views[size, flip] = view
+        return view
 
     def apply(self, pixels: Pixels, flip: bool = False) -> Processed:
         """Transform (H, W, 3) pixels."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import itertools
+import operator
 import pickle
 import threading
 import traceback
 import weakref
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -21,7 +25,10 @@ from flamingo_data.runtime.memory import Segment, SharedMemory
 from flamingo_data.runtime.tensors import NUMERIC_KINDS, as_array, as_tensor
 
 _SMALLEST_LENT_BYTES = 8 * 1024
+_PROTOCOL = 5
 _NEXT_SEGMENT = pickle.PickleBuffer(bytearray(1))
+_AS_USUAL = operator.methodcaller("__reduce_ex__", _PROTOCOL)
+_is_in_band = partial(operator.is_not, _NEXT_SEGMENT)
 
 
 class WorkerTraceback(Exception):
@@ -43,19 +50,22 @@ class Channel:
         self.connection, self._memory = connection, memory
         self._numbers, self._sending = itertools.count(), threading.Lock()
         self._lent: dict[tuple[int, Segment], list[NDArray[Any]]] = {}
+        self._reducers: Mapping[type, Any] = {torch.Tensor: _reduce_tensor}
         self._dropped: deque[tuple[int, Segment]] = deque()
 
     def send(self, value: Any) -> None:
         number, file = next(self._numbers), io.BytesIO()
-        pickler = _Pickler(file, self._memory)
+        lender, pickler = _Lender(self._memory), pickle.Pickler(file, _PROTOCOL, buffer_callback=_is_in_band)
+        pickler.dispatch_table = _Reducers({**self._reducers, np.ndarray: lender.reduce})
         try:
             pickler.dump(value)
         except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise Unpicklable(str(error)) from error
+        self._reducers = {**pickler.dispatch_table, np.ndarray: None}  # The next message has the same kinds.
         with self._sending:
-            self._lent.update({(number, segment): loan.arrays for segment, loan in pickler.loans.items()})
+            self._lent.update({(number, segment): loan.arrays for segment, loan in lender.loans.items()})
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-            self.connection.send_bytes(pickle.dumps((number, list(pickler.loans), dropped, file.getvalue())))
+            self.connection.send_bytes(pickle.dumps((number, list(lender.loans), dropped, file.getvalue())))
 
     def receive(self) -> Any:
         number, segments, dropped, message = pickle.loads(self.connection.recv_bytes())
@@ -77,29 +87,50 @@ class _Loan:
         return np.asarray, (_NEXT_SEGMENT,)
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, memory: SharedMemory) -> None:
-        super().__init__(file, 5, buffer_callback=lambda buffer: buffer is not _NEXT_SEGMENT)
-        self._memory, self.loans = memory, dict[Segment, _Loan]()
+class _Lender:
+    """Pickles the large arrays of one message as places in shared memory."""
 
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is np.ndarray and value.nbytes >= _SMALLEST_LENT_BYTES and value.dtype.kind in NUMERIC_KINDS:
-            while not (place := value.flags.carray and self._memory.find(value)):
-                private, value = value, self._memory.allocate(value.nbytes).view(value.dtype).reshape(value.shape)
-                value[...] = private
-            segment, offset = place
-            loan = self.loans.get(segment) or self.loans.setdefault(segment, _Loan())
-            loan.arrays.append(value)
-            return np.ndarray, (value.shape, value.dtype, loan, offset)
-        if kind is torch.Tensor and (array := as_array(value)) is not None:
-            return as_tensor, (array, value.dtype)
-        if isinstance(value, Skip):  # A user's subclass may take other arguments.
-            return BadSample if isinstance(value, BadSample) else Skip, (value.reason, value.detail)
-        if isinstance(value, FlamingoDataError) and (cause := value.__cause__):
-            lines = [str(cause)] if type(cause) is WorkerTraceback else ["\n", *_format(cause)]
-            return _with_traceback, (kind, value.args, "".join(lines))
-        return NotImplemented
+    def __init__(self, memory: SharedMemory) -> None:
+        self._memory, self.loans = memory, defaultdict[Segment, _Loan](_Loan)
+
+    def reduce(self, array: NDArray[Any]) -> Any:
+        dtype = array.dtype
+        if array.nbytes < _SMALLEST_LENT_BYTES or dtype.kind not in NUMERIC_KINDS:
+            return _AS_USUAL(array)
+        while not (place := array.flags.carray and self._memory.find(array)):
+            private, array = array, self._memory.allocate(array.nbytes).view(dtype).reshape(array.shape)
+            array[...] = private
+        segment, offset = place
+        loan = self.loans[segment]
+        loan.arrays.append(array)
+        return np.ndarray, (array.shape, dtype, loan, offset)
+
+
+class _Reducers(dict[type, Callable[[Any], Any]]):
+    """A pickler's `dispatch_table`. Unlike `reducer_override`, it runs no Python for objects that it leaves alone."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        if issubclass(kind, type):  # The pickler itself finds a class by its name.
+            raise KeyError(kind)
+        self[kind] = (
+            _reduce_error
+            if issubclass(kind, (Skip, FlamingoDataError))
+            else copyreg.dispatch_table.get(kind, _AS_USUAL)
+        )
+        return self[kind]
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    return _AS_USUAL(tensor) if (array := as_array(tensor)) is None else (as_tensor, (array, tensor.dtype))
+
+
+def _reduce_error(error: Exception) -> Any:
+    if isinstance(error, Skip):  # A user's subclass may take other arguments.
+        return BadSample if isinstance(error, BadSample) else Skip, (error.reason, error.detail)
+    if not (cause := error.__cause__):
+        return _AS_USUAL(error)
+    lines = [str(cause)] if type(cause) is WorkerTraceback else ["\n", *_format(cause)]
+    return _with_traceback, (type(error), error.args, "".join(lines))
 
 
 def _format(error: BaseException) -> list[str]:

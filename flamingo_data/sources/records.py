@@ -8,7 +8,9 @@ import pickle
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from functools import lru_cache, partial
+from itertools import starmap
+from operator import attrgetter
 from typing import Any, Callable, NamedTuple, Protocol, cast
 
 from flamingo_data.common.limits import MB, Limits
@@ -18,6 +20,8 @@ from flamingo_data.sources.ranged_files import RangedFile
 from flamingo_data.stores.slices import InMemory
 
 _PACKED_TEXT = ("txt.gz", "json.gz", "jsonl.gz")
+# As many as a rank's lanes have blocks open.
+_OPEN_ORIGINS = 256
 # A shorter file costs less in one request than in ranges.
 _LONG_FILE_BYTES = 2 * MB
 
@@ -89,6 +93,8 @@ class Members(Mapping[str, bytes]):
 
     def unpacking(self, limits: Limits) -> Members:
         """With `txt` beside `txt.gz`, and so on. Only a lookup unpacks one."""
+        if ".gz" not in "".join(self.stored):
+            return self
         packed = {
             suffix[:-3]: _Gzipped(data, "text_bytes" if suffix.endswith(_PACKED_TEXT) else "member_bytes", limits)
             for suffix, data in self.stored.items()
@@ -159,16 +165,30 @@ class Record:
     def read(self) -> Members:
         return Members(self.members, self.origin)
 
-    def sealed(self) -> Record:
-        """For a process that only passes it on, and is faster if its members are one object instead of a dozen."""
-        if type(self) is not Record:
-            return self
-        members = cast(Any, pickle.dumps(self.members))
-        return _SealedRecord(self.key, self.offset, members, self.size, self.problem, self.origin)
-
 
 class _SealedRecord(Record):
+    """For a process that only passes it on. Its members and its origin stay pickled."""
+
     __slots__ = ()
 
     def read(self) -> Members:
-        return Members(pickle.loads(cast(bytes, self.members)), self.origin)
+        return Members(pickle.loads(cast(bytes, self.members)), _unpickled_origin(self.origin))
+
+
+class SealedRecords(list[Record]):
+    """Records that cross to another process quickly, and from there on to a third."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if any(type(record) is not Record for record in self):
+            return list, (list(self),)
+        origins = {id(origin): origin for origin in map(attrgetter("origin"), self)}
+        pickled = {number: pickle.dumps(origin) for number, origin in origins.items()}
+        rows = [(r.key, r.offset, pickle.dumps(r.members), r.size, r.problem, pickled[id(r.origin)]) for r in self]
+        return _sealed, (rows,)
+
+
+def _sealed(rows: list[tuple[Any, ...]]) -> list[Record]:
+    return list(starmap(_SealedRecord, rows))
+
+
+_unpickled_origin: Callable[[Any], Origin | None] = lru_cache(_OPEN_ORIGINS)(pickle.loads)

@@ -114,7 +114,7 @@ def _shared_file(path: str, version: FileVersion) -> _Descriptor:
 def _is_unchanged(descriptor: int, version: FileVersion) -> bool:
     """Whether the file still has this version. A write updates the time first, so earlier reads were then valid too."""
     status = os.fstat(descriptor)
-    return (status.st_size, status.st_mtime_ns) == version.content
+    return status.st_size == version.size and status.st_mtime_ns == version.changed_ns
 
 
 close_files = _shared_file.cache_clear

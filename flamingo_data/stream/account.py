@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flamingo_data.batch import SampleInBatch
+from flamingo_data.batch import SampleInBatch, SamplesInBatch
 from flamingo_data.media.buffers import BufferPool, Deferred
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Item
@@ -61,7 +61,7 @@ def describe_samples(
     rows: Sequence[Item], length: int, spec: LoaderSpec
 ) -> tuple[list[SampleInBatch], list[ExampleSize]]:
     """A row of `length` tokens holds its examples back to back, from its first token on or up to its last."""
-    samples, sizes, task = [], [], spec.collator
+    samples, sizes, task = SamplesInBatch(), [], spec.collator
     for number, row in enumerate(rows):
         stop = 0
         for index, origin in enumerate(row.origins):

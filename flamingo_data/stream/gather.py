@@ -28,7 +28,8 @@ class RowsInTurn(Gatherer):
 
     def take(self) -> list[Item] | None:
         rows, lanes = list[Item](), deque(self._lanes.values())
-        while lanes and len(rows) < self._layout.rows_per_lane * len(self._lanes):
+        wanted = self._layout.rows_per_lane * len(lanes)
+        while lanes and len(rows) < wanted:
             if row := lanes[0].take():
                 rows.append(row)
                 lanes.rotate(-1)

@@ -14,7 +14,7 @@ from flamingo_data.order.passes import Order
 from flamingo_data.order.portions import Portion
 from flamingo_data.order.slices import ShardSlice
 from flamingo_data.sources.blocks import read_block
-from flamingo_data.sources.records import Record
+from flamingo_data.sources.records import Record, SealedRecords
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec
@@ -126,10 +126,10 @@ def _checked(records: Iterator[Record], shards: Source, order: Order, part: Shar
 
 def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record], ShardError | None]:
     """Find a block's records on a worker. Return them with the error that ended the block, if any."""
-    records: list[Record] = []
+    records = SealedRecords()
     found = read_block(spec.sources[source].shards, part.shard, part.part, part.parts, ReadContext(spec.limits))
     try:
-        records += (record.sealed() for record in found)
+        records.extend(found)
     except ShardError as caught:
         return records, ShardError(*caught.args)
     return records, None

@@ -32,11 +32,16 @@ class ImageTask(Task):
 
 def finish_together(results: list[Any], samples: list[Sample], finish: Callable[[Any, Processed], Any]) -> list[Any]:
     """Load a job's images in one go. Each result is an exception, or `finish`'s first argument and an image's plan."""
-    decode_together(result[1] for result in results if not isinstance(result, Exception))
-    return [
-        result if isinstance(result, Exception) else attempt(lambda pair: finish(pair[0], pair[1]()), result, sample)
-        for result, sample in zip(results, samples)
-    ]
+    planned = {index: result for index, result in enumerate(results) if not isinstance(result, Exception)}
+    images, finished = decode_together([load for _, load in planned.values()]), list(results)
+    for (index, (first, load)), image in zip(planned.items(), images):
+        image = attempt(_called, load, samples[index]) if image is None else image
+        finished[index] = image if isinstance(image, Exception) else finish(first, image)
+    return finished
+
+
+def _called(load: Callable[[], Processed]) -> Processed:
+    return load()
 
 
 def pairs_per_job(transform: ImageTransform) -> int:

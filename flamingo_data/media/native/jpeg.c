@@ -4,8 +4,13 @@
  */
 #include <stdlib.h>
 
-#include "kernel.h"
-#include "simd.h"
+#include "jpeg_header.h"
+
+int upright_jpeg_size(const uint8_t *data, size_t size, int *height, int *width) {
+    Header header;
+    if (!read_header(&header, data, data + size) || header.may_rotate || !header.height) return 0;
+    return *height = header.height, *width = header.width, 1;
+}
 
 #ifdef SIMD_NAME
 #include "jpeg_pixels.h"

@@ -3,7 +3,7 @@
 #include "kernel.h"
 #include "simd.h"
 
-enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, RST0 = 0xD0, SOI = 0xD8, EOI, SOS, DQT, DRI = 0xDD, APP0 = 0xE0, APP14 = 0xEE, APP15, COM = 0xFE };
+enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, RST0 = 0xD0, SOI = 0xD8, EOI, SOS, DQT, DRI = 0xDD, APP0 = 0xE0, APP1, APP14 = 0xEE, APP15, COM = 0xFE };
 #define TABLES 4
 #define LONGEST_SIDE 65500 /* libjpeg's limit */
 
@@ -14,7 +14,7 @@ typedef struct {
 } Component;
 
 typedef struct {
-    int height, width, count, restart_interval;
+    int height, width, count, restart_interval, may_rotate;
     Component components[CHANNELS];
     const uint8_t *quant[TABLES], *huffman[2][TABLES], *scan;
 } Header;
@@ -74,6 +74,7 @@ static int read_segment(Header *header, int marker, const uint8_t *at, int size)
     case SOS: return read_scan_header(header, at, size);
     case DRI: return size == 2 && (header->restart_interval = two_bytes(at), 1);
     case APP0: return size < 6 || memcmp(at, "JFIF", 5) || at[5] == 1;    /* its major version */
+    case APP1: return header->may_rotate = 1;                              /* EXIF or XMP */
     case APP14: return size < 12 || memcmp(at, "Adobe", 5) || at[11] == 1; /* YCbCr */
     default: return (marker > APP0 && marker <= APP15) || marker == COM;
     }

@@ -60,7 +60,8 @@ Box pixels_needed(const View *view);
 int resize(ReadRow *read, const void *image, const View *view, WeightCache *cache, uint8_t *out);
 void free_weight_cache(WeightCache *cache);
 
-/* jpeg.c. It gives up on all but a flawless baseline JPEG of this size. */
+/* jpeg.c. The first gives up on all but a baseline JPEG without EXIF and XMP, the second on all but a flawless one of this size. */
+int upright_jpeg_size(const uint8_t *data, size_t size, int *height, int *width);
 int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, WeightCache *cache, uint8_t *out);
 
 /* normalize.c. Without `in`, it writes zeros. */

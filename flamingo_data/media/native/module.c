@@ -1,4 +1,4 @@
-/* The kernel's Python functions, which _kernel.pyi describes. None of them holds the GIL while it works. */
+/* The kernel's Python functions, which _kernel.pyi describes. None of them holds the GIL while it works on pixels. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -66,6 +66,15 @@ static PyObject *py_resize_jpegs(PyObject *module, PyObject *args) {
         PyBuffer_Release(&jobs[i].data), PyBuffer_Release(&jobs[i].out);
     }
     return free(jobs), results;
+}
+
+static PyObject *py_upright_jpeg_size(PyObject *module, PyObject *file) {
+    Py_buffer data;
+    int height, width;
+    if (PyObject_GetBuffer(file, &data, PyBUF_SIMPLE) < 0) return NULL;
+    const int is_known = upright_jpeg_size(data.buf, data.len, &height, &width);
+    PyBuffer_Release(&data);
+    return is_known ? Py_BuildValue("ii", height, width) : (Py_INCREF(Py_None), Py_None);
 }
 
 static PyObject *py_normalize(PyObject *module, PyObject *args) {
@@ -145,6 +154,7 @@ static PyObject *py_instructions(PyObject *module, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"resize_array", py_resize, METH_VARARGS},
     {"resize_jpegs", py_resize_jpegs, METH_VARARGS},
+    {"upright_jpeg_size", py_upright_jpeg_size, METH_O},
     {"normalize", py_normalize, METH_VARARGS},
     {"normalize_patches", py_normalize_patches, METH_VARARGS},
     {"use_simd", py_use_simd, METH_O},
