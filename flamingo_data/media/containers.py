@@ -11,6 +11,7 @@ from typing import BinaryIO
 _EBML_MAGIC = b"\x1a\x45\xdf\xa3"
 _SEGMENT = b"\x18\x53\x80\x67"
 _LONGEST_HEADER = 16
+_FIRST_PARTS = 4
 _UNKNOWN_RIFF_SIZES = (0, 0xFFFFFFFF)
 # By version: the bytes before the first fragment, and the number of entries.
 _SIDX_HEADS = (struct.Struct(">24xI2xH"), struct.Struct(">28xQ2xH"))
@@ -24,9 +25,12 @@ class Length(Enum):
     UNSTATED = auto()
 
 
-def check_length(file: BinaryIO, most_parts: int) -> Length:
+def check_length(file: BinaryIO, most_parts: int, *, for_a_stretch: bool = False) -> Length:
     """Compare the file's size with its headers, reading up to `most_parts` of them. The file is left at its start."""
     size, head = file.seek(0, io.SEEK_END), _header(file, 0)
+    # Matroska has a header every few seconds. Past the first, they only tell an unfinished download, as its end does.
+    if for_a_stretch and head.startswith(_EBML_MAGIC) and any(_header(file, max(0, size - _LONGEST_HEADER))):
+        most_parts = min(most_parts, _FIRST_PARTS)
     check = _check_matroska if head.startswith(_EBML_MAGIC) else _check_avi if head.startswith(b"RIFF") else _check_mp4
     length = check(file, size, most_parts)
     file.seek(0)

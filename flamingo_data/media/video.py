@@ -33,6 +33,7 @@ class Seekable(Protocol):
     """A `Path`, or a file in a store."""
 
     def open(self, mode: Literal["rb"], /) -> AbstractContextManager[BinaryIO]: ...
+    def __hash__(self) -> int: ...
 
 
 #: A file, its bytes, or what reads them.
@@ -55,8 +56,8 @@ class Clip:
     """
 
     def __init__(self, source: Content, limits: Limits, stretch: Stretch = WHOLE) -> None:
-        self._source, self._limits = source, limits
-        with self._opened(is_first=True) as (file, container, stream):
+        self._source, self._limits, self._is_stretch = source, limits, stretch != WHOLE
+        with self._opened(checks_length=True) as (file, container, stream):
             converter = RgbConverter(load_av(), stream.codec_context)
             check_frame_size(stream.codec_context.height, stream.codec_context.width, limits)
             self._listing = listing = FrameTimes(file, container, stream, stretch, limits)
@@ -101,7 +102,7 @@ class Clip:
                 yield index, (pixels.swapaxes(0, 1) if transposed else pixels)[::row_step, ::column_step]
 
     @contextmanager
-    def _opened(self, is_first: bool = False) -> Iterator[tuple[BinaryIO, Any, Any]]:
+    def _opened(self, checks_length: bool = False) -> Iterator[tuple[BinaryIO, Any, Any]]:
         av, source = load_av(), fetch(self._source)
         bounded = {"max_pixels": str(min(_PIXEL_HEADROOM * self._limits.frame_pixels, 2**31 - 1))}
         options = {"options": bounded, "container_options": _SELF_CONTAINED, "metadata_errors": "ignore"}
@@ -109,7 +110,8 @@ class Clip:
             # FFmpeg gets an open file and never a name, which it would take for a URL if it looked like one.
             with ExitStack() as stack:
                 file = io.BytesIO(source) if isinstance(source, bytes) else stack.enter_context(source.open("rb"))
-                length = check_length(file, self._limits.clip_frames) if is_first else None
+                most = self._limits.clip_frames
+                length = check_length(file, most, for_a_stretch=self._is_stretch) if checks_length else None
                 if length is Length.CUT_SHORT:
                     raise BadSample("corrupt_video", "it is cut short or damaged; copy it again")
                 container = stack.enter_context(av.open(file, "r", **options))

@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from flamingo_data.errors import BadSample
 from flamingo_data.text.encoder import TextEncoder
 from flamingo_data.text.labels import IGNORED
+from flamingo_data.text.runs import RunEncoder, Tokens
 
 _FIRST_GUESS_CHARACTERS_PER_TOKEN = 6
 # A cut can fall inside a marker, and turn it into this many wrong tokens.
 _UNSETTLED_TOKENS = 64
 _ANCHORS = ("\n", "0", "a", "|")
-
-_Tokens = tuple[list[int], NDArray[np.int64]]  # Ids, and the (start, end) of each one's characters.
 
 
 @dataclass
@@ -65,11 +64,11 @@ class Encoded(NamedTuple):
 class SpanEncoder:
     """`markers` are tokens that shape a text. Like special tokens, they may only come from their own spelling."""
 
-    def __init__(self, encoder: TextEncoder, markers: Sequence[str] = ()) -> None:
+    def __init__(self, encoder: TextEncoder, markers: Sequence[str] = (), repeated_ids: Sequence[int] = ()) -> None:
         encoder.encode_with_offsets("")  # Refuses a slow tokenizer now, and not in a worker.
         encoder.reserve(markers)
         tokenizer = encoder.tokenizer
-        self._encoder = encoder
+        self._tokens = RunEncoder(encoder, repeated_ids)
         self._spellings = {
             number: str(token) for number, token in tokenizer.added_tokens_decoder.items() if token.special
         }
@@ -110,7 +109,7 @@ class SpanEncoder:
         self._refuse_forgery(head, ids)
         return ids[: enough + 1]
 
-    def _head(self, text: str, enough: int | None) -> tuple[str, _Tokens]:
+    def _head(self, text: str, enough: int | None) -> tuple[str, Tokens]:
         wanted = (len(text) if enough is None else enough) + 2 * _UNSETTLED_TOKENS
         characters = wanted * _FIRST_GUESS_CHARACTERS_PER_TOKEN
         while True:
@@ -119,11 +118,7 @@ class SpanEncoder:
                 return text[:characters], tokens
             characters *= 2
 
-    def _tokens(self, text: str) -> _Tokens:
-        ids, offsets = self._encoder.encode_with_offsets(text)
-        return ids, np.array(offsets, np.int64).reshape(-1, 2)
-
-    def _parted(self, text: str, cuts: list[int]) -> _Tokens:
+    def _parted(self, text: str, cuts: list[int]) -> Tokens:
         ids, first_offsets = self._tokens(text[: cuts[0]])
         offsets = [first_offsets]
         for start, end in zip(cuts, [*cuts[1:], len(text)]):
@@ -132,7 +127,7 @@ class SpanEncoder:
             offsets.append(more_offsets + start)
         return ids, np.concatenate(offsets)
 
-    def _continuation(self, text: str) -> _Tokens:
+    def _continuation(self, text: str) -> Tokens:
         """Tokenise behind a character that is then left out, since SentencePiece starts any text with a space."""
         for anchor in _ANCHORS:
             ids, offsets = self._tokens(anchor + text)

@@ -16,7 +16,9 @@ import pytest
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
+from flamingo_data.media import frame_times
 from flamingo_data.media.containers import Length, check_length
+from flamingo_data.media.frame_times import Stretch
 from flamingo_data.media.notes import Noting
 from flamingo_data.media.video import Clip
 from tests.support.clips import clip, encode, number_of, numbered_frame, with_display_matrix
@@ -48,10 +50,10 @@ def reason(source, limits=LIMITS):
     return caught.value.reason
 
 
-def remuxed(data, change):
+def remuxed(data, change, options=None):
     """The same packets in a new MP4, after `change(packets)`, as `ffmpeg -c copy` would write them."""
     buffer = io.BytesIO()
-    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format="mp4") as target:
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format="mp4", options=options) as target:
         stream = target.add_stream_from_template(source.streams.video[0])
         for packet in change([packet for packet in source.demux() if packet.size]):
             packet.stream = stream
@@ -242,7 +244,11 @@ def test_a_file_that_is_cut_off_anywhere_is_damaged(suffix):
 @pytest.mark.parametrize("suffix", ["mkv", "webm"])
 def test_a_download_that_ends_in_zeros_is_damaged(suffix):
     data = clip(40, **KINDS[suffix])
-    assert reason(data[: len(data) * 3 // 4].ljust(len(data), b"\0")) == "corrupt_video"
+    unfinished = data[: len(data) * 3 // 4].ljust(len(data), b"\0")
+    assert reason(unfinished) == "corrupt_video"
+    for damaged in (unfinished, data[:-300]):
+        with pytest.raises(BadSample, match="cut short"):
+            Clip(damaged, LIMITS, Stretch(1))
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "webm"])
@@ -299,3 +305,36 @@ def test_a_colour_space_that_cannot_be_converted_is_named(space, name):
     with pytest.raises(BadSample, match=name) as caught:
         Clip(clip(2, colorspace=space), LIMITS)
     assert caught.value.reason == "unsupported_colour_space"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stretch_has_the_frames_between_its_bounds(kind):
+    whole = Clip(clip(40, **KINDS[kind]), LIMITS)
+    for first, end in (0, 5), (11, 12), (12, 30), (22, 39):
+        stretch = Stretch(float(whole.seconds(first)), float(whole.seconds(end)))
+        opened = Clip(clip(40, **KINDS[kind]), LIMITS, stretch)
+        assert numbers(opened, range(len(opened))) == list(range(first, end))
+        assert opened.start_seconds == pytest.approx(stretch.start)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda packets: packets, lambda packets: packets[:-2], lambda packets: packets[3:], "hidden", "negative offsets"],
+)
+@pytest.mark.parametrize("kind", ["mp4", "open GOP", "variable rate"])
+def test_an_mp4s_header_gives_the_times_of_its_packets(kind, change, monkeypatch):
+    def hidden(packets):
+        for packet in packets:
+            packet.pts, packet.dts = packet.pts - 2500, packet.dts - 2500
+        return packets
+
+    options = {"movflags": "negative_cts_offsets"} if change == "negative offsets" else {}
+    data = remuxed(clip(40, **KINDS[kind]), hidden if change == "hidden" else list if options else change, options)
+
+    def shown():
+        opened = Clip(data, LIMITS)
+        return [opened.seconds(index) for index in range(len(opened))], numbers(opened, range(0, len(opened), 3))
+
+    from_header = shown()
+    monkeypatch.setattr(frame_times, "composition_offsets", lambda *_: None)
+    assert from_header == shown()

@@ -66,7 +66,7 @@ class Adapter:
         if "image_grid_thw" in probes[0].expected:
             image_id, video_id = (self.visual_ids.get(kind, -1) for kind in ("image", "video"))
             self.rotary = Rotary(image_id, video_id, getattr(processor.image_processor, "merge_size", 1))
-        self.spans = SpanEncoder(encoder, markers)
+        self.spans = SpanEncoder(encoder, markers, list(self.visual_ids.values()))
         self._choose_path(processor, probes, self.spans)
 
         large = self.family.measure(3000, 4000, alone=True).text if self.family else None

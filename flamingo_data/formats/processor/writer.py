@@ -121,8 +121,7 @@ class Writer:
         images = self.expander.expand([place.visual for place in shown if place.visual.kind != VIDEO], video)
 
         def text_tokens(text: str) -> int:
-            short, repeats = self.expander.videos.abridged(text)
-            return len(self._spans.encode(Transcript(short), max(tokens, 0), part_tokens=False)[0]) + repeats
+            return len(self._spans.encode(Transcript(text), max(tokens, 0), part_tokens=False).ids)
 
         def chat_tokens(clip_texts: Sequence[str]) -> int:
             of_clips, of_images = iter(clip_texts), iter(images.texts)

@@ -251,3 +251,18 @@ def test_preview_and_validate_show_a_video_chat(clips, name, frames, tmp_path):
     [source] = run_json("validate", tmp_path / "run.yaml", "--deep")["deep"][0]["sources"]
     assert (source["accepted"], source["fields"]["used"]) == (1, ["mp4", "json[messages]", "json[video]"])
     assert source["tokens_per_image"]["most"] >= frames * 4
+
+
+def test_a_pairs_clip_leaves_room_for_the_longer_answer_and_a_prompts_fits(clips):
+    record, processor = {"prompt": "<video>\nWhat happens?", "video": "minute.mp4"}, video_processor_of("qwen3")
+    pair = {**record, "chosen": "Bands. " * 30, "rejected": "Cats."}
+    [batch] = loader_of(clips, [pair], "qwen3", {"type": "preference", "max_tokens": 400})
+    answers = [ids[mask.bool()] for ids, mask in zip(batch["input_ids"], batch["completion_mask"])]
+    assert [processor.tokenizer.decode(ids) for ids in answers] == [
+        f"<|turn|>assistant\n{pair[side]}{END}\n" for side in ("chosen", "rejected")
+    ]
+    chosen, rejected = numbers_in(batch)
+    assert (chosen, chosen[-1], batch["input_ids"].shape[1] <= 400) == (rejected, 239, True)
+
+    [batch] = loader_of(clips, [record], "qwen3", {"prompts_only": True, "max_tokens": 400})
+    assert batch["input_ids"].shape[1] in range(350, 401)

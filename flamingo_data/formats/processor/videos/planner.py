@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -79,15 +78,6 @@ class VideoPlanner:
                 note("video_frames_shrunk", video)
             if len(clip.plan.indices) < len(whole.indices):
                 note("video_frames_dropped", video)
-
-    def abridged(self, text: str) -> tuple[str, int]:
-        """With one token for each run that stands for a frame, and the number left out. It is far quicker to count."""
-        left_out = 0
-        for name in ("image_token", "video_token"):
-            if token := str(getattr(self._processor, name, None) or ""):
-                short = re.sub(f"(?:{re.escape(token)})+", token, text)
-                text, left_out = short, left_out + (len(text) - len(short)) // len(token)
-        return text, left_out
 
     def _wanted(self, media: Media, options: VideoOptions) -> WantedClip:
         path, request = self.path, media.video.request
