@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Union
 
+import numpy as np
+
 #: A number, or numbers by step.
 Weight = Union[float, Mapping[int, float]]
 
 _WHOLE = 720_720_000  # Halves, thirds and so on up to sixteenths, and thousandths, come out even.
+_TURNS_AT_A_TIME = 512
 
 
 def shares_of(weights: Sequence[float]) -> list[int]:
@@ -58,24 +61,39 @@ class Schedule:
         self._shares = [share // math.gcd(*shares) for share in shares]
         # Lanes start evenly spread over the period, so that a rare source does not come in bursts.
         self._offset = lane * sum(self._shares) // lanes
+        self._first, self._sources = 0, list[int]()
 
     def source_at(self, turn: int) -> int:
-        """Each source takes its share of turns, evenly spaced, from those that the sources before it have left."""
-        turn, rest = turn + self._offset, sum(self._shares)
-        for source, share in enumerate(self._shares[:-1]):
-            before = turn * share // rest
-            if (turn + 1) * share // rest > before:
-                return source
-            turn, rest = turn - before, rest - share
-        return len(self._shares) - 1
+        if not 0 <= turn - self._first < len(self._sources):
+            self._first, self._sources = turn, self._stretch(turn + self._offset)
+        return self._sources[turn - self._first]
+
+    def _stretch(self, first: int) -> list[int]:
+        """Each source takes its share of turns, evenly spaced, from those that the sources before it have left.
+
+        Many turns are worked out together, since each alone would take a step for every source.
+        """
+        sources, left, rest = [0] * _TURNS_AT_A_TIME, [*range(_TURNS_AT_A_TIME)], sum(self._shares)
+        for source, share in enumerate(self._shares):
+            if not left:
+                break
+            before = first * share // rest
+            for taken in range((first + len(left)) * share // rest, before, -1):
+                sources[left.pop((taken * rest - 1) // share - first)] = source
+            first, rest = first - before, rest - share
+        return sources
 
 
 class Credits:
     """Chooses the source that is furthest behind its share, for weights that change or examples that differ in cost."""
 
     def __init__(self, weights: Sequence[Weight], owed: Sequence[int]) -> None:
-        self._weights, self.owed = weights, list(owed)
-        self._step, self._shares = -1, list[int]()
+        self._weights, self._owed = weights, np.array(owed, np.int64)
+        self._step, self._last_turning_point = -1, turning_points(weights)[-1]
+
+    @property
+    def owed(self) -> list[int]:
+        return list(self._owed.tolist())
 
     @staticmethod
     def staggered(sources: int, lane: int, lanes: int) -> list[int]:
@@ -83,10 +101,12 @@ class Credits:
         return [(lane + source) % lanes * _WHOLE // lanes for source in range(sources)]
 
     def source_at(self, step: int) -> int:
-        if step != self._step:
-            self._step, self._shares = step, shares_of([weight_at(weight, step) for weight in self._weights])
-        return max((source for source, share in enumerate(self._shares) if share), key=self.owed.__getitem__)
+        if (step := min(step, self._last_turning_point)) != self._step:
+            self._step = step
+            self._shares = np.array(shares_of([weight_at(weight, step) for weight in self._weights]))
+            self._in_use, self._total = np.flatnonzero(self._shares), int(self._shares.sum())
+        return int(self._in_use[self._owed[self._in_use].argmax()])
 
     def charge(self, source: int, cost: int) -> None:
-        self.owed = [owed + cost * share for owed, share in zip(self.owed, self._shares)]
-        self.owed[source] -= cost * sum(self._shares)
+        self._owed += cost * self._shares
+        self._owed[source] -= cost * self._total

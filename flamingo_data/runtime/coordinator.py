@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flamingo_data.runtime.channel import Channel
+from flamingo_data.runtime.cursors import MovedCursors
 from flamingo_data.runtime.pool import Pool
 from flamingo_data.stream.pipeline import StreamSpec, produce
 
@@ -14,7 +15,7 @@ def coordinate(stream: StreamSpec, channels: Sequence[Channel]) -> None:
 
     The first channel is the trainer's; the rest lead to worker processes.
     """
-    trainer, *workers = channels
+    (trainer, *workers), cursors = channels, MovedCursors()
     for output in produce(stream, Pool(stream.spec, workers)):
         trainer.receive()
-        trainer.send(output)
+        trainer.send(cursors.shorten(output))

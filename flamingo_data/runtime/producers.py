@@ -13,6 +13,7 @@ import torch
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.runtime.channel import Channel
 from flamingo_data.runtime.children import SECONDS_TO_EXIT, Children
+from flamingo_data.runtime.cursors import MovedCursors
 from flamingo_data.runtime.memory import SharedMemory
 from flamingo_data.runtime.pool import Pool
 from flamingo_data.runtime.tensors import finish
@@ -54,7 +55,7 @@ class ProcessProducer:
         self._channel, self._receiving = Channel(self._children.connection, self._memory), threading.Lock()
         self._ready: queue.SimpleQueue[Future[PositionedBatch]] = queue.SimpleQueue()
         self._wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._is_ahead = False
+        self._is_ahead, self._cursors = False, MovedCursors()
         device = torch.cuda.current_device() if pinned else None
         self._threads = [
             threading.Thread(target=self._receive, args=(device,), name="flamingo_data.receiver", daemon=True)
@@ -114,7 +115,7 @@ class ProcessProducer:
             raise self._children.cause_of_death() from None
         if isinstance(message, Exception):
             raise message
-        return message
+        return self._cursors.restore(message)
 
     def _ask(self) -> None:
         with suppress(OSError):  # A dead process is reported when its next batch fails to come.

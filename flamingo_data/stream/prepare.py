@@ -35,6 +35,7 @@ class Preparer:
         self._workers, self._watchdog, self.stats = workers, watchdog, reader.stats
         self._job_size, self._jobs_ahead = spec.prefetch_jobs(source, layout)
         self._mark = reader.mark()
+        self._position: LanePosition | None = None
         self._jobs: deque[tuple[deque[_Step], Callable[[], list[_Result]]]] = deque()
         self._steps: deque[_Step] = deque()
         self._results: deque[_Result] = deque()
@@ -57,7 +58,8 @@ class Preparer:
         return Item(value, (origin,))
 
     def position(self) -> LanePosition:
-        return {"read": cursor_at(self._mark)}
+        self._position = self._position or {"read": cursor_at(self._mark)}  # Most of many sources have not moved.
+        return self._position
 
     def drop_unusable(self) -> bool:
         """If a skipped sample or the end of a slice comes next, count it, drop it and return True."""
@@ -78,6 +80,7 @@ class Preparer:
 
     def _pop_step(self) -> tuple[Any, bool]:
         step, is_block, self._mark, traffic = self._steps.popleft()
+        self._position = None
         if traffic:
             self.stats.add(traffic)
         return step, is_block

@@ -53,6 +53,20 @@ def test_any_period_of_a_schedule_has_exactly_the_weights_evenly_spread(weights,
     assert taken == dict(enumerate(weights))
 
 
+@given(st.lists(st.integers(1, 10**9), min_size=1, max_size=40), st.integers(0, 10**12))
+def test_a_schedule_has_the_turns_that_stored_states_count_on(weights, start):
+    def released(turn):
+        for source, share in enumerate(weights):
+            before = turn * share // (rest := sum(weights[source:]))
+            if (turn + 1) * share // rest > before:
+                return source
+            turn -= before
+        return None
+
+    schedule, turns = Schedule(weights, 0, 1), range(start, start + 700, 35)
+    assert [*map(schedule.source_at, turns)] == [*map(released, turns)]
+
+
 @given(whole_weights, places, st.lists(st.integers(1, 20), min_size=1, max_size=8))
 def test_credits_keep_every_source_near_its_share_of_the_cost(weights, place, costs):
     credits, spent = Credits(weights, Credits.staggered(len(weights), *place)), np.zeros(len(weights))
