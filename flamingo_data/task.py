@@ -258,6 +258,8 @@ def run_task(
     results = []
     for (record, _, _, _), sample in zip(inputs, curated):
         value, notes = (next(examples), sample.notes) if isinstance(sample, Sample) else (sample, ())
+        if type(value) is Planned:  # It may keep its whole record.
+            value = value._replace(held_bytes=max(value.held_bytes, record.size))
         results.append(Result(_apply_error_policy(value, skip_errors), notes, 0 if record.problem else record.size))
     return results
 

@@ -31,7 +31,7 @@ from flamingo_data.stream.finish import Finisher
 from flamingo_data.stream.gather import BatchesInTurn
 from flamingo_data.stream.mix import CreditMixer, FixedMixer, InTurn, PassMixer, its_tokens, one_sample
 from flamingo_data.stream.pack import Packer
-from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, SourceSpec
+from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, SourceSpec, StageFactory
 from flamingo_data.task import BucketedTask, PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
@@ -148,26 +148,30 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task], world_size: int) -> t
         raise ConfigError("Sources with buckets cannot be mixed with sources without. Give all of them buckets.")
     task, packing = first.mixed_with(others) if others else first, config.packs
     if isinstance(task, BucketedTask) and not packing:
-        bucketer = partial(Bucketer, balances=config.balance and not config.evaluate)
-        return task, Batching(task.collate, [bucketer], BatchesInTurn), None
+        return task, Batching(task.collate, grouping_stages(config, task), BatchesInTurn), None
     if kinds := _stand_in_kinds(config, world_size):
         task = task.with_stand_ins(tasks, kinds)
     batching = Batching(task.collate, lacking=task.lacking)
     if packing:
         task = task.with_rows_of(packing.max_tokens, packing.max_images)
-        batching = _packing(task, packing.block_rows, config.balance)
+        ahead = _EXAMPLES_PLANNED_AHEAD if config.balance else _EXAMPLES_PER_PACKED_ROW * packing.block_rows
+        stages, lacking = grouping_stages(config, task), partial(_lacking_in_rows, task)
+        batching = Batching(
+            task.collate_packed, stages, prefetch_size=ahead, plans=config.balance, packs=True, lacking=lacking
+        )
     if config.batch_size is None:
         raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
     return task, batching, config.batch_size
 
 
-def _packing(task: PackableTask, block_rows: int, balances: bool) -> Batching:
-    batching = Batching(task.collate_packed, packs=True, lacking=partial(_lacking_in_rows, task))
-    if balances:
-        stages = [partial(Balancer, task=task, block_rows=block_rows), partial(Finisher, task=task)]
-        return replace(batching, stages=stages, prefetch_size=_EXAMPLES_PLANNED_AHEAD, plans=True)
-    packer = partial(Packer, task=task, block_rows=block_rows)
-    return replace(batching, stages=[packer], prefetch_size=_EXAMPLES_PER_PACKED_ROW * block_rows)
+def grouping_stages(config: LoaderConfig, task: Task) -> list[StageFactory]:
+    """The stages that pack the examples of `task` or, without packing, put them in buckets."""
+    if not (packing := config.packs):
+        return [partial(Bucketer, balances=config.balance and not config.evaluate)]
+    assert isinstance(task, PackableTask)
+    if not config.balance:
+        return [partial(Packer, task=task, block_rows=packing.block_rows)]
+    return [partial(Balancer, task=task, block_rows=packing.block_rows), partial(Finisher, task=task)]
 
 
 def _row_layout(packing: PackingConfig, collator: Task, processor: Any) -> str:

@@ -75,6 +75,8 @@ class Draft(NamedTuple):
     leaves_rest: bool = False
     #: Where it lies in the document. A format that splits documents must say.
     part: Part = ()
+    #: Gives the example without its pixels, which `Format.load` adds.
+    outline: Callable[[], Any] | None = None
 
     def trains(self) -> bool:
         """Nothing predicts a first token, so its label does not count."""
@@ -128,6 +130,14 @@ class Format(ABC):
     def options(self) -> dict[str, Any]:
         """Its settings that must not change when a run resumes."""
         return {"tokenizer": self.encoder.fingerprint()}  # It decides what fits, and so which samples pass.
+
+    def defers(self, media: Sequence[Media]) -> bool:
+        """Whether its drafts with these media have decoded none of them, and have an `outline`."""
+        return False
+
+    def load(self, outline: Any, media: Sequence[Media]) -> Any:
+        """Decode the media of a draft's outline, perhaps in another process, and return the example."""
+        raise NotImplementedError
 
     def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Any]:
         """The smallest example of each of these kinds of media, if a batch without it skips part of the model."""

@@ -12,10 +12,11 @@ import numpy as np
 from flamingo_data.descriptions import FieldUse, Row
 from flamingo_data.documents.document import CAPTION, CHAT, PAGE, TEXT, Content, Document
 from flamingo_data.documents.reader import Reader
-from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.formats.format import UNBOUNDED, Cutting, Draft, Format
-from flamingo_data.task import ExampleSize, PackableTask, Part, Pieces, Sample, Task
+from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.formats.format import UNBOUNDED, Budget, Cutting, Draft, Format
+from flamingo_data.task import ExampleSize, PackableTask, Part, Pieces, Planned, Sample, Task
 from flamingo_data.tasks.context import TaskContext
+from flamingo_data.tasks.planning import planned, prepared_again
 from flamingo_data.tasks.recipes import reader_of, recipe_of
 from flamingo_data.text.labels import IGNORED
 from flamingo_data.text.weights import without_weights
@@ -31,6 +32,7 @@ class DocumentTask(PackableTask):
     accounts_for_fields = has_weighted_labels = True
     #: In place of the one that the task's type names.
     reader_class: type[Reader] | None = None
+    _plans = False
 
     def __init__(self, context: TaskContext, name: str, format_class: type[Format], options: Any) -> None:
         """`name` is the task's type, and `options` are of `recipes.options_model`."""
@@ -76,7 +78,7 @@ class DocumentTask(PackableTask):
                     raise Skip("too_few_images")
                 if len(trained) < len(drafts) or not drafts:
                     drafts = self._trained(drafts, notes)
-                examples = [draft.finish() for draft in drafts]
+                examples = self._planned(drafts, sample) or [draft.finish() for draft in drafts]
                 return document, drafts, examples, notes + [error.reason for error in broken.values()]
             except Skip as skip:
                 if skip.reason == "single_image_dropped":  # That is chance, and says nothing against the document.
@@ -87,6 +89,31 @@ class DocumentTask(PackableTask):
                 if len(errors) == len(broken):
                     break
         raise cause from None
+
+    def planning(self) -> DocumentTask:
+        """A subclass that has a `prepare` or a `write` of its own may want the pixels there."""
+        task, kind = copy.copy(self), type(self)
+        task._plans = kind.prepare is DocumentTask.prepare and kind.write is DocumentTask.write
+        return task
+
+    def _planned(self, drafts: list[Draft], sample: Sample) -> list[Planned]:
+        """Nothing for a document in several pieces, since where those lie depends on which of its images are broken."""
+        draft, is_whole = drafts[0], len(drafts) == 1 and not sample.part
+        if not (self._plans and is_whole and draft.outline and draft.media and self.format.defers(draft.media)):
+            return []
+        outline = draft.outline()
+        return [planned(outline, self.cost(outline), draft.media, sample if self.reader.kind == PAGE else None)]
+
+    def finish_planned(self, planned: Planned) -> Any:
+        outline, media, page = planned.plan
+        try:
+            return self.format.load(outline, media)
+        except BadSample:
+            if page is None:
+                raise
+        task = copy.copy(self)
+        task.example_budget, task.splits = Budget(*planned.cost), False
+        return prepared_again(page, task.prepare)
 
     def _cut(
         self, document: Document, sample: Sample, splits: bool, part: Part | None, notes: list[str]
@@ -161,7 +188,7 @@ class DocumentTask(PackableTask):
         return self.batcher.collate_packed(rows)
 
     def cost(self, example: Any) -> tuple[int, ...]:
-        return self.batcher.cost(example)
+        return example.cost if isinstance(example, Planned) else self.batcher.cost(example)
 
     def trained_tokens(self, example: Any) -> int:
         """For validation. Nothing predicts a first token, so its label does not count."""

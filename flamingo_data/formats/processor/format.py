@@ -17,7 +17,7 @@ from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.formats.processor.batcher import ModelBatcher
 from flamingo_data.formats.processor.chats import ChatWriter
 from flamingo_data.formats.processor.videos.options import VideoOptions
-from flamingo_data.formats.processor.writer import Excerpt
+from flamingo_data.formats.processor.writer import Excerpt, ModelExample
 from flamingo_data.formats.prompts import Prompted
 from flamingo_data.text.spans import Transcript
 
@@ -62,6 +62,13 @@ class ProcessorFormat(Format):
             self._row_patches,
             self._video.tokens_per_second or self.adapter.tokens_per_second,
         )
+
+    def defers(self, media: Sequence[Media]) -> bool:
+        """Only a call tells what an unfused processor makes of an image."""
+        return bool(self.adapter.family) or all(each.kind == VIDEO for each in media)
+
+    def load(self, outline: ModelExample, media: Sequence[Media]) -> ModelExample:
+        return outline.with_pixels(self.adapter.writer.expander.expand(media, self._video))
 
     def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Any]:
         return self.adapter.stand_ins([kind for kind in kinds if kind == IMAGE or self._chats])
@@ -147,4 +154,6 @@ class ProcessorFormat(Format):
 
 
 def _draft(piece: Excerpt, transcript: Transcript) -> Draft:
-    return Draft(piece.labels, piece.media, piece.finish, leaves_rest=piece.end < len(transcript.text))
+    return Draft(
+        piece.labels, piece.media, piece.finish, leaves_rest=piece.end < len(transcript.text), outline=piece.outline
+    )

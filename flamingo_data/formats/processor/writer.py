@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -40,6 +40,10 @@ class ModelExample:
     #: The weight of each token's turn, or nothing if all are 1.
     weights: Sequence[float] = ()
 
+    def with_pixels(self, expansion: Expansion) -> ModelExample:
+        rendered, fields = expansion.load()
+        return replace(self, rendered=rendered, fields=fields)
+
 
 class Excerpt(NamedTuple):
     """A stretch of the text that fits, whose images are still to be decoded."""
@@ -55,8 +59,11 @@ class Excerpt(NamedTuple):
     weights: Sequence[float] = ()
 
     def finish(self) -> ModelExample:
+        return self.outline().with_pixels(self.expansion)
+
+    def outline(self) -> ModelExample:
         ids, labels = np.array([self.ids, self.labels], np.int64)
-        return ModelExample(ids, labels, self.tokens, sum(self.expansion.patches), *self.expansion.load(), self.weights)
+        return ModelExample(ids, labels, self.tokens, sum(self.expansion.patches), [], [], self.weights)
 
 
 class _Place(NamedTuple):
