@@ -125,5 +125,7 @@ def test_a_trainer_refuses_a_loader_of_another_kind(shards, tmp_path):
     dpo = pair_trainer(tmp_path, pair_loader(shards), max_length=2048)
     with pytest.raises(ConfigError, match="task: preference"):
         dpo.evaluate(pair_loader(shards, task="conversation", evaluate=True))
+    with pytest.raises(ConfigError, match="predict"):
+        dpo.predict(pair_loader(shards, evaluate=True))
     with pytest.raises(ConfigError, match="DPOTrainer"):
         Trainer(model=dpo.model, args=dpo.args, train_dataset=pair_loader(shards)).train()

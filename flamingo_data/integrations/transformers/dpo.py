@@ -22,6 +22,7 @@ _LIBRARIES = ("transformers", "trl", "flamingo_data")
 # TRL writes this over its default in the very config that it is given, which may serve a second trainer.
 _AFTER_AUTO = ("pad_to_multiple_of", 128)
 _NO_SECOND_PASS = "a stream is not read ahead of training. Without it, the reference model runs in each step"
+_NO_LOGITS = "the last batches differ in size among the ranks, so their logits cannot be gathered"
 _PADDED = "the loader pads each batch to its longest row"
 #: Options of `DPOConfig` that must keep their defaults, and why.
 _REFUSED_OPTIONS = {
@@ -33,7 +34,7 @@ _REFUSED_OPTIONS = {
 }
 _REFUSED_ARGUMENTS = {
     "data_collator": "the loader makes the batches",
-    "compute_metrics": "the last batches of an evaluation differ in size among the ranks",
+    "compute_metrics": _NO_LOGITS,
 }
 
 
@@ -56,6 +57,11 @@ class PairMixin(EvaluationMixin):
         with changed(accelerator, gather=partial(_gather_real, accelerator.gather, pairs)):  # For TRL's metrics.
             loss: Any = super().compute_loss(model, inputs, *args, **kwargs)
         return loss if info.real_rows else loss.nan_to_num()  # The `sft` loss of filler is a mean over no tokens.
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if self._is_dpo and isinstance(test_dataset, Loader):
+            raise ConfigError(f"DPOTrainer's predict does not go with a loader: {_NO_LOGITS}. Call evaluate.")
+        return super().get_test_dataloader(test_dataset)
 
     def _pass_over(self, loader: Loader) -> TrainerDataLoader:
         self._check_kind(loader)
