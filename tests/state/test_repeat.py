@@ -25,7 +25,7 @@ from tests.support.chains.plans import EPOCH_MODES, draw_chain
 from tests.support.servers import Server, files
 from tests.support.streams import take
 
-RECORDING = Path(__file__).parents[1] / "fixtures" / "state-format-2-repeat.json"
+RECORDING = Path(__file__).parents[1] / "fixtures" / "state-format-3-repeat.json"
 SIZES = [300, 7, 41, 1, 52]
 
 

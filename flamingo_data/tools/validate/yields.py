@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, Callable, NamedTuple
 
 from flamingo_data.common.randomness import permutation
-from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip
+from flamingo_data.errors import FlamingoDataError, ShardError, Skip
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec, SourceSpec
 from flamingo_data.task import PackableTask, Pieces, Result, Task, TaskInput, finish_example, run_task
@@ -92,10 +92,9 @@ def _on_documents(task: Task) -> DocumentTask | None:
 
 
 def _whole_length(task: DocumentTask, result: Result, run: Callable[[Task], Result]) -> int | None:
-    """The tokens of a sample if nothing were cut. That takes another run only where `max_tokens` may have mattered."""
+    """The tokens of a sample if nothing were cut. That takes another run only if something was lost or split."""
     value = result.value
-    is_skipped = isinstance(value, Skip) and not isinstance(value, BadSample)
-    if is_skipped or "truncated" in result.notes or len(_examples(value)) > 1:
+    if isinstance(value, Skip) or result.notes or len(_examples(value)) > 1:
         value = run(task.cutting_as({"max_tokens": None, "splits": False}) or task).value
     size = None if isinstance(value, Skip) else task.example_size(_examples(value)[0])
     return max(size.tokens, size.in_second_row) if size else None

@@ -178,6 +178,7 @@ def test_an_energon_folder_is_one_source(data, tokenizer):
     assert delivered(tokenizer) == {"data": 3}
 
 
+@pytest.mark.slow
 def test_a_large_set_is_estimated_from_a_little_of_it(data, monkeypatch):
     rows = "".join(json.dumps({"text": f"{n:05} " + "word " * 200}) + "\n" for n in range(20_000))
     put(data / "0.jsonl", rows)

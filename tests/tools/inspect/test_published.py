@@ -1,5 +1,6 @@
 """For each published layout, the config that `inspect` writes delivers every sample with no edit."""
 
+import json
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from flamingo_data import Loader
 from tests.stores.conftest import loopback_only, serve  # noqa: F401
 from tests.support import servers
-from tests.support.commands import put, run_json
+from tests.support.commands import put, run, run_json
 from tests.support.layouts import LAYOUTS, SAMPLES, shade, write_layouts
 from tests.support.vlms import make_processor
 from tests.tools.inspect.published import PUBLISHED, write_published
@@ -94,6 +95,22 @@ def test_a_folder_of_them_all_gives_one_config_without_the_pairs(root, models, t
     assert {each["task"] for each in found["data_sets"] if each["problem"]} == {"preference"}
     mixable = sum(task != "preference" for task, _ in EXPECTED.values())
     assert delivered(tmp_path / "data.yaml") == sorted([*range(SAMPLES)] * mixable)
+
+
+@pytest.mark.parametrize("name", ["cauldron", "mint", "nemotron", "llava_video", "rlaif_v"])
+def test_validate_gives_the_same_lengths_whatever_is_cut(root, models, name):
+    def sources(max_tokens):
+        config = run_json("inspect", root / name, "--processor", models / "processor")["config"]
+        config["sources"] = [{**it, "task": {"type": it["task"], "max_tokens": max_tokens}} for it in config["sources"]]
+        result = run("validate", put(models / "cut.yaml", json.dumps(config)), "--deep", "--jobs", 1, "--json")
+        return json.loads(result.out)["deep"][0]["sources"]
+
+    whole, *_ = sources(4096)
+    assert 0 < whole["labels"] < whole["tokens"]
+    for max_tokens in whole["length"]["p50"] - 2, 8:
+        cut, *_ = sources(max_tokens)
+        assert (cut["length"]["p50"], cut["length"]["max"]) == (whole["length"]["p50"], whole["length"]["max"])
+        assert cut["length"]["samples_cut"] >= 0.5
 
 
 @pytest.mark.servers
