@@ -2,9 +2,7 @@
 task:
   type: conversation
   video:
-    frames: 8
-    max_side: 448
-    tokens_per_second: 2  # the model's vision_config.tokens_per_second; only Qwen2.5-VL needs it
+    fps: 2
 processor:
   name: Qwen/Qwen2.5-VL-3B-Instruct
   options:

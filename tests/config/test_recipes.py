@@ -15,7 +15,7 @@ from tests.support.streams import take
 
 ROOT = Path(__file__).parents[2]
 # The others need a model, and have tests of their own.
-NOT_HERE = ("prepare.yaml", "preference.yaml", "prompts.yaml", "qwen-vl.yaml", "smolvlm.yaml")
+NOT_HERE = ("prepare.yaml", "preference.yaml", "prompts.yaml", "qwen-vl.yaml", "smolvlm.yaml", "video-chats.yaml")
 CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if path.name not in NOT_HERE)
 
 

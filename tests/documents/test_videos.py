@@ -143,6 +143,7 @@ def test_bounds_are_honoured(folder):
             (chat(video=FRAMES, sample_fps=1, start=8), [[8, 9, 10, 11]]),
             (chat(VIDEO, VIDEO, videos=["twelve.mp4"] * 2, start=[0, 4], end=[2, 6]), [[0, 1, 2, 3], [8, 9, 10, 11]]),
             (chat(video="minute.mp4", start=61), "bad_field"),
+            (chat(video="frames", start=2), "bad_field"),
             (chat(video="minute.mkv", start=61), "bad_field"),
             (chat(video="minute.mp4", start=14, end=10), "bad_field"),
             (chat(video="minute.mp4", start="2021-03-04"), "bad_field"),

@@ -3,16 +3,21 @@
 import json
 import logging
 import random
+import tarfile
 
 import numpy as np
 import pytest
 import torch
 
+from flamingo_data import Loader, Sample
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats.format import Cutting
 from flamingo_data.formats.processor.videos import planner
 from flamingo_data.media.video import Clip
+from flamingo_data.tasks import make_task
+from flamingo_data.tasks.context import TaskContext
 from tests.support.clips import clip, encode, with_display_matrix
-from tests.support.commands import put, run, run_json
+from tests.support.commands import ROOT, put, run, run_json
 from tests.support.video_chats import (
     ANSWER,
     chat,
@@ -176,11 +181,6 @@ def test_a_text_that_leaves_no_room_is_counted(clips):
 
 
 def test_a_draft_has_its_tokens_before_any_frame_is_taken(clips, monkeypatch):
-    from flamingo_data import Sample
-    from flamingo_data.formats.format import Cutting
-    from flamingo_data.tasks import make_task
-    from flamingo_data.tasks.context import TaskContext
-
     task = make_task("conversation", TaskContext(processor=video_processor_of("qwen3")))
     sample = Sample("key", {"json": json.dumps(chat()).encode(), "mp4": clip(16, fps=4)})
     with monkeypatch.context() as patch:
@@ -266,3 +266,33 @@ def test_a_pairs_clip_leaves_room_for_the_longer_answer_and_a_prompts_fits(clips
 
     [batch] = loader_of(clips, [record], "qwen3", {"prompts_only": True, "max_tokens": 400})
     assert batch["input_ids"].shape[1] in range(350, 401)
+
+
+@pytest.mark.slow
+def test_the_recipe_reads_llava_videos_layout_from_archives(tmp_path, monkeypatch):
+    turns = [{"from": "human", "value": "<image>\nWhat happens?"}, {"from": "gpt", "value": ANSWER}]
+    folder = tmp_path / "data" / "llava-video"
+    put(folder / "a_processed.json", json.dumps([{"id": "0", "conversations": turns, "video": "academic/0.mp4"}]))
+    with tarfile.open(folder / "a_videos_1.tar.gz", "w:gz") as tar:
+        tar.add(put(tmp_path / "0.mp4", clip(300, fps=3)), "academic/0.mp4")
+    monkeypatch.chdir(tmp_path)
+    [batch] = Loader.from_config(
+        ROOT / "configs" / "video-chats.yaml", processor=video_processor_of("qwen3"), workers=0
+    )
+    assert numbers_in(batch) == [np.linspace(0, 299, 128).round().tolist()]
+
+
+@pytest.mark.models
+def test_the_real_smolvlm2_is_fused_and_agrees(clips, caplog):
+    from transformers import AutoProcessor
+
+    caplog.set_level("INFO", "flamingo_data")
+    processor = AutoProcessor.from_pretrained("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
+    names, about_html = ["even.mp4", "variable.mp4", "turned.mp4"], chat("What is <video> for? ")
+    *batches, text = loader_of(clips, [*(chat(video=name) for name in names), about_html], processor)
+    assert "videos run on the fused path" in caplog.text
+    assert len(batches) == len(names)
+    for batch, name in zip(batches, names):
+        assert_same(batch, own_batch(processor, clips / name), processor)
+        assert trained_texts(processor, batch["labels"][0]) == [f" {ANSWER}<end_of_utterance>"]
+    assert "What is <video> for?" in processor.decode(text["input_ids"][0])

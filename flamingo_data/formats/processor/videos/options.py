@@ -42,9 +42,8 @@ def stated_tokens_per_second(processor: Any) -> int | None:
     """From the config in the folder that the processor came from, or beside it in the hub's cache."""
     from transformers import AutoConfig
 
-    name = processor.tokenizer.name_or_path
-    if name and "second_per_grid_ts" in processor.model_input_names:
-        with suppress(OSError, ValueError, AttributeError):
+    with suppress(OSError, ValueError, AttributeError):
+        if (name := processor.tokenizer.name_or_path) and "second_per_grid_ts" in processor.model_input_names:
             config = AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False)
             return config.vision_config.tokens_per_second
     return None

@@ -14,7 +14,7 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE, SIGNATURE_BYTES, kind_of_suffix, suffix_by_content
 from flamingo_data.documents.document import Media
 from flamingo_data.documents.videos import ClipRequest
-from flamingo_data.errors import ConfigError
+from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.formats.processor.calls import MOST_GREY_LEVELS_APART, as_file, noise
 from flamingo_data.formats.processor.videos.fitting import PlannedClip, Room, WantedClip, fitted
 from flamingo_data.formats.processor.videos.fused import FUSED_VIDEOS, ClipPatches
@@ -115,17 +115,18 @@ class VideoPlanner:
 def open_video(media: Media, options: VideoOptions) -> Video:
     """By what it holds, whatever its name says."""
     (request, stated_fps, frames, file), limits = media.video, media.limits
-    stretch = Stretch(request.start, request.end)
-    fps = request.sample_fps or stated_fps or request.fps or options.fps or _USUAL_FPS
+    stretch, fps = Stretch(request.start, request.end), request.sample_fps or stated_fps or request.fps
     if frames := frames or (file.files_within() if file else ()):
-        return FrameFiles(frames, fps, stretch, limits)
+        if stretch != WHOLE and not fps:
+            raise BadSample("bad_field", "it gives bounds in seconds, and no 'sample_fps' for its frames")
+        return FrameFiles(frames, fps or options.fps or _USUAL_FPS, stretch, limits)
     ranged = file.ranged() if file else None
     head = ranged.head if ranged else bytes(media.read()[:SIGNATURE_BYTES])
     if kind_of_suffix(suffix_by_content(head)) != IMAGE:
         return Clip(ranged or partial(_as_bytes, media.read), limits, stretch)
     if may_move(bytes(media.read())):
         return Animation(media.read, stretch, limits)
-    return FrameFiles([media.read], fps, stretch, limits)
+    return FrameFiles([media.read], _USUAL_FPS, stretch, limits)
 
 
 def _as_bytes(read: Any) -> bytes:
