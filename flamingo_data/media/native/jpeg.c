@@ -103,6 +103,7 @@ SIMD static int read_mcu_row(Decoder *decoder, int row) {
 }
 
 SIMD static int inverse_dct_mcu_row(Decoder *decoder, int row, Box needed) {
+    Vec longest = all32(0);
     for (int c = 0; c < decoder->header.count; c++) {
         Channel *channel = decoder->channels + c;
         const Plane *plane = decoder->image.planes + c;
@@ -115,12 +116,13 @@ SIMD static int inverse_dct_mcu_row(Decoder *decoder, int row, Box needed) {
             const int y = 8 * (row * channel->down + line);
             if (y + 7 < top || y > bottom) continue;
             uint8_t *out = plane->samples + y * plane->stride;
+            const int16_t *blocks = channel->blocks + 64 * line * channel->blocks_in_line;
             for (int x = left & ~15; x <= right; x += 16)
-                if (!inverse_dct_blocks(channel->blocks + 64 * (line * channel->blocks_in_line + x / 8), &channel->quant, out + x, plane->stride)) return 0;
+                longest = max32(longest, inverse_dct_blocks(blocks + 64 * (x / 8), &channel->quant, out + x, plane->stride));
             for (int i = 0; across && i < 8; i++, out += plane->stride) out[-1] = out[0], out[plane->width] = out[plane->width - 1];
         }
     }
-    return 1;
+    return are_short_enough(longest);
 }
 
 int resize_jpeg(const uint8_t *data, size_t size, int height, int width, const View *view, WeightCache *cache, uint8_t *out) {

@@ -17,20 +17,32 @@ typedef struct {
     int is_grey, halved_across, halved_down;
 } Planes;
 
-/* A quantisation table: the factor for each coefficient, and its largest valid value before that. */
-typedef struct { int16_t factors[64], most[64]; } QuantTable;
+/* A quantisation table, with each row twice: for two blocks. A coefficient at its bound makes the block too long. */
+typedef struct { int16_t factors[8][16], lowest[8][16], highest[8][16]; } QuantTable;
 
 static void build_quant_table(QuantTable *quant, const uint8_t *table) {
-    for (int i = 0; i < 64; i++) quant->factors[ZIGZAG[i]] = table[i], quant->most[ZIGZAG[i]] = LONGEST_BLOCK / table[i];
+    for (int i = 0; i < 2 * 64; i++) {
+        const int factor = table[i / 2], bound = LONGEST_BLOCK / factor + 1, row = ZIGZAG[i / 2] / 8, column = ZIGZAG[i / 2] % 8 + i % 2 * 8;
+        quant->factors[row][column] = factor, quant->lowest[row][column] = -bound, quant->highest[row][column] = bound;
+    }
 }
 
-SIMD INLINE int dequantize(int16_t *restrict block, const QuantTable *restrict quant) {
-    int16_t too_large = 0;
-    int32_t squares = 0;
-    for (int i = 0; i < 64; i++) too_large |= -(block[i] > quant->most[i]) | -(block[i] < (int16_t)-quant->most[i]);
-    if (too_large) return 0;
-    for (int i = 0; i < 64; i++) block[i] *= quant->factors[i], squares += block[i] * block[i];
-    return squares <= LONGEST_BLOCK * LONGEST_BLOCK;
+/* Loads two blocks. Returns the square of each one's length, in all of its half. */
+SIMD INLINE Vec dequantize(const int16_t *blocks, const QuantTable *quant, Vec rows[8]) {
+    Vec squares = all32(0);
+    for (int i = 0; i < 8; i++) {
+        const Vec row = load_halves(blocks + 8 * i, blocks + 64 + 8 * i);
+        rows[i] = times16(min16(max16(row, load(quant->lowest[i])), load(quant->highest[i])), load(quant->factors[i]));
+        squares = add32(squares, dot_pairs(rows[i], rows[i]));
+    }
+    for (int i = 0; i < 2; i++) squares = add32(zip_low32(squares, squares), zip_high32(squares, squares));
+    return squares;
+}
+
+SIMD INLINE int are_short_enough(Vec squares) {
+    int32_t each[8];
+    store(each, squares);
+    return MAX(each[0], each[4]) <= LONGEST_BLOCK * LONGEST_BLOCK;
 }
 
 /* One pass of the inverse DCT over four columns, given rows 0 and 4, 2 and 6, 1 and 3, and 5 and 7 in pairs. */
@@ -60,15 +72,14 @@ SIMD INLINE void inverse_dct_pass(Vec rows[8], int bits, int offset) {
     for (int i = 0; i < 4; i++) rows[2 * i] = zip_low64(upper[i], lower[i]), rows[2 * i + 1] = zip_high64(upper[i], lower[i]);
 }
 
-/* Two neighbouring blocks to eight rows of sixteen samples. */
-SIMD INLINE int inverse_dct_blocks(int16_t *blocks, const QuantTable *quant, uint8_t *out, ptrdiff_t stride) {
-    if (!dequantize(blocks, quant) || !dequantize(blocks + 64, quant)) return 0;
+/* Two neighbouring blocks to eight rows of sixteen samples. Returns what `dequantize` does. */
+SIMD INLINE Vec inverse_dct_blocks(const int16_t *blocks, const QuantTable *quant, uint8_t *out, ptrdiff_t stride) {
     Vec rows[8];
-    for (int i = 0; i < 8; i++) rows[i] = load_halves(blocks + 8 * i, blocks + 64 + 8 * i);
+    const Vec squares = dequantize(blocks, quant, rows);
     inverse_dct_pass(rows, 11, 0);
     inverse_dct_pass(rows, 18, 128);
     for (int i = 0; i < 8; i += 2) store_halves(out + i * stride, out + (i + 1) * stride, swap_middle(pack16(rows[i], rows[i + 1])));
-    return 1;
+    return squares;
 }
 
 SIMD INLINE Vec three_to_one(Vec near, Vec far) { return add16(add16(near, near), add16(near, far)); }

@@ -78,6 +78,10 @@ INLINE Vec swap_middle(Vec v) {
 #ifdef SIMD_NAME
 BINARY(add16, add_epi16, uint16x8_t, vaddq_u16)
 BINARY(sub16, sub_epi16, uint16x8_t, vsubq_u16)
+BINARY(times16, mullo_epi16, uint16x8_t, vmulq_u16)
+BINARY(min16, min_epi16, int16x8_t, vminq_s16)
+BINARY(max16, max_epi16, int16x8_t, vmaxq_s16)
+BINARY(max32, max_epi32, int32x4_t, vmaxq_s32)
 BINARY(add32, add_epi32, uint32x4_t, vaddq_u32)
 BINARY(sub32, sub_epi32, uint32x4_t, vsubq_u32)
 BINARY(times_fraction, mulhrs_epi16, int16x8_t, vqrdmulhq_s16) /* a * b / 2^15, rounded */
