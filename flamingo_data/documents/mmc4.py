@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -86,7 +86,8 @@ class GptPage(Content):
             raise BadSample("malformed_document", "a record with is_gpt needs the text example and the map image_map")
         parts = _PLACEHOLDER.split(text)
         self._texts, self._fewest_images = parts[::2], reader.min_num_images
-        self.media = _media([embedded.payload(entries.get(name), "base64_image") for name in parts[1::2]], record)
+        payloads = [embedded.payload(entries.get(name), "base64_image") for name in parts[1::2]]
+        self.media = [_media(payload, number, record) for number, payload in enumerate(payloads)]
 
     def select(self, max_images: int | None, broken: Collection[Media]) -> Document:
         parts: list[TurnPart] = []
@@ -114,11 +115,14 @@ class MatchedPage(Content):
         if not (isinstance(sentences, list) and isinstance(entries, list)):
             found = ", ".join(map(repr, list(fields.values)[:8])) or "none"
             raise BadSample("malformed_document", f"it needs the lists text_list and image_info; its keys are {found}")
-        if not all(isinstance(sentence, str) for sentence in sentences):
+        if set(map(type, sentences)) - {str}:
             raise BadSample("malformed_document", "text_list holds something other than text")
         payloads = [embedded.payload(entry, "image_base64") for entry in entries]
-        sizes = (payload.decoded_size() if payload else 0 for payload in payloads)
-        self.media = [media for media, size in zip(_media(payloads, record), sizes) if size >= _SMALLEST_IMAGE_BYTES]
+        self.media = [
+            _media(payload, number, record)
+            for number, payload in enumerate(payloads)
+            if payload and payload.decoded_size() >= _SMALLEST_IMAGE_BYTES
+        ]
         if not self.media:
             raise Skip("no_images", "it has no downloaded image of 11 kB or more")
         if not sentences:
@@ -128,10 +132,10 @@ class MatchedPage(Content):
 
     def select(self, max_images: int | None, broken: Collection[Media]) -> Document:
         candidates = [media for media in self.media if media not in broken]
-        similarity = self._similarity[[media.number for media in candidates]]
-        rows, columns = linear_sum_assignment(-similarity)
-        scores = similarity[rows, columns].tolist()
-        matches = zip(columns.tolist(), rows.tolist(), scores)
+        similarity = self._similarity.take([media.number for media in candidates], axis=0)
+        rows, columns = (each.tolist() for each in linear_sum_assignment(-similarity))
+        scores = [*map(similarity.item, rows, columns)]
+        matches = zip(columns, rows, scores)
         pairs = [(sentence, candidates[row]) for sentence, row, score in matches if score >= self._reader.sim_threshold]
         if not pairs:
             raise Skip("low_similarity", f"its best match has similarity {max(scores, default=0):.3f}")
@@ -158,8 +162,8 @@ def _check_enough(images: int, fewest: int) -> None:
         raise Skip("too_few_images", f"{images} of its images fit, and min_num_images is {fewest}")
 
 
-def _media(payloads: Sequence[Payload | None], record: TrackedRecord) -> list[Media]:
-    return [Media(partial(_decoded, each), record.limits, number=number) for number, each in enumerate(payloads)]
+def _media(payload: Payload | None, number: int, record: TrackedRecord) -> Media:
+    return Media(partial(_decoded, payload), record.limits, number=number)
 
 
 def _decoded(payload: Payload | None) -> bytes:

@@ -5,12 +5,10 @@ from __future__ import annotations
 from itertools import chain
 from typing import Callable
 
-import numpy as np
-
 from flamingo_data.errors import BadSample
 from flamingo_data.formats.parts import TextStretch
 from flamingo_data.text.encoder import END_OF_CHUNK, IMAGE, TextEncoder
-from flamingo_data.text.labels import IGNORED, inside_chunks
+from flamingo_data.text.labels import IGNORED
 
 #: Goes in front of the text that an image belongs to.
 OPENING = END_OF_CHUNK + IMAGE
@@ -48,8 +46,13 @@ class Chunker:
         return count
 
     def labels(self, ids: list[int]) -> list[int]:
-        array = np.array(ids)
-        return np.where(inside_chunks(array, self.image_id, self.end_id), array, IGNORED).tolist()
+        """What `inside_chunks` marks. For one short row, NumPy would take several times as long."""
+        labels, start = [IGNORED] * len(ids), 0
+        for _ in range(ids.count(self.image_id)):
+            start = ids.index(self.image_id, start) + 1
+            stop = min(_index(ids, self.image_id, start), _index(ids, self.end_id, start) + 1)
+            labels[start:stop] = ids[start:stop]
+        return labels
 
     def split(self, text: str, max_tokens: int, max_images: int, note: Callable[[str], None]) -> list[list[int]]:
         """Tokenise a whole `document` into pieces that fit, each of whole chunks. No image is lost.
@@ -69,6 +72,14 @@ class Chunker:
                 chunks[index] = chunk[start : start + room]
         pieces = [list(chain(*run)) for run in _packable_runs(chunks, room - len(self._eos_ids), max_images)]
         return [encoder.prefix + (piece + self._eos_ids)[:room] + encoder.suffix for piece in pieces]
+
+
+def _index(ids: list[int], token: int, start: int) -> int:
+    """The end, if it does not come again."""
+    try:
+        return ids.index(token, start)
+    except ValueError:
+        return len(ids)
 
 
 def _packable_runs(chunks: Chunks, max_tokens: int, max_images: int) -> list[Chunks]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -151,12 +151,10 @@ class SlotBatcher:
 
 def pad(rows: Sequence[Sequence[int]], filler: int, length: int | None = None) -> tuple[Any, Any]:
     """Rows padded on the right to `length`, or to the longest, and their mask. Both are int64 (B, L)."""
-    lengths, joined = [*map(len, rows)], array("q")
-    for row in rows:
-        joined.extend(row)
+    lengths = [*map(len, rows)]
     mask = np.arange(max(lengths, default=0) if length is None else length) < np.array(lengths)[:, None]
     padded = np.full(mask.shape, filler, np.int64)
-    padded[mask] = joined
+    padded[mask] = np.fromiter(chain.from_iterable(rows), np.int64, sum(lengths))
     return padded, mask.astype(np.int64)
 
 

@@ -81,7 +81,7 @@ class Pool:
     def submit(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         if not self.count:  # The work is done when it is waited for, so none is done ahead.
             return partial(job, self._spec, *arguments)
-        return self._workers.submit(self._run, job, arguments)
+        return self._workers.submit(self.run, job, *arguments)
 
     def read(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         return self._readers.submit(job, *arguments)
@@ -90,7 +90,7 @@ class Pool:
         self._workers.close()
         self._readers.close()
 
-    def _run(self, job: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    def run(self, job: Callable[..., T], *arguments: Any) -> T:
         if self._is_remote:
             channel = self._idle.get()
             try:

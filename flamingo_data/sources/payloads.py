@@ -20,8 +20,7 @@ class Payload:
     """One image, still in base64."""
 
     def __init__(self, text: memoryview) -> None:
-        head = bytes(text[:_LONGEST_URI_HEAD])
-        self._text = text[head.find(b",") + 1 :] if head.startswith(b"data:") else text
+        self._text = text[bytes(text[:_LONGEST_URI_HEAD]).find(b",") + 1 :] if text[:5] == b"data:" else text
 
     @classmethod
     def of(cls, value: Any) -> Payload | None:
@@ -30,7 +29,7 @@ class Payload:
         return cls(memoryview(b"".join(value.split()))) if isinstance(value, bytes) and value else None
 
     def decoded_size(self) -> int:
-        return (len(self._text) - bytes(self._text[-2:]).count(b"=")) * 3 // 4
+        return (len(self._text) - self._text[-2:].tobytes().count(b"=")) * 3 // 4
 
     def decode(self) -> bytes:
         try:

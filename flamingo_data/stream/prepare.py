@@ -15,14 +15,14 @@ from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.read import Mark, SliceEnd, SourceReader, cursor_at
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Workers
-from flamingo_data.stream.stats import Stats
+from flamingo_data.stream.stats import Traffic
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.task import PackableTask, Result, Task, TaskInput, run_task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.
 # A `Provenance` or a `SliceEnd`, whether it is of a block, the reader's mark after it, and the traffic to count.
-_Step = tuple[Any, bool, Mark, Optional[Stats]]
+_Step = tuple[Any, bool, Mark, Optional[Traffic]]
 
 
 class Preparer:
@@ -82,7 +82,7 @@ class Preparer:
         step, is_block, self._mark, traffic = self._steps.popleft()
         self._position = None
         if traffic:
-            self.stats.add(traffic)
+            self.stats.add_traffic(traffic)
         return step, is_block
 
     def _counted_result(self) -> Any:

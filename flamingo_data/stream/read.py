@@ -14,12 +14,12 @@ from flamingo_data.order.slices import REMOVED, ShardSlice
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.slices import ShuffleWindow
-from flamingo_data.stream.stats import Stats
+from flamingo_data.stream.stats import Stats, Traffic
 from flamingo_data.stream.windows import ReadAhead, Scan
 
 #: A record, its slice, the random key of that, and for a window's first record what fetching the window took.
 #: It is a plain tuple, since one is made for every sample.
-Found = tuple[Record, ShardSlice, str, Optional[Stats]]
+Found = tuple[Record, ShardSlice, str, Optional[Traffic]]
 #: A cursor in which each open slice's four numbers are one tuple, which is quicker to copy after every sample.
 Mark = tuple[Any, ...]
 
@@ -36,7 +36,7 @@ class SliceEnd(NamedTuple):
     error: ShardError | None
     #: Whether an earlier run took samples from it.
     was_resumed: bool
-    traffic: Stats | None
+    traffic: Traffic | None
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Slot:
     scan: Scan
     random_key: str
     window: ShuffleWindow | None = None
-    traffic: Stats | None = None
+    traffic: Traffic | None = None
 
 
 class SourceReader:
@@ -121,9 +121,7 @@ class SourceReader:
 
     def _load(self, slot: _Slot, wait: bool) -> ShuffleWindow | None:
         while window := self._ahead.take(slot.scan, wait):
-            if slot.traffic:
-                window.traffic.add(slot.traffic)
-            slot.traffic = window.traffic
+            slot.traffic = window.traffic.plus(slot.traffic) if slot.traffic else window.traffic
             if window.records or window.following is None:
                 break
         slot.window = window

@@ -19,7 +19,7 @@ from flamingo_data.sources.source import Source
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Workers
-from flamingo_data.stream.stats import Stats, logger
+from flamingo_data.stream.stats import Traffic, logger
 
 _MISCOUNTED = (
     "Shard %s holds %s samples than were recorded or counted. Each still comes once if the loop runs to the end of "
@@ -37,7 +37,7 @@ class ShuffleWindow(NamedTuple):
     #: The offset of the next window; None if this one ends its slice.
     following: int | None
     error: ShardError | None
-    traffic: Stats
+    traffic: Traffic
 
 
 def read_windows(
@@ -58,12 +58,12 @@ def read_windows(
                 f"Cannot resume: shard {shards.label(part.shard)} has {'fewer' if len(records) < expected else 'more'} "
                 "samples than when the state was saved. Restore the shard, and put new samples in shards of their own."
             )
-        shuffled, traffic = order.shuffle(part, offset, len(records)), Stats()
+        shuffled = order.shuffle(part, offset, len(records))
         if shards.is_local(part.shard):  # Its members are read later, by whichever worker wants them.
             reading.bytes_fetched, reading.requests = size, 0
-        traffic.add_traffic(reading)
+        traffic = Traffic(reading.bytes_fetched, reading.requests, reading.retries)
         reading.bytes_fetched = reading.requests = reading.retries = 0
-        yield -sum(records[index].size for index in shuffled[:taken])
+        yield (size if part.parts else 0) - sum(records[index].size for index in shuffled[:taken])
         known = len(records) if (offset or following is None) and not error else 0
         window = ShuffleWindow(deque([records[index] for index in shuffled[taken:]]), known, following, error, traffic)
         records.clear()
@@ -77,7 +77,8 @@ def read_windows(
                     offset, taken, size = record.offset, 0, 0
                 records.append(record)
                 size += record.size
-                yield record.size
+                if not part.parts:  # A block's window is read in one go.
+                    yield record.size
     except ShardError as caught:
         error = ShardError(*caught.args)  # Without the frames, which hold buffers.
     yield from finish(None)
@@ -96,14 +97,14 @@ def _records(
                 yield from islice(_checked(records, shards, order, part), part.first, None, part.stride)
         return
     if spec.processes > 1 and part.parts and shards.is_local(part.shard):
-        records = _received(*workers.submit(_scan, source, part)())  # Headers are much of a coordinator's work.
+        records = _received(*workers.run(_scan, source, part))  # Headers are much of a coordinator's work.
     else:
         records = read_block(shards, part.shard, part.part, part.parts, reading)
     with closing(records):
         found = _checked(records, shards, order, part)
         found = compress(found, Portion(*part.portion).takes()) if part.portion else found
         wanted = islice(found, part.first, part.stop or None, part.stride)
-        yield from dropwhile(lambda record: record.offset < part.offset, wanted)
+        yield from dropwhile(lambda record: record.offset < part.offset, wanted) if part.offset else wanted
 
 
 def _checked(records: Iterator[Record], shards: Source, order: Order, part: ShardSlice) -> Iterator[Record]:
@@ -113,15 +114,18 @@ def _checked(records: Iterator[Record], shards: Source, order: Order, part: Shar
     """
     grid = order.grid
     if isinstance(grid, CountedGrid) and part.parts == len(grid.counts[part.shard]) * grid.is_cut:
-        counted, found = grid.counts[part.shard][part.part], 0
-        for found, record in enumerate(records, 1):
-            if found == counted + 1:  # At once: a loop that trusts `len` may not come to the block's end.
-                logger.warning(_MISCOUNTED, shards.label(part.shard), "more")
-            yield record
-        if found < counted:
-            logger.warning(_MISCOUNTED, shards.label(part.shard), "fewer")
-    else:
-        yield from records
+        return _counted(records, grid.counts[part.shard][part.part], shards.label(part.shard))
+    return records
+
+
+def _counted(records: Iterator[Record], expected: int, shard: str) -> Iterator[Record]:
+    found = 0
+    for found, record in enumerate(records, 1):
+        if found == expected + 1:  # At once: a loop that trusts `len` may not come to the block's end.
+            logger.warning(_MISCOUNTED, shard, "more")
+        yield record
+    if found < expected:
+        logger.warning(_MISCOUNTED, shard, "fewer")
 
 
 def _scan(spec: LoaderSpec, source: int, part: ShardSlice) -> tuple[list[Record], ShardError | None]:

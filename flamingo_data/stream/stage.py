@@ -77,5 +77,8 @@ class Workers(Protocol):
     def submit(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         """Run `job(spec, *arguments)`, perhaps in another process. Return a function that waits for the result."""
 
+    def run(self, job: Callable[..., T], *arguments: Any) -> T:
+        """`submit` and wait, without a thread in between."""
+
     def read(self, job: Callable[..., T], *arguments: Any) -> Callable[[], T]:
         """Run `job(*arguments)`, which mostly waits for a store, on a thread of this process."""

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from operator import add
 from typing import Any, Callable, NamedTuple, TypeVar
 
 from flamingo_data.errors import BadSample, ShardError, Skip
@@ -29,6 +30,17 @@ class Incident(NamedTuple):
     key: str
     detail: str
     is_error: bool
+
+
+class Traffic(NamedTuple):
+    """What reading one window took."""
+
+    bytes_fetched: int
+    requests: int
+    retries: int
+
+    def plus(self, other: Traffic) -> Traffic:
+        return Traffic(*map(add, self, other))
 
 
 class Stats:
@@ -69,7 +81,7 @@ class Stats:
         self.seconds[kind] = self.seconds.get(kind, 0) + time.perf_counter() - began
         return result
 
-    def add_traffic(self, reading: ReadContext) -> None:
+    def add_traffic(self, reading: ReadContext | Traffic) -> None:
         self.bytes_fetched += reading.bytes_fetched
         self.requests += reading.requests
         self.retries += reading.retries
