@@ -30,11 +30,12 @@ from flamingo_data.tools.inspect.media import MediaFinder
 _THREADS = 8
 # What the hub, timm, img2dataset, `datasets`, Spark and `convert` leave beside the data.
 _BOOKKEEPING = re.compile(
-    r"_.*|readme.*|licen[sc]e.*|.*\.(md|crc|idx|lock)|.*_stats\.json|cache-.*\.arrow"
-    r"|(sizes|state|dataset_infos?|dataset_dict)\.json",
+    r"_[^.]*|(readme|licen[sc]e)(\.txt)?|.*\.(md|crc|idx|lock)|.*_stats\.json|cache-.*\.arrow"
+    r"|(_info|sizes|state|dataset_infos?|dataset_dict)\.json",
     re.IGNORECASE,
 )
 _OF_A_MODEL = frozenset({"tokenizer_config.json", "preprocessor_config.json", "processor_config.json"})
+_LOOSE_PAIRS = "Media with a text beside each. 'flamingo-data convert pairs' packs images and captions into shards."
 _HUB_PAGE = re.compile(r"https://huggingface\.co/datasets/([^/?]+/[^/?]+)/?")
 
 
@@ -120,9 +121,8 @@ class _Inspector:
         found, seen = [], Counter[str]()
         for data_set in sorted((placed.data_set for placed in self._placed), key=lambda each: each.name):
             seen[data_set.name] += 1
-            found.append(
-                replace(data_set, name=f"{data_set.name} {count}") if (count := seen[data_set.name]) > 1 else data_set
-            )
+            number = f" {seen[data_set.name]}" if seen[data_set.name] > 1 else ""
+            found.append(replace(data_set, name=data_set.name + number))
         return found
 
     def _try(self, files: Sequence[str], finder: MediaFinder | None) -> list[tuple[FileGroup, str]]:
@@ -165,13 +165,7 @@ class _Inspector:
             yield Unplaced(label_of(files[0]), len(files), why)
         folders = [claim for claim in claims if claim in self._tree]
         free = {at: folder for at, folder in self._tree.items() if not any(is_within(at, each) for each in folders)}
-        for has_captions, why in (
-            (
-                True,
-                "Media with a text beside each. 'flamingo-data convert pairs' packs images and captions into shards.",
-            ),
-            (False, "Media that no data set's first rows name."),
-        ):
+        for has_captions, why in (True, _LOOSE_PAIRS), (False, "Media that no data set's first rows name."):
             if some := [at for at, folder in free.items() if folder.media and bool(folder.sidecars) == has_captions]:
                 yield Unplaced(f"{label_of(some[0])}/", sum(sum(free[at].media.values()) for at in some), why)
         if some := [at for at, folder in free.items() if not folder.is_whole]:

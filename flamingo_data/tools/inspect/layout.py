@@ -23,6 +23,19 @@ _SUFFIXES = {IMAGE: "jpg", VIDEO: "mp4"}
 _FEWEST_WORDS_OF_PROSE = 2
 # Ignoring one field may bring another to light, such as the member that it named.
 _ROUNDS_OF_IGNORING = 3
+# With these, a reader only says that a record is not of its kind.
+_OF_ANOTHER_KIND = frozenset(
+    (
+        "no_caption",
+        "no_image",
+        "no_text",
+        "no_json",
+        "no_conversation",
+        "no_pair",
+        "unpaired_record",
+        "malformed_document",
+    )
+)
 _URLS = (
     "Its media are URLs, which are never fetched. Download them first, with 'flamingo-data convert obelics' for pages "
     "or with img2dataset for pairs."
@@ -129,12 +142,11 @@ def _why_unknown(trials: Sequence[ReaderTrial], records: Sequence[Record], field
         return f"Its samples cannot be read: {records[0].problem}"
     suffixes = (f".{suffix}" for record in records for suffix in record.members if suffix != "json")
     names = ", ".join(list(dict.fromkeys([*suffixes, *(name for each in fields for name in each)]))[:16])
-    # Most readers only say that the record is not of their kind.
     nearly = (
         f"The {trial.task} task skips them as {skip.reason}: {skip.detail}."
         for trial in trials
         for skip in trial.skips[:1]
-        if not skip.reason.startswith("no_") and skip.reason != "malformed_document"
+        if skip.reason not in _OF_ANOTHER_KIND
     )
     prose = _prose_fields(fields)
     choice = f"Choose its text with members: {{txt: 'json[{prose[0]}]'}}, or rename" if prose else "Rename"

@@ -67,7 +67,7 @@ def is_within(location: str, folder: str) -> bool:
 
 def _listed(location: str, limits: Limits) -> tuple[Folder, list[str]]:
     folder, below, others, stems, media = Folder(), [], [], set(), 0
-    with suppress(PermissionError):
+    with suppress(PermissionError, FileNotFoundError):
         for name, is_folder in _entries(location, limits):
             if name.startswith(".") or name == "__MACOSX":
                 folder.is_energon |= name == ".nv-meta"

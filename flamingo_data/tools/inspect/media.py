@@ -85,7 +85,7 @@ class MediaFinder:
 
     def _best_folder(self, names: Sequence[str], shard: str) -> tuple[str | None, list[str]]:
         """The one that has most of the files, and of equals the one that is named most like the shard."""
-        heads = {name.partition("/")[0] for name in names if "/" in name}
+        heads = {name.partition("/")[0] for name in names}
         folders = {parent_of(each) for each in self._tree if name_of(each) in heads and each != self._root}
         if not all("/" in name for name in names):
             folders.update(location for location, folder in self._tree.items() if folder.media)

@@ -156,6 +156,14 @@ def test_numbered_files_with_media_of_their_own_are_sets_of_their_own(data, toke
     assert [each["media_root"] for each in sources] == [f"{data}/ocr_{part}_images" for part in (1, 2)]
 
 
+@pytest.mark.parametrize("video", ["clip", ["clip/0.png", "clip/1.png"]])
+def test_the_frames_of_a_video_are_found(data, video):
+    write_lines(data / "labels/license_plates.jsonl", [llava(0, video=video)])
+    pictures(data / "frames/clip")
+    [source] = run_json("inspect", "data")["config"]["sources"]
+    assert source["media_root"] == f"{data}/frames"
+
+
 def test_a_held_out_archive_with_the_same_names_is_left_out_and_none_is_unpacked(data, tokenizer):
     chats(data / "train.jsonl")
     for split in "train", "val":
