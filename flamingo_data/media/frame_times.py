@@ -45,6 +45,7 @@ class _Packet(NamedTuple):
 
     pts: int
     dts: int
+    duration: int
     is_keyframe: bool
     is_discard: bool
     is_corrupt: bool = False
@@ -70,6 +71,7 @@ class FrameTimes:
             origin = stream.start_time or 0
             packets = self._within(container, stream, stretch, origin)
         self.keyframes: list[Keyframe] = []
+        self._end = -math.inf
         #: Also those around the stretch that were seen.
         self.listed = self._list(packets, limits)
         #: When the file's first frame is shown.
@@ -80,6 +82,12 @@ class FrameTimes:
             self.shown = [time for time in self.listed if stretch.holds((time - self.origin) * tick)]
         if not self.shown:
             raise BadSample("corrupt_video", "it has no frames") if stretch == WHOLE else stretch.empty_error()
+
+    def average_rate(self) -> float | None:
+        """Of all that were listed, until the last one ends, in torchcodec's floating-point steps."""
+        ticks, per_seconds = self.time_base.as_integer_ratio()
+        seconds = self._end * ticks / per_seconds - self.listed[0] * ticks / per_seconds
+        return len(self.listed) / seconds if seconds > 0 else None
 
     def keyframe_number(self, time: int) -> int:
         """Of the keyframe from which the frame at this time is decoded."""
@@ -99,6 +107,7 @@ class FrameTimes:
             # A cut made without re-encoding leaves frames that are hidden, or that lack their keyframe.
             if self.keyframes and time >= self.keyframes[0].shown_at and not packet.is_discard:
                 times.add(time)
+                self._end = max(self._end, time + (packet.duration or 0))
         self.keyframes.sort()
         return sorted(times)
 
@@ -124,17 +133,19 @@ def _check_count(frames: int, limits: Limits) -> None:
 def _from_header(file: BinaryIO, container: Any, stream: Any) -> Iterable[Any] | None:
     """An MP4's packets without their bytes. None if its index is not of all of them, as with fragments."""
     index = getattr(stream, "index_entries", ())  # Older versions of PyAV lack it.
-    if "mp4" not in container.format.name or not 0 < len(index) == stream.frames:
+    if "mp4" not in container.format.name or not (0 < len(index) == stream.frames and stream.average_rate):
         return None
     # Without a table of keyframes, the index takes every frame for one.
     if all(entry.is_keyframe for entry in index) and not stream.codec_context.codec.intra_only:
         return None
     if (offsets := composition_offsets(file, stream.index, len(index))) is None:
         return None
+    times = [entry.timestamp for entry in index]
+    times.append(times[0] + round(len(times) / stream.average_rate / stream.time_base))
     # An entry lasts only until the next read, which may move the index.
     packets = [
-        _Packet(entry.timestamp + offset, entry.timestamp, entry.is_keyframe, entry.is_discard)
-        for entry, offset in zip(index, offsets.tolist())
+        _Packet(time + offset, time, following - time, entry.is_keyframe, entry.is_discard)
+        for entry, offset, time, following in zip(index, offsets.tolist(), times, times[1:])
         if entry.size
     ]
     stored = packets_of(container, stream)

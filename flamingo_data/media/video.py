@@ -66,9 +66,8 @@ class Clip:
             self.start_seconds = float((self._times[0] - listing.origin) * self._time_base)
             #: Whether frames are evenly spaced in time. If not, `fps` is their average rate.
             self.constant_rate, self.fps = self._rate(stream)
-            is_stated = not self.constant_rate and stream.frames == len(self) and stream.average_rate
-            #: As other decoders report it, which count how long the last frame stays.
-            self.average_fps = float(stream.average_rate) if is_stated else self.fps
+            #: As processors take it from their decoder. It counts how long the last frame stays.
+            self.average_fps = (None if self._is_stretch else listing.average_rate()) or self.fps
             with closing(self._decode(container, stream, self._times[:1])) as frames:
                 first = next(frames)
             converter.check(first)

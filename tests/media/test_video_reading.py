@@ -333,7 +333,8 @@ def test_an_mp4s_header_gives_the_times_of_its_packets(kind, change, monkeypatch
 
     def shown():
         opened = Clip(data, LIMITS)
-        return [opened.seconds(index) for index in range(len(opened))], numbers(opened, range(0, len(opened), 3))
+        seconds = [opened.seconds(index) for index in range(len(opened))]
+        return seconds, opened.average_fps, numbers(opened, range(0, len(opened), 3))
 
     from_header = shown()
     monkeypatch.setattr(frame_times, "composition_offsets", lambda *_: None)

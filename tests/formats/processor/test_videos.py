@@ -5,6 +5,7 @@ import logging
 import random
 import tarfile
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -51,11 +52,19 @@ def clips(tmp_path_factory):
 
 
 def own_batch(processor, path, **options):
-    """From the file, with transformers' own reader. Unlike torchcodec, that one leaves turning to its caller."""
+    """From the file, by transformers' reader for PyAV. Rate and rotation are as in torchcodec, its usual one."""
     from transformers.video_utils import load_video
 
+    with av.open(path) as file:
+        shown = [(each.pts * each.time_base, each.duration * each.time_base) for each in file.demux() if each.size]
+    seconds = float(max(map(sum, shown)) - min(start for start, _ in shown))
+
     def fetch(paths, sample_indices_fn):
-        frames, metadata = load_video(str(path), backend="pyav", sample_indices_fn=sample_indices_fn)
+        def sample(metadata):
+            metadata.fps, metadata.duration = len(shown) / seconds, seconds
+            return sample_indices_fn(metadata=metadata) if sample_indices_fn else np.arange(len(shown))
+
+        frames, metadata = load_video(str(path), backend="pyav", sample_indices_fn=sample)
         return [np.rot90(frames, path.stem == "turned", axes=(1, 2)).copy()], [metadata]
 
     messages = chat({**VIDEO, "video": str(path)})["messages"]
