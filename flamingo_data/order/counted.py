@@ -88,7 +88,7 @@ class RepeatedGrid(CountedGrid):
         return self.repeat
 
     @cached_property
-    def samples(self) -> int:  # type: ignore[override]
+    def samples(self) -> int:
         runs: dict[int, int] = {}  # Of consecutive numbers, from where each ends to its length.
         for first, size in sorted(zip(self._first_numbers, self._sizes)):
             runs[first + size] = runs.pop(first, 0) + size

@@ -41,7 +41,7 @@ def list_tree(root: str, limits: Limits) -> Tree:
     """Level by level, so that a bound leaves out the deepest folders."""
     tree, waiting = {root: Folder()}, deque([root])
     media_folders: Counter[str] = Counter()
-    visited = set()
+    visited: set[str] = set()
     while waiting and len(visited) < _MOST_FOLDERS:
         location = waiting.popleft()
         parent, real = parent_of(location), os.path.realpath(location) if scheme_of(root) == "file" else location

@@ -49,12 +49,7 @@ class MediaFinder:
     def find(self, addresses: Sequence[Any], shards: Sequence[str]) -> MediaPlace:
         """`addresses` are where some rows' paths lead from beside their shards."""
         if outside := [each.location for each in addresses if isinstance(each, OutsidePath)]:
-            if all(is_within(location, self._root) for location in outside):
-                folder = common_folder(list(map(parent_of, outside)))
-                return MediaPlace(f"in {folder}", [None, self._root], [folder])
-            folder = common_folder([parent_of(each) for each in outside])
-            problem = f"Its rows name files in {folder}, outside what was inspected. Take it in if you trust them."
-            return MediaPlace(f"in {folder}", [None, folder], problem=problem)
+            return self._outside(common_folder(list(map(parent_of, outside))))
         chosen = list(dict.fromkeys(addresses))
         chosen = chosen[:: -(-len(chosen) // _MOST_PATHS)]
         homes = sorted({parent_of(label_of(shard)) for shard in shards}, key=len, reverse=True)
@@ -82,6 +77,13 @@ class MediaFinder:
 
     def holds_media(self, archive: str) -> bool:
         return any(map(kind_of_suffix, self._first_names(archive)))
+
+    def _outside(self, folder: str) -> MediaPlace:
+        """For paths that leave the rows' folder. Only the user may trust them with more than was inspected."""
+        if is_within(folder, self._root):
+            return MediaPlace(f"in {folder}", [None, self._root], [folder])
+        problem = f"Its rows name files in {folder}, outside what was inspected. Take it in if you trust them."
+        return MediaPlace(f"in {folder}", [None, folder], problem=problem)
 
     def _best_folder(self, names: Sequence[str], shard: str) -> tuple[str | None, list[str]]:
         """The one that has most of the files, and of equals the one that is named most like the shard."""
