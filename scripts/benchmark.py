@@ -21,6 +21,7 @@ from benchmarks.setting import DataSet, Setting
 # Each is a module with `measure(setting)`, which returns the rows of a table.
 _WITH_THEIR_OWN_DATA = {"video", "planning", "order", "traffic", "costly", "pages", "archives"}
 _CHATS = ["images", "videos"]
+_INDEXED = ["tars", "zips", "list"]
 _MODULES = sorted(Path(__file__).with_name("benchmarks").glob("*.py"))
 PARTS = [module.stem for module in _MODULES if "\ndef measure(" in module.read_text(encoding="utf-8")]
 
@@ -41,7 +42,8 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="runs of each loader, in turn with the others")
     parser.add_argument("--seconds", type=float, default=6, help="length of each run")
     parser.add_argument("--soak-seconds", type=float, default=600)
-    parser.add_argument("--members", type=int, default=10_000_000, help="that part archives indexes; 0 for none")
+    parser.add_argument("--members", type=int, default=10_000_000, help="that the part archives indexes")
+    parser.add_argument("--indexed", nargs="*", choices=_INDEXED, default=_INDEXED, help="what that part indexes")
     parser.add_argument("--scratch", type=Path, help="folder that keeps generated data between calls")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the throughput, as SVG or PNG")
@@ -78,7 +80,7 @@ def main() -> None:
             from benchmarks.mosaics import write_mosaics
 
             sets.insert(len(args.laion), write_mosaics(sets[len(args.laion) - 1], scratch / "large"))
-        names = ("tokenizer", "workers", "rounds", "seconds", "soak_seconds", "chats", "members")
+        names = ("tokenizer", "workers", "rounds", "seconds", "soak_seconds", "chats", "members", "indexed")
         options = {name: getattr(args, name) for name in names}
         setting = Setting(sets, args.only, Path(args.peers).absolute(), scratch.absolute(), **options)
         results = {}

@@ -26,7 +26,7 @@ def content_of(number: int) -> bytes:
     return b"%0*d" % (_DIGITS, number)
 
 
-def write_tar(path: Path, numbers: range, member_bytes: int = _DIGITS) -> None:
+def write_tar(stem: Path, numbers: range, member_bytes: int = _DIGITS) -> None:
     """What a member has beyond its first block is a hole in the file."""
     member = tarfile.TarInfo(_TOP + path_of(0))
     member.size = member_bytes
@@ -37,7 +37,7 @@ def write_tar(path: Path, numbers: range, member_bytes: int = _DIGITS) -> None:
     blocks[:, 148:154] = _digits(checksums, 6, base=8)
     blocks[:, tarfile.BLOCKSIZE : tarfile.BLOCKSIZE + _DIGITS] = _digits(np.array(numbers), _DIGITS)
     stride = tarfile.BLOCKSIZE + member_bytes + -member_bytes % tarfile.BLOCKSIZE
-    with open(path, "wb") as file:
+    with open(f"{stem}.tar", "wb") as file:
         if stride == blocks.shape[1]:
             file.write(blocks.data)
         else:
@@ -46,7 +46,7 @@ def write_tar(path: Path, numbers: range, member_bytes: int = _DIGITS) -> None:
         file.truncate(len(numbers) * stride + 2 * tarfile.BLOCKSIZE)
 
 
-def write_zip(path: Path, numbers: range) -> None:
+def write_zip(stem: Path, numbers: range) -> None:
     names, count = _names(numbers), len(numbers)
     crcs = _words(np.fromiter((zlib.crc32(content_of(number)) for number in numbers), int))
 
@@ -58,11 +58,11 @@ def write_zip(path: Path, numbers: range) -> None:
     starts = _words(np.arange(count) * members.shape[1])
     directory = np.hstack([same("<4sH", b"PK\1\2", 20), *fields, same("10x"), starts, names])
     end = struct.pack("<4s4xHHII2x", b"PK\5\6", count, count, directory.size, members.size)
-    path.write_bytes(members.tobytes() + directory.tobytes() + end)
+    stem.with_suffix(".zip").write_bytes(members.tobytes() + directory.tobytes() + end)
 
 
 def write_chat_list(path: Path, count: int) -> None:
-    """LLaVA's records of about 1.8 kB, as in MAmmoTH-VL's list, on one line."""
+    """LLaVA's records of about 1.6 kB, as in MAmmoTH-VL's list, on one line."""
     turns = [
         {"from": "human", "value": "<image>\nWhat is it?"},
         {"from": "gpt", "value": 'A "cat" {or two}. ' * 22},

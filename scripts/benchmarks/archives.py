@@ -18,6 +18,7 @@ import time
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
@@ -60,7 +61,14 @@ def measure(setting: Setting) -> Rows:
     rows = [
         row for data in setting.sets if data.kind == "image_text" for row in _compare(setting, data, root / data.name)
     ]
-    return rows + (_indexes(setting.members, root / f"{setting.members}") if setting.members else [])
+    folder = root / str(setting.members)
+    for kind in setting.indexed:
+        rows += (
+            [_index_list(setting.members // 10, folder / kind)]
+            if kind == "list"
+            else _indexes(kind, setting.members, folder)
+        )
+    return rows
 
 
 def _compare(setting: Setting, data: DataSet, folder: Path) -> Rows:
@@ -135,35 +143,34 @@ def _requests(pattern: str, options: dict[str, str] | None, paths: list[str]) ->
     return reading.requests / len(paths)
 
 
-def _indexes(members: int, folder: Path) -> Rows:
-    large = members // _LARGE_SHARE
-    cases: dict[str, tuple[int, str, Callable[[Path, range], None]]] = {
-        "tar": (1000, "few.tar", archive_data.write_tar),
-        "tars": (members, "small.tar", archive_data.write_tar),
-        "tars of 30 kB members": (large, "large.tar", lambda *given: archive_data.write_tar(*given, _IMAGE_BYTES)),
-        "zips": (members, "small.zip", archive_data.write_zip),
-    }
+def _indexes(kind: str, members: int, folder: Path) -> Rows:
+    """The first row is there for its memory, which the others should not exceed."""
+    write = archive_data.write_tar if kind == "tars" else archive_data.write_zip
+    rows = [
+        _index(f"{count:,} members in {kind}", count, write, folder / f"{kind}{count}") for count in (1000, members)
+    ]
+    if kind == "tars":
+        count, write_large = members // _LARGE_SHARE, partial(archive_data.write_tar, member_bytes=_IMAGE_BYTES)
+        rows.append(_index(f"{count:,} members of 30 kB in tars", count, write_large, folder / "large"))
+    return rows
+
+
+def _index(name: str, count: int, write: Callable[[Path, range], None], folder: Path) -> dict[str, Any]:
     with _unless_written(folder) as is_new:
-        for count, name, write in cases.values() if is_new else ():
-            for first in range(0, count, MEMBERS_OF_AN_ARCHIVE):
-                write(folder / f"{first}.{name}", range(count)[first : first + MEMBERS_OF_AN_ARCHIVE])
-            numbers = random.Random(0).choices(range(count), k=_LOOKUPS)
-            _write_rows(folder / f"{name}.jsonl", ({"id": number, "image": path_of(number)} for number in numbers))
         if is_new:
-            archive_data.write_chat_list(folder / "chats.json", members // 10)
-    rows: Rows = [
-        {
-            "data": f"{count:,} members, {case}",
-            **_in_a_process(_timed, _index_archives, folder / f"*.{name}"),
-            **_in_a_process(_rank_memory, folder, name),
-        }
-        for case, (count, name, _) in cases.items()
-    ]
-    chats = folder / "chats.json"
-    return [
-        *rows,
-        {"data": f"JSON list of {chats.stat().st_size / 1e9:.2f} GB", **_in_a_process(_timed, _enter, chats)},
-    ]
+            for first in range(0, count, MEMBERS_OF_AN_ARCHIVE):
+                write(folder / str(first), range(count)[first : first + MEMBERS_OF_AN_ARCHIVE])
+            numbers = random.Random(0).choices(range(count), k=_LOOKUPS)
+            _write_rows(folder / "rows.jsonl", ({"id": number, "image": path_of(number)} for number in numbers))
+    return {"data": name, **_in_a_process(_timed, _index_archives, folder / "*"), **_in_a_process(_rank_memory, folder)}
+
+
+def _index_list(chats: int, folder: Path) -> dict[str, Any]:
+    path = folder / "chats.json"
+    with _unless_written(folder) as is_new:
+        if is_new:
+            archive_data.write_chat_list(path, chats)
+    return {"data": f"JSON list of {path.stat().st_size / 1e9:.2f} GB", **_in_a_process(_timed, _enter, path)}
 
 
 def _timed(start: Callable[[Path], None], path: Path) -> dict[str, float]:
@@ -184,11 +191,12 @@ def _enter(chats: Path) -> None:
     next(read_block(open_shards(chats, Limits()), 0, 1, 2, ReadContext()))
 
 
-def _rank_memory(folder: Path, name: str) -> dict[str, float]:
+def _rank_memory(folder: Path) -> dict[str, float]:
     """After reading members all over the index. Pages of mapped files are the machine's, and all ranks share them."""
-    source = {"shards": str(folder / f"{name}.jsonl"), "media_root": str(folder / f"*.{name}")}
+    source = {"shards": str(folder / "rows.jsonl"), "media_root": str(folder / "*")}
     with Loader(task=_Members(), sources=[source], batch_size=1000, batches_per_epoch=10**6, workers=2) as loader:
-        if not all(itertools.islice(batches := iter(loader), _LOOKUPS // 1000)) or not next(batches):
+        batches = iter(loader)  # It is kept, and with it the loader's processes.
+        if not all(itertools.islice(batches, _LOOKUPS // 1000)):
             raise RuntimeError("A row got another member than its own.")
         own = sum(each.rss - each.shared for each in (process.memory_info() for process in process_tree()))
         return {"a rank's own MB": own / MB}

@@ -71,8 +71,9 @@ class Setting:
     soak_seconds: float
     #: Which kinds the part `chats` measures.
     chats: list[str]
-    #: How many the part `archives` indexes.
+    #: How many members the part `archives` indexes, and in which kinds of file.
     members: int
+    indexed: list[str]
 
     def args(self, data: DataSet, **changes: Any) -> SimpleNamespace:
         values = {"workers": self.workers, "seed": 0, "rank": 0, "world_size": 1, "dataset_resampled": True}

@@ -90,16 +90,24 @@ def use_copies(archives: Sequence[Archive], limits: Limits, storage_options: Map
     copied = [archive for archive in archives if archive.needs_copy]
     if lacking := [archive for archive in copied if not archive.copy_folder().is_made]:
         what = lacking[0].label + (f" and {len(lacking) - 1:,} more" if lacking[1:] else "")
-        for folder in map(Archive.copy_folder, lacking):
-            with folder.locked():
-                if not folder.is_made:
-                    folder.clear()  # The room of older versions counts as free.
+        _clear_unfinished(lacking)
         _check_room(what, total := sum(archive.stored_bytes for archive in lacking), total)
         logger.warning(f"Unpacking {what} in {cache_root()}. This is done once on a machine.")
-        list(on_all_cores("Unpacking", partial(_copy, limits, storage_options), lacking, total))
+        try:
+            list(on_all_cores("Unpacking", partial(_copy, limits, storage_options), lacking, total))
+        finally:
+            _clear_unfinished(lacking)
     for archive in copied:
         archive.path = str(archive.copy_folder().path / _COPY)
         archive.file_version = LocalFile(archive.path, ReadContext(limits)).version
+
+
+def _clear_unfinished(archives: Sequence[Archive]) -> None:
+    """Free the room of their older copies, and of those that a killed process has begun."""
+    for folder in map(Archive.copy_folder, archives):
+        with folder.locked():
+            if not folder.is_made:
+                folder.clear()
 
 
 def _copy(limits: Limits, storage_options: Mapping[str, Any] | None, archive: Archive) -> Iterator[int]:

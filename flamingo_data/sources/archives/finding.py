@@ -13,6 +13,7 @@ from flamingo_data.errors import ConfigError
 from flamingo_data.sources.patterns import expand_braces
 from flamingo_data.stores.locations import TAR_SUFFIXES, has_wildcard, label_of, name_of, scheme_of
 from flamingo_data.stores.object_stores import list_shards
+from flamingo_data.stores.streams import AccessDenied
 
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, ".zip")
 
@@ -40,11 +41,15 @@ def expand_archives(pattern: str, limits: Limits, storage_options: Mapping[str, 
 
 
 def archives_in(folder: str, levels: int, limits: Limits, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """Those in a folder, and with 2 `levels` also in its subfolders. A web server shows none."""
+    """Those in a folder, and with 2 `levels` also in its subfolders. A web server shows none, nor do some buckets."""
     if scheme_of(folder) in _WEB:
         return []
     start = (glob.escape(folder) if scheme_of(folder) == "file" else folder).rstrip("/")
-    return [each for level in range(levels) for each in _matches(start + "/*" * (level + 1), limits, storage_options)]
+    patterns = (start + "/*" * (level + 1) for level in range(levels))
+    try:
+        return [each for pattern in patterns for each in _matches(pattern, limits, storage_options)]
+    except AccessDenied:
+        return []
 
 
 def shows_archives(folder: str) -> bool:
