@@ -40,6 +40,7 @@ class Media:
     #: What a format has made of it, which outlasts a new layout of the text.
     loaded: Any = None
     _data: Bytes | None = None
+    _size: tuple[int, int] | None = None
 
     def data(self) -> Bytes:
         if self._data is None:
@@ -48,8 +49,10 @@ class Media:
 
     def size(self) -> tuple[int, int]:
         """An image's height and width, from its header."""
-        with self.blamed():
-            return image_size(self.data(), self.limits, page=self.page)
+        if self._size is None:
+            with self.blamed():
+                self._size = image_size(self.data(), self.limits, page=self.page)
+        return self._size
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

@@ -20,7 +20,9 @@ class Heap:
 
         By default it returns each image's to the system, and page faults slow the next.
         """
-        self._libc, self._trimmed_to = ctypes.CDLL(None), 0
+        self._libc = ctypes.CDLL(None)
+        #: What was resident at the first look after the last trim; None until then.
+        self._working_set: int | None = 0
         with suppress(AttributeError):
             self._libc.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
             self._libc.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
@@ -28,12 +30,15 @@ class Heap:
     def trim_if_grown(self) -> None:
         """Return free memory to the system.
 
-        Windows are freed in shuffled order, which leaves holes that glibc would keep.
+        Windows are freed in shuffled order, which leaves holes that glibc would keep. What comes back at once is
+        the workers' scratch memory, and trimming that again and again would only cost page faults.
         """
         with suppress(AttributeError, OSError):
-            if _resident_bytes() > self._trimmed_to + _GROWTH_BETWEEN_TRIMS:
+            if self._working_set is None:
+                self._working_set = _resident_bytes()
+            elif _resident_bytes() > self._working_set + _GROWTH_BETWEEN_TRIMS:
                 self._libc.malloc_trim(0)
-                self._trimmed_to = _resident_bytes()
+                self._working_set = None
 
 
 def _resident_bytes() -> int:
