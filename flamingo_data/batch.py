@@ -80,7 +80,7 @@ class BatchInfo:
         #: The rows, and how many of them come before the filler.
         self.rows, self.real_rows = rows, real_rows
         #: What the batch counts for in a mean: the weights of its trained tokens, or without any labels its real rows.
-        self.weight = weight
+        self.weight = float(weight)  # Lightning would round a mean of integers over ranks.
         #: Whether it is the last of an optimizer step.
         self.ends_step = True
         self.optimizer_step: OptimizerStep | None = None

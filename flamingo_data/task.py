@@ -50,6 +50,10 @@ class Task(ABC):
     #: What `Loader.normalize` does to this task's uint8 images, if not what the image processor would.
     normalization: Normalization | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("flamingo_data.")
+
     @abstractmethod
     def prepare(self, sample: Sample) -> Any:
         """Return an example, or return or raise a `Skip`."""

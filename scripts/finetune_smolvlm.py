@@ -20,7 +20,7 @@ import torch
 from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from flamingo_data import Loader
+from flamingo_data import Loader, step_loss
 
 COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black", "pink")
 
@@ -59,8 +59,8 @@ def mean_loss(model: Any, loader: Loader) -> float:
     model.eval()
     total = tokens = 0.0
     for batch in loader:
-        count = int((batch["labels"][:, 1:] != -100).sum())
-        total, tokens = total + count * model(**batch.to(model.device)).loss.item(), tokens + count
+        total += batch.info.weight * step_loss(model, batch.to(model.device)).item()
+        tokens += batch.info.weight
     return total / tokens
 
 
@@ -78,11 +78,11 @@ def fine_tune(args: argparse.Namespace, train: str, validation: str) -> None:
         before = mean_loss(model, held_out)
         model.train()
         for step, batch in enumerate(loader, 1):
-            loss = model(**batch.to(model.device)).loss
+            loss = step_loss(model, batch.to(model.device))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            print(f"step {step}: loss {loss.item():.3f} on {len(loader.trace())} chats", flush=True)
+            print(f"step {step}: loss {loss.item():.3f} on {len(batch.info.keys)} chats", flush=True)
         print(f"validation loss: {before:.3f} before, {mean_loss(model, held_out):.3f} after")
     if args.output:
         model.save_pretrained(args.output)

@@ -106,6 +106,18 @@ def test_a_loss_that_knows_nothing_of_weights_fails(model, sources):
     assert batch.to(torch.bfloat16)["labels"].weights.dtype == torch.float32
 
 
+def test_a_mixture_of_experts_keeps_its_router_loss_under_weights(tmp_path):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    routing = {"num_local_experts": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=64, num_key_value_heads=1, **sizes, **routing))
+    batch = next(iter(token_loader(number_shards(tmp_path, [4]), batches_per_epoch=1)))
+    own = step_loss(model, batch)
+    batch["labels"] = WeightedLabels.of(batch["labels"])
+    torch.testing.assert_close(step_loss(model, batch), own)
+
+
 def test_loss_weighting_is_refused_where_it_would_do_nothing(captions, tokenizer):
     with pytest.raises(ConfigError, match="loss_weighting needs"):
         Loader(sources=captions, task="clip", tokenizer=tokenizer, batch_size=2, evaluate=True, loss_weighting="sqrt")
@@ -149,6 +161,7 @@ def test_a_task_without_labels_has_its_filler_dropped(captions, tokenizer):
         assert len(images) == len(input_ids) == len(attention_mask)
         return torch.ones(())
 
+    assert [len(batch["images"]) for batch in Loader(sources=captions, **keys)] == [7] * 11 + [3]
     *_, last = Loader(sources=captions, rank=0, world_size=2, **keys)
     assert 0 < sum(last.info.filler) < 7
     step_loss(contrastive, last)

@@ -179,8 +179,14 @@ class _Pipeline:
         stats.stand_ins.update(made.stand_ins)
         return PositionedBatch(made.batch, position, stats, made.samples, len(rows), made.rows, made.weight)
 
+    @property
+    def _fills_batches(self) -> bool:
+        """One rank has none to keep step with, so it trains on no filler that labels do not mask."""
+        task, is_alone = self._spec.collator, self._spec.training and self._layout.world_size == 1
+        return task.fills_batches and not (is_alone and task.is_built_in and not task.has_weighted_labels)
+
     def _batch(self, rows: list[Item], filler: Item | None, stats: Stats) -> CollatedBatch:
-        filler = filler if self._spec.collator.fills_batches or not rows else None
+        filler = filler if self._fills_batches or not rows else None
         size = 1 if self._spec.batching.joins_rows else self._layout.batch_size or 1
         full = [*rows, *[filler] * (size - len(rows))] if filler else rows
         batch, lacking = self._collate(full), self._spec.batching.lacking

@@ -141,7 +141,6 @@ def _prepare(spec: LoaderSpec, index: int, records: list[tuple[Record, int, str]
 def run_source_task(spec: LoaderSpec, index: int, task: Task, inputs: list[TaskInput]) -> list[Result]:
     curation, skips = spec.sources[index].curation, spec.on_task_error == "skip"
     # A user's task may judge a sample by its pixels, so it always gets them.
-    is_built_in = type(task).__module__.startswith("flamingo_data.")
     task = task.planning() if spec.batching.plans and isinstance(task, PackableTask) else task
-    with checking_only() if spec.is_dry_run and is_built_in else nullcontext():
+    with checking_only() if spec.is_dry_run and task.is_built_in else nullcontext():
         return run_task(task, inputs, curation=curation, limits=spec.limits, training=spec.training, skip_errors=skips)

@@ -33,7 +33,9 @@ def mixed_sources(folder, videos=True, weighted=False):
         "texts": [members(chat("texts", n)) for n in range(SIZES["texts"])],
     }
     if videos:
-        samples["videos"] = [{"json": chat("videos", n, VIDEO), "0.mp4": clip(10)} for n in range(SIZES["videos"])]
+        samples["videos"] = [
+            {"json": chat("videos", n, VIDEO), "0.mp4": clip(4, 32, 32)} for n in range(SIZES["videos"])
+        ]
     return [{"name": name, "shards": shard_of(folder / name, *each)} for name, each in samples.items()]
 
 
