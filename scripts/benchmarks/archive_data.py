@@ -42,7 +42,7 @@ def write_tar(stem: Path, numbers: range, member_bytes: int = _DIGITS) -> None:
             file.write(blocks.data)
         else:
             for place, block in enumerate(blocks):
-                os.pwrite(file.fileno(), block, place * stride)
+                os.pwrite(file.fileno(), block.data, place * stride)
         file.truncate(len(numbers) * stride + 2 * tarfile.BLOCKSIZE)
 
 

@@ -175,7 +175,7 @@ def _index_list(chats: int, folder: Path) -> dict[str, Any]:
 
 def _timed(start: Callable[[Path], None], path: Path) -> dict[str, float]:
     """The first start on a machine makes the index, and a later one finds it."""
-    figures = {}
+    figures: dict[str, float] = {}
     for name in ("first start", "later start"):
         began, cpu = time.perf_counter(), _cpu_seconds()
         start(path)
