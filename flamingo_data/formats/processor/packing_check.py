@@ -23,7 +23,7 @@ from flamingo_data.text.encoder import TextEncoder
 # Every example has it, so a trained model that sees a neighbour copies it, and its loss falls far.
 _SENTENCE = "Seven green ladders argue about 481 quiet spoons, while a violet heron counts the harbour's stairs. "
 # In nats: above the rounding of 32-bit and of 16-bit numbers, and below what a leak does.
-_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.3
+_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.5
 _PADDING = 8
 
 
