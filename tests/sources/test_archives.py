@@ -404,3 +404,30 @@ threading.Thread(target=threading.Event().wait, daemon=True).start()
 print(open_archives({list(map(str, halves(tmp_path, ".tar")))}, Limits(), None).has("0/0.jpg"))
 """
     assert subprocess.check_output([sys.executable, put(tmp_path / "train.py", script)], timeout=60) == b"True\n"
+
+
+@pytest.mark.slow
+def test_packed_chats_on_frames_and_clips_are_the_same_from_remote_archives_as_from_loose_files(tmp_path, web):
+    from tests.support.chats import picture, turns
+    from tests.support.clips import clip
+    from tests.support.vlms import processor_of
+
+    frames = {f"frames/{n}/{k}.png": picture(20 * n + k, 32, 32) for n in range(4) for k in (1, 2, 10, 11)}
+    clips = {f"clips/{n}.mp4": clip(16, 32, 32, first=20 * n) for n in range(4)}
+    for name, data in {**frames, **clips}.items():
+        put(tmp_path / "loose" / name, data)
+    write_archive(tmp_path / "a.tar.gz", {f"top/{name}": data for name, data in frames.items()})
+    write_archive(tmp_path / "b.0.zip", clips)
+    videos = [*clips, *(f"frames/{n}" for n in range(4))]
+    rows = put(tmp_path / "a.json", json.dumps([{"video": v, "conversations": turns("<video>\nq", v)} for v in videos]))
+
+    def batches(media_root, **keys):
+        sizes = {"batch_size": 1, "batches_per_epoch": 4, "packing": {"max_tokens": 256}, "rank": 1, "world_size": 2}
+        source = {"shards": rows, "media_root": media_root, "task": "conversation"}
+        with Loader(sources=[source], processor=processor_of("qwen2"), **sizes, **keys) as loader:
+            found = [(batch.info.keys, batch["pixel_values_videos"].tolist()) for batch in loader]
+            assert not loader.stats()["skipped"]
+            return found
+
+    remote = batches([f"{web.url}/a.tar.gz", f"{web.url}/b.0.zip"], workers=2, processes=2)
+    assert remote == batches(tmp_path / "loose", workers=0)

@@ -40,6 +40,7 @@ def texts(records):
 PLAIN = {
     "usual.csv": written(),
     "excel.csv": "\ufeffsep=;\r\n" + written(delimiter=";").replace("id;text", "ID; Text"),
+    "titled.csv": "My cats,\n,\n" + written(),
     "mac.csv": "\r\r" + written(lineterminator="\r", quoting=csv.QUOTE_ALL),
     "tabs.tsv": written(delimiter="\t", lineterminator="\n") + "\n\nid\ttext\n",
 }
@@ -78,6 +79,11 @@ def test_a_pipe_unpacks_what_we_cannot(tmp_path):
 def test_a_bad_row_costs_only_itself(tmp_path):
     lines = [b"a,b", b"1,2,3", b'"Hi" she said,2', b"caf\xe9,2", b"nul\0,2", b"1"]
     assert outcomes(tmp_path / "a.csv", b"\n".join(lines)) == ["malformed_csv"] * 4 + [{"a": "1", "b": None}]
+
+
+def test_a_row_that_looks_like_a_header_is_a_row_and_a_spreadsheets_error_is_no_caption(tmp_path):
+    assert outcomes(tmp_path / "a.csv", "a,b\nimage,text") == [{"a": "image", "b": "text"}]
+    assert outcomes(tmp_path / "b.csv", "a,caption\n1,#N/A") == [{"a": "1", "caption": None}]
 
 
 def test_a_bare_quote_in_a_tsv_is_a_character(tmp_path):

@@ -9,15 +9,24 @@ from typing import Any, NamedTuple
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, ConfigError, ShardError
 from flamingo_data.sources.records import Record
-from flamingo_data.sources.rows.cells import is_missing, structured, typed_measure
+from flamingo_data.sources.rows.cells import is_blank, is_missing, structured, typed_measure
 from flamingo_data.sources.rows.csv_reader import CsvHeader, CsvLine, read_header, split_records
 from flamingo_data.sources.rows.headers import check_header, is_text
 from flamingo_data.sources.rows.json_reader import parse
 from flamingo_data.sources.rows.records import RecordMaker
 from flamingo_data.sources.rows.text_source import TextSource
-from flamingo_data.sources.vocabulary import IMAGE_FIELDS, MEASURE_FIELDS, TURN_FIELDS, VIDEO_FIELDS
+from flamingo_data.sources.vocabulary import (
+    CAPTION_FIELDS,
+    IMAGE_FIELDS,
+    KEY_FIELDS,
+    MEASURE_FIELDS,
+    MEDIA_FILE_FIELDS,
+    TURN_FIELDS,
+    VIDEO_FIELDS,
+)
 from flamingo_data.stores.locations import name_of
 
+_KNOWN = [*MEDIA_FILE_FIELDS, *CAPTION_FIELDS, *TURN_FIELDS, *KEY_FIELDS]
 # A cell has no type. Only these columns are given one, so that an answer such as `[1, 2]` or `007` stays as it is.
 _LISTS = frozenset((*IMAGE_FIELDS, *VIDEO_FIELDS, *TURN_FIELDS, "history", "options", "choices"))
 _FLAGS = frozenset(("label", "kto_tag", "loss", "loss_weight", "loss_scale", "weight", "sample_weight"))
@@ -54,8 +63,7 @@ class CsvSource(TextSource[_CsvDialect]):
         if not head.strip():
             raise ShardError("empty", "it holds no records")
         try:
-            name = name_of(self.locations[shard])
-            header, number, _ = read_header(name, _lines(iter([head]), 0, limits), [], "the header at byte")
+            header, number = _header(name_of(self.locations[shard]), list(_lines(iter([head]), 0, limits)))
             check_header("its header", header.names, [])
         except ConfigError as error:
             raise ShardError("damaged", str(error).rstrip(".")) from None
@@ -71,6 +79,16 @@ class CsvSource(TextSource[_CsvDialect]):
                 yield maker.broken(offset, BadSample("malformed_csv", detail))
             else:
                 yield maker.record({name: _typed(name, cell) for name, cell in header.pairs(cells)}, offset, len(text))
+
+
+def _header(name: str, lines: list[CsvLine]) -> tuple[CsvHeader, int]:
+    """With its offset. It is the first line, unless that is a lone title above a line with a column that we know."""
+    first, offset, _ = read_header(name, iter(lines), [], "the header at byte")
+    if len(first.names) == 1 and first.names[0] not in _KNOWN:
+        later, later_offset, _ = read_header(name, iter(lines), [_KNOWN], "the header at byte")
+        if len(later.names) > 1:
+            return later, later_offset
+    return first, offset
 
 
 def _lines(pieces: Iterator[bytes], offset: int, limits: Limits) -> Iterator[CsvLine]:
@@ -94,6 +112,8 @@ def _lines(pieces: Iterator[bytes], offset: int, limits: Limits) -> Iterator[Csv
 def _typed(name: str, cell: str | None) -> Any:
     if name in _LISTS:
         return None if is_missing(cell) else structured(cell)
+    if name in CAPTION_FIELDS:
+        return None if is_blank(cell) else cell
     if name in MEASURE_FIELDS:
         return None if is_missing(cell) else typed_measure(name, cell)
     if name in _FLAGS and cell and _FLAG.fullmatch(cell):

@@ -31,6 +31,7 @@ def write_input(folder, changed=None):
     write_tar(folder / "0.tar", [member for sample in members for member in sample])
     for number, data in enumerate(photos):
         put(folder / f"{number}.png", data)
+    write_tar(folder / "media/0.tar", [(f"{number}.png", data) for number, data in enumerate(photos)])
     put(folder / "rows.csv", "file\n" + "".join(f"{number}.png\n" for number in range(COUNT)))
     put(folder / "rows.jsonl", "".join(f'{{"image": "{number}.png"}}\n' for number in range(COUNT)))
 
@@ -48,6 +49,7 @@ SOURCES = {
     "piped tar": lambda folder, url: f"pipe:cat {folder}/0.tar",
     "manifest": lambda folder, url: {"manifest": folder / "rows.csv"},
     "remote files": lambda folder, url: {"manifest": folder / "rows.csv", "media_root": url},
+    "archive": lambda folder, url: {"manifest": folder / "rows.csv", "media_root": folder / "media/0.tar"},
     "rows": lambda folder, url: folder / "rows.jsonl",
 }
 
