@@ -88,7 +88,8 @@ class _Finder:
             found = expand_patterns([pattern], self._limits, self._storage_options)
         except ConfigError:
             # A `DatasetDict` has only folders, and a web server lists none.
-            is_folder = os.path.isdir(pattern) or (scheme_of(pattern) not in ("file", "pipe") and "*" not in pattern)
+            is_remote = scheme_of(pattern) not in ("file", "pipe")
+            is_folder = {"*", "{"}.isdisjoint(pattern) if is_remote else os.path.isdir(pattern)
             if is_folder and (saved := self._datasets.saved(_absolute(pattern), self._split)):
                 self._chosen.update(saved)
                 return saved, False
@@ -134,7 +135,7 @@ class _Finder:
             if not re.search(r"\.(tar|tgz|tzst|parquet|jsonl?|ndjson|[ct]sv|arrow|feather)\b", line, re.IGNORECASE):
                 raise ConfigError(
                     f"{label} is taken for a list of shards, but line {number} is {label_of(line)!r:.60}. "
-                    "Text to train on must be in JSONL, Parquet or tars."
+                    "Text to train on must be in JSONL, CSV, Parquet or tars."
                 )
             if scheme_of(line) == "pipe":  # A list is data, which must not be able to run a command.
                 raise ConfigError(f"{label}, line {number} is a pipe: command. Put commands in the config itself.")
