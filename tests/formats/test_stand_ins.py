@@ -116,3 +116,15 @@ def test_images_that_keep_their_shape_have_a_stand_in_with_a_size(chats):
     batch = next(iter(load_neva(chats, task, stand_ins=["image"], evaluate=True)))
     assert batch["image_sizes"].tolist() == [[[0, 0]], [[32, 32]]]
     assert (batch["input_ids"] == processor_of("llava").image_token_id).sum() == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["rows", "one_row"])
+def test_workers_a_skip_and_a_resume_give_the_same_stand_ins(chats, layout):
+    keys = {"rank": 1, "world_size": 2, "batches_per_epoch": 5, "packing": {"max_tokens": 70, "layout": layout}}
+    expected, skipping = list(load(chats, **keys))[2:], load(chats, **keys)
+    skipping.skip(2)
+    with load(chats, workers=2, processes=2, **keys) as resumed:
+        resumed.load_state_dict(skipping.state_dict())
+        torch.testing.assert_close([*map(dict, resumed)], [*map(dict, expected)], atol=0, rtol=0)
+    assert resumed.stats()["stand_ins"]["video"] == 3

@@ -14,7 +14,7 @@ from flamingo_data.formats.processor.writer import ModelExample
 from flamingo_data.media.families import Family
 from flamingo_data.text.labels import IGNORED
 
-_SIDE, _FRAMES = 64, 2
+_SIDE, _STRIP_HEIGHT = 64, 8
 _PIXEL_FIELDS = {IMAGE: "pixel_values", VIDEO: "pixel_values_videos"}
 
 
@@ -60,16 +60,19 @@ def _smallest(processor: Any, kind: str, marker: str, family: Family | None) -> 
 def _inputs(processor: Any, kind: str) -> dict[str, Any]:
     """Processors enlarge a small image, or cut it into tiles, unless they are told not to."""
     settings = processor.image_processor if kind == IMAGE else processor.video_processor
-    side, options = _SIDE, {}
-    if getattr(settings, "merge_size", None) and getattr(settings, "temporal_patch_size", None):
-        side, options = settings.patch_size * settings.merge_size, {"do_resize": False}
+    frames = getattr(settings, "temporal_patch_size", None)
+    merge = getattr(settings, "merge_size" if frames else "pooling_kernel_size", None)
+    side, options = (settings.patch_size * merge, {"do_resize": False}) if merge else (_SIDE, {})
+    # LLaVA-NeXT and OneVision have no tokens for the margins that make a strip square.
+    height = _STRIP_HEIGHT if getattr(settings, "image_grid_pinpoints", None) else side
     # White, since Idefics3 takes a tile of zeros for padding.
-    pixels = np.full((side, side, 3), 255, np.uint8)
+    pixels = np.full((height, side, 3), 255, np.uint8)
     if kind == IMAGE:
         options.update({"do_image_splitting": False} if getattr(settings, "do_image_splitting", None) else {})
         return {"images": [[Image.fromarray(pixels)]], **options}
     from transformers.video_utils import VideoMetadata
 
-    metadata = VideoMetadata(total_num_frames=_FRAMES, fps=1.0, duration=_FRAMES, frames_indices=[*range(_FRAMES)])
-    options.update(do_sample_frames=False)
-    return {"videos": [[np.stack([pixels] * _FRAMES)]], "video_metadata": [[metadata]], **options}
+    count = frames or 1
+    metadata = VideoMetadata(total_num_frames=count, fps=1.0, duration=count, frames_indices=[*range(count)])
+    options["do_sample_frames"] = False
+    return {"videos": [[np.stack([pixels] * count)]], "video_metadata": [[metadata]], **options}
