@@ -5,10 +5,11 @@ from itertools import permutations
 import numpy as np
 import pytest
 import simplejpeg
+from PIL import Image
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.media import pixels
+from flamingo_data.media import decoding, pixels
 from flamingo_data.media.jpeg import LazyJpeg, decode_together
 from flamingo_data.media.pixels import Crop, View
 from flamingo_data.media.recipes import Recipe
@@ -36,6 +37,22 @@ def test_a_damaged_jpeg_is_only_taken_if_libjpeg_turbo_takes_it_too(count):
     assert 0.1 * count < len(taken) < 0.9 * count
     for case, ours in taken:
         assert np.array_equal(ours, case.view.of(simplejpeg.decode_jpeg(case.data))), case[1:]
+
+
+def test_a_header_gives_the_same_size_without_the_kernel(monkeypatch):
+    def size(data):
+        try:
+            return decoding.plain_jpeg_size(data, Limits())
+        except BadSample as bad:
+            return bad.reason
+
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    files = [encode(picture(), exif=turned), b"", *(case.data for case in cases(damaged_case, 400))]
+    assert 100 < sum(map(bool, map(pixels.kernel.upright_jpeg_size, files))) < 400
+    with_kernel = list(map(size, files))
+    monkeypatch.setattr(decoding, "kernel", None)
+    assert list(map(size, files)) == with_kernel
 
 
 def test_a_job_comes_out_the_same_without_the_kernel(monkeypatch):

@@ -217,7 +217,7 @@ SIMD static void across_simd(const Axis *axis, const uint8_t *band, ptrdiff_t re
     }
 }
 
-SIMD static void down_simd(const int16_t *weights, ptrdiff_t taps, int bits, const uint8_t *rows, ptrdiff_t length, uint8_t *out) {
+SIMD INLINE void down_taps(const int16_t *weights, ptrdiff_t taps, int bits, const uint8_t *rows, ptrdiff_t length, uint8_t *restrict out) {
     const Vec zero = all32(0), half = all32(1 << (bits - 1));
     for (ptrdiff_t x = 0; x < length; x += VECTOR) {
         Vec sums[4] = {half, half, half, half};
@@ -230,6 +230,14 @@ SIMD static void down_simd(const int16_t *weights, ptrdiff_t taps, int bits, con
             sums[3] = add32(sums[3], dot_pairs(zip_high8(right, zero), pair));
         }
         store(out + x, to_bytes(sums, bits));
+    }
+}
+
+SIMD static void down_simd(const int16_t *weights, ptrdiff_t taps, int bits, const uint8_t *rows, ptrdiff_t length, uint8_t *out) {
+    switch (taps) {
+    case 4: down_taps(weights, 4, bits, rows, length, out); break;
+    case 6: down_taps(weights, 6, bits, rows, length, out); break;
+    default: down_taps(weights, taps, bits, rows, length, out);
     }
 }
 
@@ -271,8 +279,15 @@ static int run_passes(ReadRow *read, const void *image, Box needed, const Axis *
         else across_portable(columns, band, reach, narrowed + y * length, stride);
     }
     for (ptrdiff_t y = 0; y < rows->scaling.count; y++) {
-        const uint8_t *top = narrowed + rows->first[y] * length;
-        (uses_simd ? down_simd : down_portable)(rows->weights + y * rows->taps, rows->taps, rows->bits, top, length, finished);
+        /* Rows need not start at an even one, so most can do with a pair of taps fewer. */
+        const int16_t *weights = rows->weights + y * rows->taps;
+        ptrdiff_t first = 0, end = rows->taps;
+        while (!weights[end - 1] && end > 2) end--;
+        while (!weights[first] && end - first > 2) first++;
+        if ((end - first) % 2 && first) first--;
+        else if ((end - first) % 2) end++;
+        const uint8_t *top = narrowed + (rows->first[y] + first) * length;
+        (uses_simd ? down_simd : down_portable)(weights + first, end - first, rows->bits, top, length, finished);
         for (int c = 0; c < CHANNELS; c++)
             memcpy(out + (c * rows->scaling.count + y) * columns->scaling.count, finished + c * stride, columns->scaling.count);
     }
