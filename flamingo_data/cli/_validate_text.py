@@ -41,6 +41,9 @@ def _trial(trial: Trial) -> Iterator[str]:
         shares = ", ".join(f"{share:.1%} of {name.replace('_', ' ')}" for name, share in trial.padding.items())
         batches = f"{trial.batches} real batch{'es' * (trial.batches > 1)} of {trial.samples_per_batch:.4g} samples"
         yield f"Padding in {batches}: {shares or 'they have no masks to tell it by'}"
+    if trial.imbalance:
+        ratios = ", ".join(f"{ratio:.2f} for {name}" for name, ratio in trial.imbalance.items())
+        yield f"A step's busiest rank over the mean, estimated: {ratios}"
 
 
 def _yield(found: Yield) -> Iterator[str]:

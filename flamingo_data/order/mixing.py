@@ -6,6 +6,7 @@ import bisect
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from typing import Union
 
 import numpy as np
@@ -88,7 +89,8 @@ class Credits:
     """Chooses the source that is furthest behind its share, for weights that change or examples that differ in cost."""
 
     def __init__(self, weights: Sequence[Weight], owed: Sequence[int]) -> None:
-        self._weights, self._owed = weights, np.array(owed, np.int64)
+        self._points = tuple(tuple(each.items()) if isinstance(each, Mapping) else ((0, each),) for each in weights)
+        self._owed = np.array(owed, np.int64)
         self._step, self._last_turning_point = -1, turning_points(weights)[-1]
 
     @property
@@ -102,11 +104,15 @@ class Credits:
 
     def source_at(self, step: int) -> int:
         if (step := min(step, self._last_turning_point)) != self._step:
-            self._step = step
-            self._shares = np.array(shares_of([weight_at(weight, step) for weight in self._weights]))
+            self._step, self._shares = step, np.array(_shares_at(self._points, step))
             self._in_use, self._total = np.flatnonzero(self._shares), int(self._shares.sum())
         return int(self._in_use[self._owed[self._in_use].argmax()])
 
     def charge(self, source: int, cost: int) -> None:
         self._owed += cost * self._shares
         self._owed[source] -= cost * self._total
+
+
+@lru_cache(maxsize=8)  # All of a rank's lanes ask for the same steps.
+def _shares_at(points: tuple[tuple[tuple[int, float], ...], ...], step: int) -> list[int]:
+    return shares_of([weight_at(dict(each), step) for each in points])

@@ -1,13 +1,11 @@
-"""States of format 2, and the batches that follow them. `python -m tests.released.test_format_2` records new cases."""
+"""States of format 2, and the batches that follow them."""
 
 import json
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from flamingo_data import Loader
-from tests.released.data import FIXTURES, known_part, tokenizer, unpack
+from tests.released.data import FIXTURES, known_part, tokenizer
 from tests.released.streams import BUCKETS, CAPTIONS, MIX, PACKED, _run
 
 RECORDING = FIXTURES.parent / "state-format-2.json"
@@ -42,19 +40,3 @@ def test_a_state_of_format_2_resumes(data, name):
     assert then["state"]["format"] == 2
     now = _run(loader_at(data, CASES[name][-1], then["state"]), 12)
     assert (known_part(now["batches"], then["batches"]), now["steps"]) == (then["batches"], then["steps"])
-
-
-def record(data, phases):
-    state = None
-    for keys in phases:
-        [state] = _run(loader := loader_at(data, keys, state), 3)["states"]
-    following = _run(loader, 12)
-    return {"state": state, "batches": following["batches"], "steps": following["steps"]}
-
-
-if __name__ == "__main__":
-    recorded = json.loads(RECORDING.read_text()) if RECORDING.exists() else {}
-    with tempfile.TemporaryDirectory() as folder:
-        data = unpack(Path(folder))
-        new = {name: record(data, phases) for name, phases in CASES.items() if name not in recorded}
-    RECORDING.write_text(json.dumps({**recorded, **new}) + "\n")

@@ -95,7 +95,10 @@ class Trial:
     #: The share that is padding, of `tokens`, of `image_slots` and of any other mask in a batch.
     padding: dict[str, float] = field(default_factory=dict)
     tokens_per_batch: float = 0
+    #: For the planned ranks, the busiest one's cost in a step over the mean.
+    imbalance: dict[str, float] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         measured = {"batches": self.batches, "samples_per_batch": self.samples_per_batch, "padding": self.padding}
+        measured["imbalance"] = self.imbalance
         return {"loader": self.loader, "sources": [each.as_json() for each in self.yields], **measured}

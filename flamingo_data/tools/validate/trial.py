@@ -12,10 +12,12 @@ import torch
 from flamingo_data.documents.survey import unused_content_message
 from flamingo_data.errors import NoUsableDataError
 from flamingo_data.loader import LoaderControl
+from flamingo_data.order.layout import Layout
 from flamingo_data.task import Task
 from flamingo_data.tasks.survey import survey_fields
 from flamingo_data.tools.loaders import trial_loader, without_warnings
 from flamingo_data.tools.validate.findings import Trial
+from flamingo_data.tools.validate.imbalance import estimate_imbalance
 from flamingo_data.tools.validate.subjects import Subject
 from flamingo_data.tools.validate.survey import Problem
 from flamingo_data.tools.validate.yields import measure_yield, select
@@ -57,6 +59,7 @@ class TrialRun:
                 self._mix_as_a_pass([sum(counts) * found.share for counts, found in zip(sizes, trial.yields)])
             try:
                 self._measure_batches(trial)
+                self._estimate_imbalance(trial)
             except NoUsableDataError as error:
                 problems.append(Problem("nothing_usable", self._subject.name, str(error)))
         return trial, problems
@@ -71,6 +74,12 @@ class TrialRun:
                 for keys, own, count in given
             ]
         )
+
+    def _estimate_imbalance(self, trial: Trial) -> None:
+        control, planned = LoaderControl(self._loader), self._subject.config
+        if not planned.evaluate:
+            layout = Layout.chosen(planned.lanes, 0, planned.world_size or 1, control.layout.batch_size)
+            trial.imbalance = estimate_imbalance(control, layout, sum(found.accepted for found in trial.yields))
 
     def _measure_batches(self, trial: Trial) -> None:
         accepted = sum(found.accepted for found in trial.yields)
