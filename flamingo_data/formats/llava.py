@@ -91,7 +91,7 @@ class LlavaFormat(SlotFormat):
             if not cut.used:
                 return
             end, images = place + cut.used, document.media[first : first + cut.images]
-            where = {"leaves_rest": end < len(ids), "part": stretch.part(place, end)}
+            where: dict[str, Any] = {"leaves_rest": end < len(ids), "part": stretch.part(place, end)}
             yield self.draft(prefix + cut.ids, prefix + cut.labels, images, cutting, **where)
             place, first = end, first + cut.images
 

@@ -1,6 +1,6 @@
 """A model's own chat template, with the answers found whether or not it marks them.
 
-Written out with a stand-in for each answer, a chat shows all the text around its answers.
+Written out with a probe in the place of each answer, a chat shows all the text around its answers.
 The real chat is then read along that frame, so nothing inside an answer is taken for a part of it.
 """
 
@@ -19,7 +19,7 @@ from flamingo_data.text.spans import Encoded, SpanEncoder, Transcript
 from flamingo_data.text.templates import Round, Template, added_tokens_in
 from flamingo_data.text.tool_results import InlineResults, Message, answers_with_results
 
-_STAND_IN = "\ue000message\ue001"
+_PROBE = "\ue000message\ue001"
 # What a template is told when it asks for today's date, so that a chat has the same ids on every day.
 # Llama 3.2's template writes this one when it cannot ask.
 _TODAY = datetime(2024, 7, 26)
@@ -76,8 +76,8 @@ class ChatTemplate:
         """`trained` has a weight for each of the assistant's messages, of which the last ends the chat."""
         groups = answers_with_results(messages) if self._results else [[message] for message in messages]
         answers = [group for group in groups if group[0]["role"] == "assistant"]
-        hollow = [self._stand_in("assistant") if first["role"] == "assistant" else first for first, *_ in groups]
-        text, frame = self.write(messages, **options), self.write(hollow, **options).split(_STAND_IN)
+        hollow = [self._probe("assistant") if first["role"] == "assistant" else first for first, *_ in groups]
+        text, frame = self.write(messages, **options), self.write(hollow, **options).split(_PROBE)
         if len(frame) != len(answers) + 1:
             raise _unreadable()
         return Transcript.of(self._parts(text, frame, answers, iter(trained), self.missing_eos if add_eos else ""))
@@ -123,18 +123,18 @@ class ChatTemplate:
 
     def _find_empty_reasoning_end(self) -> str | None:
         """What closes the empty block that some templates write for no reasoning. None if they write no reasoning."""
-        question, answer = self._stand_in("user"), self._stand_in("assistant")
+        question, answer = self._probe("user"), self._probe("assistant")
         with suppress(BadSample, ValueError):
-            _, opening, _, _ = self.write([question, {**answer, "reasoning_content": _STAND_IN}]).split(_STAND_IN)
+            _, opening, _, _ = self.write([question, {**answer, "reasoning_content": _PROBE}]).split(_PROBE)
             _, without, _ = self._frame(["user", "assistant"])
             return without.removeprefix(opening) if without.startswith(opening) else ""
         return None
 
     def _inline_results(self, encoder: TextEncoder) -> InlineResults | None:
         call = {"role": "assistant", "content": [] if self._in_parts else "", "tool_calls": [_CALL]}
-        chat = [self._stand_in("user"), call, self._stand_in("tool"), self._stand_in("assistant")]
+        chat = [self._probe("user"), call, self._probe("tool"), self._probe("assistant")]
         with suppress(BadSample, ValueError):
-            _, before, after, _ = self.write(chat).split(_STAND_IN)
+            _, before, after, _ = self.write(chat).split(_PROBE)
             waiting = self.write(chat[:2])
             [opening] = (token for token in added_tokens_in(before, encoder) if waiting.endswith(token))
             [closing] = (token for token in added_tokens_in(after, encoder) if after.endswith(token))
@@ -149,13 +149,13 @@ class ChatTemplate:
             return None
 
     def _frame(self, roles: list[str]) -> list[str]:
-        frame = self.write([self._stand_in(role) for role in roles]).split(_STAND_IN)
+        frame = self.write([self._probe(role) for role in roles]).split(_PROBE)
         if len(frame) != len(roles) + 1:
             raise BadSample("template_mismatch", "the chat template does not write each message once")
         return frame
 
-    def _stand_in(self, role: str) -> Message:
-        return {"role": role, "content": [{"type": "text", "text": _STAND_IN}] if self._in_parts else _STAND_IN}
+    def _probe(self, role: str) -> Message:
+        return {"role": role, "content": [{"type": "text", "text": _PROBE}] if self._in_parts else _PROBE}
 
 
 class ChatTemplateWriter:
