@@ -26,10 +26,10 @@ def measure(setting: Setting) -> Rows:
     wanted = [evenly_spaced(len(clip), int(len(clip) / clip.fps * _FPS)) for clip in clips]
     decoders: dict[str, Callable[[bytes, Sequence[int]], Any]] = {"flamingo_data": _ours, "PyAV": _pyav}
     sys.path.append(str(setting.peers / "decoders"))
-    for name, decode in ("torchcodec", _torchcodec), ("decord", _decord):
+    for name, peer in ("torchcodec", _torchcodec), ("decord", _decord):
         try:
-            decode(files[0], [0])
-            decoders[name] = decode
+            peer(files[0], [0])
+            decoders[name] = peer
         except (ImportError, RuntimeError, OSError):
             advice = "run .ci/install-peers FOLDER decoders, and pass --peers FOLDER; torchcodec also needs FFmpeg"
             print(f"{name} is left out: {advice}.", file=sys.stderr)

@@ -48,8 +48,9 @@ class ProcessorFormat(Format):
         )
         self.takes_videos = VIDEO in self.adapter.markers
         self._video: VideoOptions = getattr(options, "video", VideoOptions())
+        self._planner = self.adapter.writer.expander.videos
         if self.takes_videos:
-            self.adapter.writer.expander.videos.check(self._video)
+            self._planner.check(self._video)
         self._chats = ChatWriter(self.adapter, options.system, options.add_eos) if kind == CHAT else None
         if self._chats:  # Long texts are hashed, to keep a saved state small.
             self._wording = digest((options.system, checks.as_list(options.caption_prompts)), size=4)
@@ -78,7 +79,7 @@ class ProcessorFormat(Format):
 
     def options(self) -> dict[str, Any]:
         bounds = {f"max_{name}": None if most == UNBOUNDED else most for name, most in self.budget._asdict().items()}
-        of_chats = {"wording": self._wording, "video": self._video.stored()} if self._chats else {}
+        of_chats = {"wording": self._wording, "video": self._planner.stored(self._video)} if self._chats else {}
         eos = {"add_eos": True} if self._chats and self._chats.adds_eos else {}
         return {"processor": self.adapter.fingerprint, **bounds, **of_chats, **eos}
 

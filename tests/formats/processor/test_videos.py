@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from flamingo_data import Loader, Sample
-from flamingo_data.errors import ConfigError
+from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.formats.format import Cutting
 from flamingo_data.formats.processor.videos import planner
 from flamingo_data.media.video import Clip
@@ -236,6 +236,13 @@ def test_a_resumed_run_with_workers_goes_on_to_the_same_clips(clips):
         assert len(rest) == 4
         for batch, (expected, _) in zip(rest, steps[2:]):
             assert all(torch.equal(batch[name], expected[name]) for name in ("input_ids", "pixel_values_videos"))
+
+
+def test_a_resume_notices_other_settings_of_the_processor(clips):
+    records, processor = [chat(video="seconds.mp4")] * 2, video_processor_of("qwen3")
+    state = loader_of(clips, records, processor, evaluate=False).state_dict()
+    with pytest.raises(StateError, match=r"task\.video"):
+        loader_of(clips, records, with_settings(processor, fps=1), evaluate=False).load_state_dict(state)
 
 
 def test_a_stored_run_keeps_its_eight_frames(clips):

@@ -33,10 +33,6 @@ class VideoOptions(Model):
     def follows_length(self) -> bool:
         return bool(self.fps or self.min_frames or self.max_frames)
 
-    def stored(self) -> dict[str, Any]:
-        """For a state. Three keys are in every release's, and the others only if they do something."""
-        return {key: value for key, value in self if value or key in ("frames", "max_side", "tokens_per_second")}
-
 
 def stated_tokens_per_second(processor: Any) -> int | None:
     """From the config in the folder that the processor came from, or beside it in the hub's cache."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from flamingo_data.common.digests import digest
 from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import IMAGE, SIGNATURE_BYTES, kind_of_suffix, suffix_by_content
 from flamingo_data.documents.document import Media
@@ -34,6 +35,7 @@ logger = logging.getLogger("flamingo_data")
 
 # Of frames in files of their own, if nothing says how far apart they are. Qwen's tools take the same.
 _USUAL_FPS = 2.0
+_SETTINGS = ("do_sample_frames", "fps", "num_frames", "min_frames", "max_frames", "cap_pixels_per_frame")
 
 
 class VideoPlanner:
@@ -65,6 +67,17 @@ class VideoPlanner:
                 "Set video.frames in place of fps, min_frames and max_frames."
             )
 
+    def stored(self, options: VideoOptions) -> dict[str, Any]:
+        """For a state, with the processor's settings that decide a clip's tokens. Earlier states have three keys."""
+        stored = {key: value for key, value in options if value or key in ("frames", "max_side", "tokens_per_second")}
+        if self._marker and (options.shrink_to_fit or not options.frames):
+            settings = self._processor.video_processor
+            size = {key: value for key, value in dict(settings.size or {}).items() if value}
+            stored["processor"] = digest(
+                [sorted(size.items()), *(getattr(settings, name, None) or None for name in _SETTINGS)], size=4
+            )
+        return stored
+
     def plan(self, videos: Sequence[Media], options: VideoOptions, room: Room | None = None) -> None:
         """Make each one's `loaded` a `PlannedClip`."""
         wanted = [self._wanted(video, options) for video in videos]
@@ -72,7 +85,7 @@ class VideoPlanner:
             planned = fitted(wanted, room, self.path)
         else:
             planned = [PlannedClip(clip.plan, self.path.measure(clip.plan)) for clip in wanted]
-        for video, clip, (whole, *_) in zip(videos, planned, wanted):
+        for video, clip, whole in zip(videos, planned, (each.plan for each in wanted)):
             video.loaded = clip
             if clip.plan.size != whole.size:
                 note("video_frames_shrunk", video)

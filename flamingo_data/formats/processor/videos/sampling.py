@@ -16,8 +16,12 @@ from flamingo_data.media.video import evenly_spaced
 
 def has_own_rule(settings: Any) -> bool:
     """Whether a video processor leaves out frames unasked. SmolVLM's `apply_chat_template` turns that on."""
-    has_both = getattr(settings, "fps", None) and getattr(settings, "num_frames", None)
-    return bool(getattr(settings, "do_sample_frames", None) or has_both)
+    return bool(getattr(settings, "do_sample_frames", None)) or _bounds_by_num_frames(settings)
+
+
+def _bounds_by_num_frames(settings: Any) -> bool:
+    """SmolVLM's `num_frames` is a bound beside its rate. That of other processors is a count, and excludes a rate."""
+    return bool(getattr(settings, "fps", None) and getattr(settings, "num_frames", None))
 
 
 def fixed_count(options: VideoOptions, request: ClipRequest, path: VideoPath) -> int | None:
@@ -29,15 +33,15 @@ def fixed_count(options: VideoOptions, request: ClipRequest, path: VideoPath) ->
         raise Skip("unsupported_content", f"it asks for its own frames, and this model needs {usual} from every clip")
     if request.nframes or request.fps or not usual:
         return request.nframes
-    return min(max(usual, request.min_frames or 1), request.max_frames or max(usual, request.min_frames or 1))
+    count = max(usual, request.min_frames or 1)
+    return min(count, request.max_frames or count)
 
 
 def by_length(video: Video, fps: float, settings: Any, options: VideoOptions, request: ClipRequest) -> Sequence[int]:
     """As the processor would take them from a video of `fps`, if it had the settings that are asked for."""
     rate = request.fps or options.fps
     least, most = request.min_frames or options.min_frames, request.max_frames or options.max_frames
-    # SmolVLM's `num_frames` is a bound. That of other processors is a count, and excludes a rate.
-    bound = "num_frames" if getattr(settings, "fps", None) and getattr(settings, "num_frames", None) else "max_frames"
+    bound = "num_frames" if _bounds_by_num_frames(settings) else "max_frames"
     indices: Sequence[int] = range(len(video))
     if isinstance(video, FrameFiles) and (rate is None or rate >= fps):  # These have been chosen already.
         most = most or getattr(settings, bound, None)
