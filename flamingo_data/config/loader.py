@@ -34,7 +34,7 @@ class PackingConfig(Model):
     max_images: _Budget = option(None, "Images in a row; by default the tasks' largest.")
     max_patches: _Budget = option(None, "With a processor, the image patches or tiles in a row.")
     split_documents: Flag = option(False, "Split a long document instead of cutting it off.")
-    block_rows: Count = option(64, "Rows that are packed together. More packs tighter, in more memory.")
+    block_rows: Count = option(64, "Rows that are packed together. More are more even, in more memory.")
     layout: Optional[Literal["rows", "one_row"]] = option(
         None, "With a processor, what check_packing returns; by default that of a verified model."
     )

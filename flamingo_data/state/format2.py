@@ -1,4 +1,4 @@
-"""Phases and positions as short texts.
+"""Phases and positions as short texts, in formats 2 and 3. Format 3 adds what balanced rows and buckets save.
 
 A state of format 2 has the keys of format 1, and all that is new inside their values. torch.distributed.checkpoint
 loads only the keys that a new loader reports, and fails on any that the checkpoint lacks.
