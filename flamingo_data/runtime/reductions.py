@@ -30,7 +30,8 @@ def concatenated(rows: torch.Tensor, group: Any = None) -> torch.Tensor:
         return rows
     group = process_group(group)
     counts = torch.zeros(dist.get_world_size(group), dtype=torch.int64, device=rows.device)
-    counts[rank := dist.get_rank(group)] = len(rows)
+    rank = dist.get_rank(group)
+    counts[rank] = len(rows)
     dist.all_reduce(counts, group=group)
     before, after = (rows.new_zeros(int(some.sum()), *rows.shape[1:]) for some in (counts[:rank], counts[rank + 1 :]))
     return _SumOverRanks.apply(torch.cat([before, rows, after]), group)

@@ -68,7 +68,8 @@ def _largest_within(clip: WantedClip, room: Room, path: VideoPath) -> PlannedCli
     choices, best = _choices(clip, path), None
     low, high = 0, len(choices)
     while low < high:
-        count, size = choices[middle := (low + high) // 2]
+        middle = (low + high) // 2
+        count, size = choices[middle]
         plan = clip.plan._replace(size=size)
         if count != len(plan.indices):
             plan = plan._replace(indices=spread(len(plan.video), count))
