@@ -11,7 +11,6 @@ import threading
 import traceback
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Mapping
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, Callable
@@ -50,18 +49,16 @@ class Channel:
         self.connection, self._memory = connection, memory
         self._numbers, self._sending = itertools.count(), threading.Lock()
         self._lent: dict[tuple[int, Segment], list[NDArray[Any]]] = {}
-        self._reducers: Mapping[type, Any] = {torch.Tensor: _reduce_tensor}
         self._dropped: deque[tuple[int, Segment]] = deque()
 
     def send(self, value: Any) -> None:
         number, file = next(self._numbers), io.BytesIO()
         lender, pickler = _Lender(self._memory), pickle.Pickler(file, _PROTOCOL, buffer_callback=_is_in_band)
-        pickler.dispatch_table = _Reducers({**self._reducers, np.ndarray: lender.reduce})
+        pickler.dispatch_table = _Reducers({np.ndarray: lender.reduce, torch.Tensor: _reduce_tensor})
         try:
             pickler.dump(value)
         except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise Unpicklable(str(error)) from error
-        self._reducers = {**pickler.dispatch_table, np.ndarray: None}  # The next message has the same kinds.
         with self._sending:
             self._lent.update({(number, segment): loan.arrays for segment, loan in lender.loans.items()})
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]

@@ -20,7 +20,7 @@ class Payload:
     """One image, still in base64."""
 
     def __init__(self, text: memoryview) -> None:
-        self._text = text[bytes(text[:_LONGEST_URI_HEAD]).find(b",") + 1 :] if text[:5] == b"data:" else text
+        self._text = text[bytes(text[:_LONGEST_URI_HEAD]).find(b",") + 1 :] if text[:5].tobytes() == b"data:" else text
 
     @classmethod
     def of(cls, value: Any) -> Payload | None:

@@ -73,7 +73,7 @@ def chat_data(setting: Setting) -> Path:
 
 def qwen3(tokenizer_name: str) -> Any:
     """Qwen3-VL's geometry, with images of up to a megapixel, and clips at 2 fps in up to 6,144 tokens."""
-    shared = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    shared: dict[str, Any] = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 256**2, "longest_edge": 1024**2}, **shared)
     clip_pixels = {"shortest_edge": 64**2, "longest_edge": 6144 * 2 * 32**2}
     videos = transformers.Qwen3VLVideoProcessor(size=clip_pixels, fps=2, cap_pixels_per_frame=False, **shared)
@@ -83,7 +83,7 @@ def qwen3(tokenizer_name: str) -> Any:
 def loader(processor: Any, folder: Path, kind: str, **changes: Any) -> Loader:
     """Ours, with default settings but for `changes`."""
     source = folder / kind / ("chats.jsonl" if kind == "videos" else "*.parquet")
-    keys = {"sources": str(source), "task": "conversation", "packing": {"max_tokens": ROW_TOKENS}}
+    keys: dict[str, Any] = {"sources": str(source), "task": "conversation", "packing": {"max_tokens": ROW_TOKENS}}
     keys |= {"batch_size": ROWS, "batches_per_epoch": sys.maxsize}
     return Loader.from_config({**keys, **changes}, processor=processor)
 
