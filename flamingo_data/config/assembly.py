@@ -42,7 +42,7 @@ logger = logging.getLogger("flamingo_data")
 # Up to here one GIL keeps up with the built-in tasks, and one process takes the least memory.
 _MOST_WORKERS_IN_ONE_PROCESS = 4
 _EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look-ahead.
-_EXAMPLES_PLANNED_AHEAD = 16
+_EXAMPLES_AHEAD_PER_WORKER = 8  # Balanced lanes take examples one after another, so each must keep all workers busy.
 
 
 class Assembly(NamedTuple):
@@ -154,7 +154,8 @@ def _batching(config: LoaderConfig, tasks: Sequence[Task], world_size: int) -> t
     batching = Batching(task.collate, lacking=task.lacking)
     if packing:
         task = task.with_rows_of(packing.max_tokens, packing.max_images)
-        ahead = _EXAMPLES_PLANNED_AHEAD if config.balance else _EXAMPLES_PER_PACKED_ROW * packing.block_rows
+        block = _EXAMPLES_PER_PACKED_ROW * packing.block_rows
+        ahead = _EXAMPLES_AHEAD_PER_WORKER * config.workers if config.balance else block
         stages, lacking = grouping_stages(config, task), partial(_lacking_in_rows, task)
         batching = Batching(
             task.collate_packed, stages, prefetch_size=ahead, plans=config.balance, packs=True, lacking=lacking

@@ -91,9 +91,9 @@ class DocumentTask(PackableTask):
         raise cause from None
 
     def planning(self) -> DocumentTask:
-        """A subclass that has a `prepare` or a `write` of its own may want the pixels there."""
-        task, kind = copy.copy(self), type(self)
-        task._plans = kind.prepare is DocumentTask.prepare and kind.write is DocumentTask.write
+        """A subclass that has one of these steps of its own may want the pixels there."""
+        task, steps = copy.copy(self), ("prepare", "write", "cost")
+        task._plans = all(getattr(type(self), step) is getattr(DocumentTask, step) for step in steps)
         return task
 
     def _planned(self, drafts: list[Draft], sample: Sample) -> list[Planned]:

@@ -5,11 +5,12 @@ import json
 import pytest
 import torch
 
-from flamingo_data import Loader
+from flamingo_data import Loader, step_loss
 from flamingo_data.formats.processor import expansion
+from flamingo_data.loader import LoaderControl
 from tests.support.shards import encode, picture, write_shards
 from tests.support.streams import take
-from tests.support.vlms import IMAGE, VIDEO, message, processor_of
+from tests.support.vlms import IMAGE, VIDEO, message, model_of, processor_of
 
 pytest.importorskip("transformers", minversion="5")
 
@@ -92,15 +93,17 @@ def test_a_skip_decodes_nothing_and_a_resume_only_what_it_delivers(make, decoded
 
 def test_a_row_whose_only_example_proves_broken_is_all_padding(tmp_path):
     shards = write_shards(tmp_path, [6], chat)
-    packing = {"max_tokens": 200, "max_images": 1}
-    task = {"type": "conversation", "max_images": 1}
-    loader = Loader(
-        sources=shards, task=task, processor=processor_of("qwen3"), packing=packing, batch_size=1, workers=0
-    )
+    keys = {"sources": shards, "task": {"type": "conversation", "max_images": 1}, "processor": processor_of("qwen3")}
+    keys |= {"packing": {"max_tokens": 200, "max_images": 1}, "batch_size": 1, "workers": 0}
+    loader = Loader(**keys)
     [empty] = [batch for batch in loader if not batch.info.keys]
     assert (empty["labels"] == -100).all()
     assert empty["cu_seq_lens_q"].tolist() == [0, 200]
     assert (loader.stats()["batches"], loader.stats()["skipped"]) == (6, {"corrupt_image": 1})
+    assert [row.padding for row in LoaderControl(loader).spec.collator.describe(empty)] == [200]
+    [empty] = [batch for batch in Loader(**keys, stand_ins=["image"]) if not batch.info.keys]
+    assert len(empty["image_grid_thw"]) == 1
+    assert step_loss(model_of("qwen3"), empty) == 0
 
 
 @pytest.mark.slow
