@@ -22,7 +22,6 @@ def formats_by_name() -> dict[str, type[Format]]:
     from flamingo_data.formats.format import Format
 
     modules = [f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__) if not each.ispkg]
-    classes = [
-        each for name in modules for each in vars(importlib.import_module(name)).values() if isinstance(each, type)
-    ]
+    values = [each for name in modules for each in vars(importlib.import_module(name)).values()]
+    classes = [each for each in values if issubclass(type(each), type)]  # Before Python 3.11, `list[int]` poses as one.
     return {each.name: each for each in classes if issubclass(each, Format) and "name" in vars(each)}
