@@ -51,7 +51,7 @@ def share(weight: float | torch.Tensor, mean_total: torch.Tensor) -> torch.Tenso
     return weight / mean_total.clamp(min=_TINY)
 
 
-def without_filler(batch: Mapping[str, Any], info: BatchInfo, stand_in_labels: bool = True) -> Mapping[str, Any]:
+def without_filler(batch: Mapping[str, Any], info: BatchInfo, stand_in_labels: bool = True) -> Any:
     """The batch in a form whose mean loss is finite and has no filler in it, unless `info.weight` is 0.
 
     Then every call into the model is still made, for the other ranks' sake, and the caller multiplies the loss by 0.

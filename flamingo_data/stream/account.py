@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,23 +30,36 @@ class Account(NamedTuple):
     weight: float
 
 
+@dataclass
+class _Sums:
+    tokens: int = 0
+    images: int = 0
+    labels: int = 0
+    second_rows: int = 0
+
+
 def take_account(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderSpec, stats: Stats) -> Account:
     """Add the real rows' tokens to `stats`. If they have weights, replace the batch's `labels`."""
     length = spec.collator.tokens_in_a_row(batch)
     samples, sizes = describe_samples(rows, length, spec)
     real = [(sample, size) for sample, size in zip(samples, sizes) if sample.row < real_rows and size is not _UNKNOWN]
     trained = _trained(batch)
-    counts = [0] * len(real) if trained is None else _trained_in_each(trained, [sample for sample, _ in real])
-    for source in sorted({sample.source for sample, _ in real}):
-        own = [(size, count) for (sample, size), count in zip(real, counts) if sample.source == source]
+    counts = _trained_in_each(trained, real, spec.batching.packs)
+    sums: defaultdict[int, _Sums] = defaultdict(_Sums)
+    for (sample, size), count in zip(real, counts):
+        own = sums[sample.source]
+        own.tokens += size.tokens + size.in_second_row
+        own.images += size.images
+        own.labels += count
+        own.second_rows += bool(size.in_second_row)
+    for source, own in sums.items():
         name = spec.sources[source].name
-        stats.by_source["tokens"][name] += sum(size.tokens + size.in_second_row for size, _ in own)
-        stats.by_source["images"][name] += sum(size.images for size, _ in own)
+        stats.by_source["tokens"][name] += own.tokens
+        stats.by_source["images"][name] += own.images
         if trained is not None:
-            stats.by_source["labels"][name] += sum(count for _, count in own)
+            stats.by_source["labels"][name] += own.labels
     if real and length:
-        stats.padding_tokens += real_rows * length - sum(size.tokens for _, size in real)
-        stats.padding_tokens += sum(length - size.in_second_row for _, size in real if size.in_second_row)
+        stats.padding_tokens += real_rows * length + sum(own.second_rows * length - own.tokens for own in sums.values())
     if trained is None:
         return Account(samples, real_rows)
     if spec.loss_weighting == "token" and not any(size.weights for _, size in real):
@@ -85,8 +100,15 @@ def _trained(batch: Any) -> NDArray[np.bool_] | None:
     return trained
 
 
-def _trained_in_each(trained: NDArray[np.bool_], samples: Sequence[SampleInBatch]) -> list[int]:
-    return [int(np.count_nonzero(trained[sample.row, sample.start : sample.stop])) for sample in samples]
+def _trained_in_each(
+    trained: NDArray[np.bool_] | None, examples: Sequence[tuple[SampleInBatch, ExampleSize]], packs: bool
+) -> list[int]:
+    if trained is None:
+        return [0] * len(examples)
+    if packs:
+        return [int(np.count_nonzero(trained[sample.row, sample.start : sample.stop])) for sample, _ in examples]
+    in_rows = trained.sum(1).tolist()
+    return [in_rows[sample.row] for sample, _ in examples]
 
 
 def _weighted_labels(pool: BufferPool, ids: NDArray[Any], weights: NDArray[np.float32]) -> WeightedLabels:
