@@ -4,7 +4,6 @@ from functools import cache
 
 import torch
 import transformers
-from transformers import AutoModelForImageTextToText
 
 from tests.support.newer_vlms import NEWER, VARIANTS, newer_config, newer_processor
 from tests.support.shards import encode, picture, write_shards
@@ -141,7 +140,7 @@ def model_of(name):
 def _random_model(config):
     with torch.random.fork_rng():
         torch.manual_seed(1)
-        model = AutoModelForImageTextToText.from_config(config)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
         if config.model_type == "gemma3":  # It starts at zero, which would hide the images.
             torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.4)
     return model.eval()
