@@ -61,7 +61,8 @@ class EvaluationMixin(LossMixin):
         info = info_of(inputs)
         if self._evaluated is None or info is None:
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
-        real, weight = without_filler(inputs, info, stand_in_labels=False), self._weight(inputs, info)
+        real: Any = without_filler(inputs, info, stand_in_labels=False)
+        weight = self._weight(inputs, info)
         with self._weighting(model, inputs):
             loss, *rest = super().prediction_step(model, real, prediction_loss_only, *args, **kwargs)
         if loss is not None and weight:
