@@ -1,48 +1,38 @@
-"""The only place where a config becomes a loader's parts."""
+"""Makes a loader's parts from its config."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
 from flamingo_data.common.limits import Limits
-from flamingo_data.common.media_types import IMAGE, VIDEO
-from flamingo_data.config.loader import LoaderConfig, PackingConfig
+from flamingo_data.config.batching import choose_batching
+from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.processors import make_image_processor, make_processor, make_tokenizer
 from flamingo_data.config.sources import Sources, StorageOptions, TaskConfig, TaskSetting, open_sources
 from flamingo_data.errors import ConfigError
-from flamingo_data.formats.processor.packing import row_layout
 from flamingo_data.order.layout import Layout
 from flamingo_data.order.mixing import peak_shares
 from flamingo_data.runtime.exchange import DistributedExchange
-from flamingo_data.runtime.ranks import find_rank, has_process_group
+from flamingo_data.runtime.ranks import find_rank
 from flamingo_data.state.codec import Grouping
 from flamingo_data.state.fingerprint import flat_fingerprint
 from flamingo_data.state.planner import NamedSource, Planner
 from flamingo_data.state.probing import ShardProber
 from flamingo_data.state.run_state import RunState
 from flamingo_data.stores.streams import ReadContext
-from flamingo_data.stream.balance import Balancer
-from flamingo_data.stream.bucket import Bucketer
-from flamingo_data.stream.finish import Finisher
-from flamingo_data.stream.gather import BatchesInTurn
 from flamingo_data.stream.mix import CreditMixer, FixedMixer, InTurn, PassMixer, its_tokens, one_sample
-from flamingo_data.stream.pack import Packer
-from flamingo_data.stream.spec import Batching, LoaderSpec, MixerFactory, SourceSpec, StageFactory
-from flamingo_data.task import BucketedTask, PackableTask, Task
+from flamingo_data.stream.spec import LoaderSpec, MixerFactory, SourceSpec
+from flamingo_data.task import PackableTask, Task
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
-from flamingo_data.tasks.document import DocumentTask
 
 logger = logging.getLogger("flamingo_data")
 
 # Up to here one GIL keeps up with the built-in tasks, and one process takes the least memory.
 _MOST_WORKERS_IN_ONE_PROCESS = 4
-_EXAMPLES_PER_PACKED_ROW = 1.5  # Roughly, for documents. It only sizes the look-ahead.
-_EXAMPLES_AHEAD_PER_WORKER = 8  # Balanced lanes take examples one after another, so each must keep all workers busy.
 
 
 class Assembly(NamedTuple):
@@ -71,9 +61,8 @@ def assemble(config: LoaderConfig) -> Assembly:
         row_tokens=packing.max_tokens if packing else None,
     )
     sources = make_sources(config.sources, config.task, context, config.limits, config.storage)
-    collator, batching, batch_size = _batching(config, [source.task for source in sources], world_size)
-    if packing and _row_layout(packing, collator, context.processor) == "one_row":
-        batching = replace(batching, joins_rows=True)
+    tasks = [source.task for source in sources]
+    collator, batching, batch_size = choose_batching(config, tasks, context.processor, world_size)
     config, epoch_length = _epochs(config, sources, batch_size, world_size)
     shares = peak_shares([source.weight for source in sources])
     spec = LoaderSpec(
@@ -139,60 +128,6 @@ def _task(setting: TaskSetting, context: TaskContext, where: str) -> Task | None
     if isinstance(setting, TaskConfig):
         setting = setting.given()
     return None if setting is None else make_task(setting, context, where)
-
-
-def _batching(config: LoaderConfig, tasks: Sequence[Task], world_size: int) -> tuple[Task, Batching, int | None]:
-    """The task that collates, the stages that follow the mixer, and the rows of a batch unless those choose them."""
-    first, *others = tasks
-    if any(isinstance(other, BucketedTask) != isinstance(first, BucketedTask) for other in others):
-        raise ConfigError("Sources with buckets cannot be mixed with sources without. Give all of them buckets.")
-    task, packing = first.mixed_with(others) if others else first, config.packs
-    if isinstance(task, BucketedTask) and not packing:
-        return task, Batching(task.collate, grouping_stages(config, task), BatchesInTurn), None
-    if kinds := _stand_in_kinds(config, world_size):
-        task = task.with_stand_ins(tasks, kinds)
-    batching = Batching(task.collate, lacking=task.lacking)
-    if packing:
-        task = task.with_rows_of(packing.max_tokens, packing.max_images)
-        block = _EXAMPLES_PER_PACKED_ROW * packing.block_rows
-        ahead = _EXAMPLES_AHEAD_PER_WORKER * config.workers if config.balance else block
-        stages, lacking = grouping_stages(config, task), partial(_lacking_in_rows, task)
-        batching = Batching(
-            task.collate_packed, stages, prefetch_size=ahead, plans=config.balance, packs=True, lacking=lacking
-        )
-    if config.batch_size is None:
-        raise ConfigError("The key 'batch_size' is missing. It is the number of rows in each rank's batch.")
-    return task, batching, config.batch_size
-
-
-def grouping_stages(config: LoaderConfig, task: Task) -> list[StageFactory]:
-    """The stages that pack the examples of `task` or, without packing, put them in buckets."""
-    if not (packing := config.packs):
-        return [partial(Bucketer, balances=config.balance and not config.evaluate)]
-    assert isinstance(task, PackableTask)
-    if not config.balance:
-        return [partial(Packer, task=task, block_rows=packing.block_rows)]
-    return [partial(Balancer, task=task, block_rows=packing.block_rows), partial(Finisher, task=task)]
-
-
-def _row_layout(packing: PackingConfig, collator: Task, processor: Any) -> str:
-    if processor is not None and isinstance(collator, DocumentTask):
-        return row_layout(processor, packing.layout)
-    if packing.layout:
-        raise ConfigError("packing.layout is for the batches of a processor. Leave it out.")
-    return "rows"
-
-
-def _stand_in_kinds(config: LoaderConfig, world_size: int) -> Sequence[str]:
-    """No rank knows what the others' batches hold. DDP wants a gradient for the tower even if it has one rank."""
-    if config.stand_ins is not None:
-        return config.stand_ins
-    in_step = (world_size > 1 or has_process_group()) and (config.equal_steps or not config.evaluate)
-    return (IMAGE, VIDEO) if in_step else ()
-
-
-def _lacking_in_rows(task: Task, rows: list[list[Any]]) -> Sequence[str]:
-    return task.lacking([example for row in rows for example in row])
 
 
 def _loss_weighting(config: LoaderConfig, collator: Task) -> str:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from flamingo_data.config.assembly import grouping_stages
+from flamingo_data.config.batching import grouping_stages
 from flamingo_data.loader import LoaderControl
 from flamingo_data.order.layout import Layout
 from flamingo_data.runtime.pool import Pool
