@@ -15,10 +15,11 @@ from typing import Any, Callable, NamedTuple
 from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.order.balancing import turn_of
 from flamingo_data.state.positions import LanePosition, SampleAddress
+from flamingo_data.stream.running import finish_example
 from flamingo_data.stream.spec import Lane, LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Stage
 from flamingo_data.stream.stats import Stats
-from flamingo_data.task import BucketedTask, finish_example
+from flamingo_data.task import BucketedTask
 
 Bucket = tuple[Hashable, int]  # Its name and its batch size.
 _Finished = tuple[Item, Sequence[str]]  # An example and its notes.

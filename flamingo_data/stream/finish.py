@@ -14,10 +14,11 @@ from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.balance import amounts_of
 from flamingo_data.stream.pieces import too_large_for_row
+from flamingo_data.stream.running import Result, finish_example
 from flamingo_data.stream.spec import Lane, LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Stage
 from flamingo_data.stream.stats import Stats
-from flamingo_data.task import PackableTask, Planned, Result, finish_example
+from flamingo_data.task import PackableTask, Planned
 
 
 class _Decoding(NamedTuple):

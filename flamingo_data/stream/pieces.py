@@ -8,8 +8,9 @@ from typing import Any, Callable, NamedTuple, Optional
 from flamingo_data.common.digests import digest
 from flamingo_data.errors import FlamingoDataError, Skip
 from flamingo_data.state.positions import Extent, SampleAddress
+from flamingo_data.stream.running import Result
 from flamingo_data.stream.stage import Item, Provenance
-from flamingo_data.task import PackableTask, Part, Pieces, Result, Task, lost_piece
+from flamingo_data.task import PackableTask, Part, Pieces, Task, lost_piece
 
 #: Prepares one sample with a task: all of it, or a part.
 Run = Callable[[Task, Optional[Part]], Result]

@@ -13,11 +13,12 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.sources.records import Record
 from flamingo_data.state.positions import LanePosition
 from flamingo_data.stream.read import Mark, SliceEnd, SourceReader, cursor_at
+from flamingo_data.stream.running import Result, TaskInput, run_task
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Workers
 from flamingo_data.stream.stats import Traffic
 from flamingo_data.stream.watchdog import Watchdog
-from flamingo_data.task import PackableTask, Result, Task, TaskInput, run_task
+from flamingo_data.task import PackableTask, Task
 
 # Plain tuples, since they are made for every sample and may be pickled.
 _Result = tuple[Any, Any, int]  # What `run_task` gives.

@@ -14,9 +14,10 @@ from flamingo_data.state.positions import SampleAddress
 from flamingo_data.stores.streams import ReadContext
 from flamingo_data.stream.pieces import prepare_held_piece
 from flamingo_data.stream.prepare import run_source_task
+from flamingo_data.stream.running import Result, TaskInput
 from flamingo_data.stream.spec import LoaderSpec
 from flamingo_data.stream.stage import Fetched, Item, Provenance, Workers
-from flamingo_data.task import Part, Result, Task, TaskInput
+from flamingo_data.task import Part, Task
 
 #: A source, a visit and its shard.
 _Slice = tuple[int, int, int]

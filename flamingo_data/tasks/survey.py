@@ -8,8 +8,9 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.descriptions import FieldUse
 from flamingo_data.documents.survey import merged_use, surveyed_records, unused_content_message
 from flamingo_data.errors import ConfigError
+from flamingo_data.stream.running import TaskInput, curate
 from flamingo_data.stream.spec import SourceSpec
-from flamingo_data.task import Sample, TaskInput, attempt, curate
+from flamingo_data.task import Sample, attempt
 
 
 def survey_fields(source: SourceSpec, limits: Limits) -> FieldUse | None:

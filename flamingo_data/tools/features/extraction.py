@@ -22,9 +22,10 @@ from flamingo_data.common.randomness import hash64
 from flamingo_data.errors import BadSample, FlamingoDataError, ShardError, Skip, TaskError
 from flamingo_data.sources.records import Record
 from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.running import TaskInput, run_task
 from flamingo_data.stream.spec import SourceSpec
 from flamingo_data.stream.stats import Stats
-from flamingo_data.task import Task, TaskInput, run_task
+from flamingo_data.task import Task
 from flamingo_data.tasks.features import stored
 from flamingo_data.text.embedding import TextEmbedder
 from flamingo_data.tools.features.clips import Captioned, ClipReader

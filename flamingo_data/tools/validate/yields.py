@@ -12,8 +12,9 @@ from typing import Any, Callable, NamedTuple
 from flamingo_data.common.randomness import permutation
 from flamingo_data.errors import FlamingoDataError, ShardError, Skip
 from flamingo_data.stores.streams import ReadContext
+from flamingo_data.stream.running import Result, TaskInput, finish_example, run_task
 from flamingo_data.stream.spec import LoaderSpec, SourceSpec
-from flamingo_data.task import PackableTask, Pieces, Result, Task, TaskInput, finish_example, run_task
+from flamingo_data.task import PackableTask, Pieces, Task
 from flamingo_data.tasks.document import DocumentTask
 from flamingo_data.tools.validate.findings import Yield
 from flamingo_data.tools.validate.lengths import Lengths
