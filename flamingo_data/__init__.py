@@ -15,7 +15,7 @@ _EXPORTS = {
     "loss": ["gather_rows", "step_loss"],
     "text.weights": ["WeightedLabels"],
     "errors": ["BadSample", "FlamingoDataError", "Skip"],
-    "formats.processor.packing_check": ["check_packing"],
+    "formats.processor.packing.check": ["check_packing"],
     "runtime.ranks": ["gather_states"],
     "stream.stats": ["flatten_stats", "sum_stats"],
     "task": ["PackableTask", "Sample", "Task"],
@@ -47,7 +47,7 @@ if TYPE_CHECKING:
     from flamingo_data.errors import BadSample as BadSample
     from flamingo_data.errors import FlamingoDataError as FlamingoDataError
     from flamingo_data.errors import Skip as Skip
-    from flamingo_data.formats.processor.packing_check import check_packing as check_packing
+    from flamingo_data.formats.processor.packing.check import check_packing as check_packing
     from flamingo_data.integrations.openflamingo.arguments import add_data_args as add_data_args
     from flamingo_data.integrations.openflamingo.datasets import DataInfo as DataInfo
     from flamingo_data.integrations.openflamingo.datasets import SharedEpoch as SharedEpoch

@@ -9,7 +9,7 @@ from typing import Any
 from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.config.loader import LoaderConfig, PackingConfig
 from flamingo_data.errors import ConfigError
-from flamingo_data.formats.processor.packing import row_layout
+from flamingo_data.formats.processor.packing.layouts import row_layout
 from flamingo_data.runtime.ranks import has_process_group
 from flamingo_data.stream.balance import Balancer
 from flamingo_data.stream.bucket import Bucketer

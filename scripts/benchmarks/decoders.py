@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.chats import chat_data
 from benchmarks.setting import Rows, Setting
 from flamingo_data.common.limits import Limits
-from flamingo_data.media.video import Clip, evenly_spaced
+from flamingo_data.media.video.clip import Clip, evenly_spaced
 
 _FPS, _CLIPS = 2, 4
 

@@ -11,7 +11,7 @@ from PIL import Image
 from flamingo_data import Loader
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.media.video import Clip
+from flamingo_data.media.video.clip import Clip
 from tests.media.test_odd_images import chunk, pixels_of, raw_png
 from tests.support.shards import encode, write_shards
 

@@ -16,11 +16,11 @@ import pytest
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.media import frame_times
-from flamingo_data.media.containers import Length, check_length
-from flamingo_data.media.frame_times import Stretch
 from flamingo_data.media.notes import Noting
-from flamingo_data.media.video import Clip
+from flamingo_data.media.video import times as frame_times
+from flamingo_data.media.video.clip import Clip
+from flamingo_data.media.video.containers import Length, check_length
+from flamingo_data.media.video.times import Stretch
 from tests.support.clips import clip, encode, number_of, numbered_frame, with_display_matrix
 
 LIMITS = Limits()

@@ -21,7 +21,7 @@ from flamingo_data.formats.format import UNBOUNDED, Budget, Note
 from flamingo_data.formats.processor.batches import Collator
 from flamingo_data.formats.processor.calls import MOST_GREY_LEVELS_APART, as_file, noise
 from flamingo_data.formats.processor.expansion import Expander
-from flamingo_data.formats.processor.positions import Rotary
+from flamingo_data.formats.processor.packing.positions import Rotary
 from flamingo_data.formats.processor.stand_ins import make_stand_ins
 from flamingo_data.formats.processor.videos.options import VideoOptions, stated_tokens_per_second
 from flamingo_data.formats.processor.vocabulary import Cleaner, find_markers

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from flamingo_data.formats.processor.positions import Rotary
+from flamingo_data.formats.processor.packing.positions import Rotary
 from flamingo_data.formats.processor.stand_ins import kinds_in
 from flamingo_data.formats.processor.videos.fused import ClipPatches
 from flamingo_data.formats.processor.writer import ModelExample

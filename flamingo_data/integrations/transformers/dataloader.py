@@ -10,7 +10,7 @@ import torch
 
 from flamingo_data.batch import info_of, with_info
 from flamingo_data.errors import ConfigError
-from flamingo_data.formats.processor.packing import row_layout
+from flamingo_data.formats.processor.packing.layouts import row_layout
 from flamingo_data.integrations._shared import equalize_steps, place
 from flamingo_data.integrations.accelerate import PreparedLoader, place_on
 from flamingo_data.loader import Loader, LoaderControl

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from flamingo_data.errors import ConfigError
-from flamingo_data.media.video import load_av
+from flamingo_data.media.video.clip import load_av
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.video.buckets import Buckets
 from flamingo_data.tasks.video.options import BUCKET_MULTIPLE, NUM_FRAMES, RESAMPLING_OPTIONS, SIZE, VideoTaskOptions

@@ -16,7 +16,7 @@ from flamingo_data.errors import BadSample
 from flamingo_data.media.decoding import Pixels, check_size, decode_image, image_size
 from flamingo_data.media.notes import Noting
 from flamingo_data.media.pixels import Crop, resize
-from flamingo_data.media.video import Clip, Content, fetch
+from flamingo_data.media.video.clip import Clip, Content, fetch
 from flamingo_data.sources.manifest import VIDEO_SUFFIXES, LocalPath
 from flamingo_data.sources.rows.cells import is_missing, structured
 from flamingo_data.task import Sample

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import ClassVar, NamedTuple, Union
 
 from flamingo_data.errors import ConfigError, Skip
-from flamingo_data.media.video import evenly_spaced
+from flamingo_data.media.video.clip import evenly_spaced
 from flamingo_data.task import Sample
 from flamingo_data.tasks.video.footage import Footage, Measures
 

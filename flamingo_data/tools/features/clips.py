@@ -13,7 +13,7 @@ from flamingo_data.common import checks
 from flamingo_data.common.checks import Count, Text, option
 from flamingo_data.errors import ConfigError
 from flamingo_data.media.decoding import Pixels
-from flamingo_data.media.video import check_frame_size
+from flamingo_data.media.video.clip import check_frame_size
 from flamingo_data.task import Sample, Task
 from flamingo_data.tasks.context import TaskContext
 from flamingo_data.tasks.video import VideoTaskOptions, make_video_task

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
 from flamingo_data.descriptions import Passage, Prompt, Row, Strip
-from flamingo_data.media.video import evenly_spaced
+from flamingo_data.media.video.clip import evenly_spaced
 from flamingo_data.tools.preview.markup import Html, SizeLimit, card, clipped, joined, tag
 from flamingo_data.tools.preview.pictures import Levels, is_picture, picture
 from flamingo_data.tools.preview.words import TokenRenderer

@@ -14,7 +14,7 @@ from flamingo_data import Loader, Sample
 from flamingo_data.errors import ConfigError, StateError
 from flamingo_data.formats.format import Cutting
 from flamingo_data.formats.processor.videos import planner
-from flamingo_data.media.video import Clip
+from flamingo_data.media.video.clip import Clip
 from flamingo_data.tasks import make_task
 from flamingo_data.tasks.context import TaskContext
 from tests.support.clips import clip, encode, with_display_matrix

@@ -25,10 +25,10 @@ from flamingo_data.formats.processor.videos.sampling import by_length, fixed_cou
 from flamingo_data.formats.processor.videos.unfused import UnfusedVideos
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.media.families import Family, Rendered
-from flamingo_data.media.frame_times import WHOLE, Stretch
-from flamingo_data.media.image_sequences import Animation, FrameFiles, may_move
 from flamingo_data.media.notes import note
-from flamingo_data.media.video import Clip, evenly_spaced
+from flamingo_data.media.video.clip import Clip, evenly_spaced
+from flamingo_data.media.video.image_sequences import Animation, FrameFiles, may_move
+from flamingo_data.media.video.times import WHOLE, Stretch
 from flamingo_data.runtime.tensors import finish
 
 logger = logging.getLogger("flamingo_data")

@@ -10,8 +10,8 @@ from flamingo_data.documents.videos import ClipRequest
 from flamingo_data.errors import Skip
 from flamingo_data.formats.processor.videos.options import VideoOptions
 from flamingo_data.formats.processor.videos.plans import Video, VideoPath
-from flamingo_data.media.image_sequences import FrameFiles
-from flamingo_data.media.video import evenly_spaced
+from flamingo_data.media.video.clip import evenly_spaced
+from flamingo_data.media.video.image_sequences import FrameFiles
 
 
 def has_own_rule(settings: Any) -> bool:

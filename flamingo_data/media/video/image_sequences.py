@@ -15,8 +15,8 @@ from flamingo_data.common.limits import Limits
 from flamingo_data.common.media_types import PILLOW_FORMATS, is_animation
 from flamingo_data.errors import BadSample
 from flamingo_data.media.decoding import Bytes, Pixels, check_size, decode_image, image_size, to_rgb
-from flamingo_data.media.frame_times import Stretch
-from flamingo_data.media.video import check_frame_size
+from flamingo_data.media.video.clip import check_frame_size
+from flamingo_data.media.video.times import Stretch
 
 # Browsers show a frame for so long if it states no time, or next to none.
 _USUAL_MILLISECONDS, _SHORTEST_MILLISECONDS = 100, 11

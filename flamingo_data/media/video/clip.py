@@ -17,11 +17,11 @@ import numpy as np
 from flamingo_data.common import checks
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample, StoreError
-from flamingo_data.media.containers import Length, check_length
 from flamingo_data.media.decoding import Pixels, check_size
-from flamingo_data.media.frame_colours import RgbConverter, peak_nits
-from flamingo_data.media.frame_times import WHOLE, FrameTimes, Stretch, packets_of
 from flamingo_data.media.notes import note
+from flamingo_data.media.video.colours import RgbConverter, peak_nits
+from flamingo_data.media.video.containers import Length, check_length
+from flamingo_data.media.video.times import WHOLE, FrameTimes, Stretch, packets_of
 
 # FFmpeg picks a demuxer by content, and some (HLS, DASH, concat) open whatever the content names.
 _SELF_CONTAINED = {"format_whitelist": "mov,matroska,avi", "protocol_whitelist": "none", "enable_drefs": "0"}

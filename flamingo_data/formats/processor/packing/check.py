@@ -14,7 +14,7 @@ from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.errors import ConfigError
 from flamingo_data.formats.processor.adapter import Adapter
 from flamingo_data.formats.processor.calls import noise
-from flamingo_data.formats.processor.packing import RowLayout
+from flamingo_data.formats.processor.packing.layouts import RowLayout
 from flamingo_data.formats.processor.writer import ModelExample
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.runtime.tensors import finish

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import BadSample
-from flamingo_data.media.mp4_tables import composition_offsets
+from flamingo_data.media.video.mp4_tables import composition_offsets
 
 # Containers round times to their own clock, such as whole milliseconds.
 _SLACK_SECONDS = 0.001

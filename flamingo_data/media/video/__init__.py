@@ -1,0 +1,1 @@
+"""Reads the frames of clips, of animations and of folders of images."""
