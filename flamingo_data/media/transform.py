@@ -31,7 +31,8 @@ logger = logging.getLogger("flamingo_data")
 Processed = NDArray[Any]
 Slots = Sequence[Optional[Processed]]
 
-_MOST_GREY_LEVELS_APART = 2.01
+#: Between the fused path's pixels and the processor's.
+MOST_GREY_LEVELS_APART = 2.01
 _REMEMBERED_VIEWS = 2048
 # Larger and smaller than the usual sizes, with odd margins on either side.
 _PROBE_SIZES = ((251, 340), (398, 263), (97, 120), (240, 243))
@@ -202,7 +203,7 @@ def _matches_processor(recipe: Recipe, processor: Any, size: tuple[int, int]) ->
     if (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
         return False
     grey_levels = np.abs(theirs - ours).max(axis=(1, 2)) * 255 * np.array(recipe.normalization.std)
-    return bool(grey_levels.max() <= _MOST_GREY_LEVELS_APART)
+    return bool(grey_levels.max() <= MOST_GREY_LEVELS_APART)
 
 
 def _probe_size(recipe: Recipe | None, size: tuple[int, int]) -> tuple[int, int]:

@@ -15,6 +15,7 @@ from flamingo_data.documents.chat.prompts import PromptReader, without_media
 from flamingo_data.documents.document import ASSISTANT, SYSTEM, Document, Turn
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.formats.format import Cutting, Draft, Format
+from flamingo_data.formats.processor.calls import is_per_token
 from flamingo_data.formats.prompts import Prompted, WritesPrompts
 from flamingo_data.task import ExampleSize, Sample
 from flamingo_data.tasks.context import TaskContext
@@ -110,7 +111,7 @@ class PromptTask(PromptedTask):
         return example.record
 
     def describe(self, batch: Any) -> list[Row] | None:
-        padded = {name: value.clone() if _is_per_token(name) else value for name, value in batch.items()}
+        padded = {name: value.clone() if is_per_token(name) else value for name, value in batch.items()}
         _roll_rows(padded, batch["attention_mask"].sum(1).tolist())
         rows = self.batcher.describe({**padded, "labels": torch.full_like(batch["input_ids"], IGNORED)})
         if not (rows and (info := info_of(batch))):
@@ -118,12 +119,8 @@ class PromptTask(PromptedTask):
         return [row._replace(facts=["prompt"], details=_details(each)) for row, each in zip(rows, info.records)]
 
 
-def _is_per_token(field: str) -> bool:
-    return field in ("input_ids", "attention_mask") or field.endswith("token_type_ids")
-
-
 def _roll_rows(batch: Mapping[str, Any], shifts: Sequence[int]) -> None:
-    for name in filter(_is_per_token, batch):
+    for name in filter(is_per_token, batch):
         for row, shift in zip(np.asarray(batch[name]), shifts):
             row[:] = np.roll(row, shift)
 

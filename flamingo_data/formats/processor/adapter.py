@@ -19,7 +19,7 @@ from flamingo_data.documents.document import Media
 from flamingo_data.errors import BadSample, ConfigError
 from flamingo_data.formats.format import UNBOUNDED, Budget, Note
 from flamingo_data.formats.processor.batches import Collator
-from flamingo_data.formats.processor.calls import MOST_GREY_LEVELS_APART, as_file, noise
+from flamingo_data.formats.processor.calls import as_file, noise
 from flamingo_data.formats.processor.expansion import Expander
 from flamingo_data.formats.processor.packing.positions import Rotary
 from flamingo_data.formats.processor.stand_ins import make_stand_ins
@@ -28,6 +28,7 @@ from flamingo_data.formats.processor.vocabulary import Cleaner, find_markers
 from flamingo_data.formats.processor.writer import ModelExample, Writer
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.media.families import Family, claimed_family
+from flamingo_data.media.transform import MOST_GREY_LEVELS_APART
 from flamingo_data.runtime.tensors import finish
 from flamingo_data.text.chat_template import ChatTemplate
 from flamingo_data.text.encoder import TextEncoder

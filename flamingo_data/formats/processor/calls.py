@@ -13,9 +13,6 @@ from PIL import Image
 
 from flamingo_data.common.randomness import permutation
 
-#: Between the fused path's pixels and the processor's.
-MOST_GREY_LEVELS_APART = 2.01
-
 
 class ProcessorOutput(NamedTuple):
     #: One of each for each marker.
@@ -32,13 +29,14 @@ def call_with_markers(processor: Any, marker: str, count: int, **inputs: Any) ->
     result = processor(text=[text], add_special_tokens=False, return_tensors="pt", **inputs)
     ids = result["input_ids"]
     written = tokenizer.decode(ids[0], skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    fields = {name: np.asarray(value) for name, value in result.items() if not _is_per_token(name)}
+    fields = {name: np.asarray(value) for name, value in result.items() if not is_per_token(name)}
     shape = next(value.shape for name, value in fields.items() if name.startswith("pixel_values"))
     patches = math.prod(shape[:-3]) if len(shape) > 3 else math.prod(shape[:-1])
     return ProcessorOutput(written.split(tokenizer.eos_token), [math.ceil(patches / count)] * count, fields)
 
 
-def _is_per_token(field: str) -> bool:
+def is_per_token(field: str) -> bool:
+    """Whether a processor's field of this name has a value for each token."""
     return field in ("input_ids", "attention_mask") or field.endswith("token_type_ids")
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from flamingo_data.common.media_types import IMAGE, VIDEO
 from flamingo_data.errors import ConfigError
+from flamingo_data.formats.processor.calls import is_per_token
 from flamingo_data.formats.processor.writer import ModelExample
 from flamingo_data.media.families import Family
 from flamingo_data.text.labels import IGNORED
@@ -49,8 +50,7 @@ def _smallest(processor: Any, kind: str, marker: str, family: Family | None) -> 
             f"{type(error).__name__}: {error}. If the data has no {kind}, leave that kind out of stand_ins."
         ) from error
     ids = result["input_ids"][0].numpy()
-    fields = {name: np.asarray(value) for name, value in result.items() if name not in ("input_ids", "attention_mask")}
-    fields = {name: value for name, value in fields.items() if not name.endswith("token_type_ids")}
+    fields = {name: np.asarray(value) for name, value in result.items() if not is_per_token(name)}
     rendered = family.adopt(fields) if family else None
     return ModelExample(
         ids, np.full_like(ids, IGNORED), [], 0, [rendered] if rendered else [], [] if rendered else [fields]

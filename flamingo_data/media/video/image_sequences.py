@@ -16,7 +16,7 @@ from flamingo_data.common.media_types import PILLOW_FORMATS, is_animation
 from flamingo_data.errors import BadSample
 from flamingo_data.media.decoding import Bytes, Pixels, check_size, decode_image, image_size, to_rgb
 from flamingo_data.media.video.clip import check_frame_size
-from flamingo_data.media.video.times import Stretch
+from flamingo_data.media.video.times import Stretch, check_frame_count
 
 # Browsers show a frame for so long if it states no time, or next to none.
 _USUAL_MILLISECONDS, _SHORTEST_MILLISECONDS = 100, 11
@@ -26,8 +26,7 @@ class FrameFiles:
     """Making one reads the first frame's header. The others may have another size."""
 
     def __init__(self, files: Sequence[Callable[[], Bytes]], fps: float, stretch: Stretch, limits: Limits) -> None:
-        if len(files) > limits.clip_frames:
-            raise BadSample("clip_too_long", limits.exceeded("clip_frames", "it has too many frames"))
+        check_frame_count(len(files), limits)
         kept = _kept([number / fps for number in range(len(files))], stretch)
         self._files, self._limits = files[kept.start : kept.stop], limits
         self.fps = self.average_fps = fps
@@ -52,8 +51,8 @@ class Animation:
             self.width, self.height = image.size
             check_frame_size(self.height, self.width, limits)
             check_size(self.height, self.width, limits)
-            if (count := getattr(image, "n_frames", 1)) > limits.clip_frames:
-                raise BadSample("clip_too_long", limits.exceeded("clip_frames", "it has too many frames"))
+            count = getattr(image, "n_frames", 1)
+            check_frame_count(count, limits)
             # A PNG may begin with a still for programs that show no animations.
             self._first = int(getattr(image, "default_image", False))
             ends = [*accumulate(_milliseconds(image, number) for number in range(self._first, count))]

@@ -63,7 +63,7 @@ class FrameTimes:
         # AVI stores no times, so FFmpeg makes them up in decoding order. Reordered frames can then only be counted.
         self.are_counted = is_avi and bool(stream.codec_context.has_b_frames)
         if not is_avi:  # A live AVI states a billion.
-            _check_count(stream.frames, limits)
+            check_frame_count(stream.frames, limits)
         packets, origin = _from_header(file, container, stream), None
         if packets is None and (stretch == WHOLE or self.are_counted):
             packets = packets_of(container, stream)
@@ -96,7 +96,7 @@ class FrameTimes:
     def _list(self, packets: Iterable[Any], limits: Limits) -> list[int]:
         times = set()
         for number, packet in enumerate(packets, 1):
-            _check_count(number, limits)
+            check_frame_count(number, limits)
             if packet.is_corrupt:
                 raise BadSample("corrupt_video", f"it is damaged or cut short at frame {number}")
             time = packet.dts if self.are_counted or packet.pts is None else packet.pts
@@ -125,7 +125,7 @@ def packets_of(container: Any, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.size)
 
 
-def _check_count(frames: int, limits: Limits) -> None:
+def check_frame_count(frames: int, limits: Limits) -> None:
     if frames > limits.clip_frames:
         raise BadSample("clip_too_long", limits.exceeded("clip_frames", "it has too many frames"))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Callable
 
 from flamingo_data.common.limits import Limits
@@ -119,7 +119,7 @@ def _ends(names: Sequence[str]) -> tuple[str, str]:
 
 
 def _common_start(texts: Sequence[str]) -> str:
-    return "".join(first for first, _ in takewhile(lambda pair: len(set(pair)) == 1, zip(min(texts), max(texts))))
+    return os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
 def _common_stem(files: Sequence[str]) -> str:

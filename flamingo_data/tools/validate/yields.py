@@ -89,7 +89,7 @@ def measure_yield(
 
 def _on_documents(task: Task) -> DocumentTask | None:
     """A user's subclass may make examples of another form."""
-    return task if isinstance(task, DocumentTask) and type(task).__module__.startswith("flamingo_data.") else None
+    return task if isinstance(task, DocumentTask) and task.is_built_in else None
 
 
 def _whole_length(task: DocumentTask, result: Result, run: Callable[[Task], Result]) -> int | None:

@@ -16,7 +16,7 @@ from flamingo_data.common.media_types import IMAGE, SIGNATURE_BYTES, kind_of_suf
 from flamingo_data.documents.document import Media
 from flamingo_data.documents.videos import ClipRequest
 from flamingo_data.errors import BadSample, ConfigError
-from flamingo_data.formats.processor.calls import MOST_GREY_LEVELS_APART, as_file, noise
+from flamingo_data.formats.processor.calls import as_file, noise
 from flamingo_data.formats.processor.videos.fitting import PlannedClip, Room, WantedClip, fitted
 from flamingo_data.formats.processor.videos.fused import FUSED_VIDEOS, ClipPatches
 from flamingo_data.formats.processor.videos.options import VideoOptions
@@ -26,6 +26,7 @@ from flamingo_data.formats.processor.videos.unfused import UnfusedVideos
 from flamingo_data.media.buffers import BufferPool
 from flamingo_data.media.families import Family, Rendered
 from flamingo_data.media.notes import note
+from flamingo_data.media.transform import MOST_GREY_LEVELS_APART
 from flamingo_data.media.video.clip import Clip, evenly_spaced
 from flamingo_data.media.video.image_sequences import Animation, FrameFiles, may_move
 from flamingo_data.media.video.times import WHOLE, Stretch
