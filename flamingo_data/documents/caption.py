@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from flamingo_data.common.media_types import IMAGE, IMAGE_SUFFIXES
 from flamingo_data.documents.document import CAPTION, Document, Media
@@ -13,11 +12,9 @@ from flamingo_data.documents.reader import Reader
 from flamingo_data.documents.record import TrackedRecord
 from flamingo_data.documents.unused import is_plain_beside_a_caption
 from flamingo_data.errors import Skip
+from flamingo_data.sample import Sample
 from flamingo_data.sources.vocabulary import CAPTION_FIELDS
 from flamingo_data.text.parsing import parse_text
-
-if TYPE_CHECKING:
-    from flamingo_data.task import Sample
 
 
 class CaptionReader(Reader):

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from flamingo_data.common.checks import Model
+from flamingo_data.descriptions import FieldUse
 from flamingo_data.documents.document import Content
 from flamingo_data.documents.record import TrackedRecord
 from flamingo_data.documents.unused import field_use, unused_content
-
-if TYPE_CHECKING:
-    from flamingo_data.descriptions import FieldUse
-    from flamingo_data.task import Sample
+from flamingo_data.sample import Sample
 
 
 class Reader(ABC):

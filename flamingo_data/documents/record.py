@@ -5,15 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flamingo_data.common.media_types import IMAGE, VIDEO, kind_of_suffix
 from flamingo_data.errors import Skip
+from flamingo_data.sample import Sample
 from flamingo_data.sources.vocabulary import IMAGE_FIELDS, VIDEO_FIELDS
 from flamingo_data.text.parsing import parse_json
-
-if TYPE_CHECKING:
-    from flamingo_data.task import Sample
 
 _FIELDS_OF_KINDS = {IMAGE: IMAGE_FIELDS, VIDEO: VIDEO_FIELDS}
 

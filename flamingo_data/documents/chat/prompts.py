@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from flamingo_data.common.media_types import kind_of_suffix
 from flamingo_data.documents import vocabulary as names
@@ -16,14 +17,10 @@ from flamingo_data.documents.chat.reader import ChatReader, lacking
 from flamingo_data.documents.chat.slots import Message, split
 from flamingo_data.documents.document import USER, Document
 from flamingo_data.documents.record import TrackedRecord, texts_in, unpacked
+from flamingo_data.sample import Sample
 from flamingo_data.sources.payloads import payload_suffix
 from flamingo_data.sources.rows.records import PATHS
 from flamingo_data.sources.vocabulary import TURN_FIELDS
-
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-
-    from flamingo_data.task import Sample
 
 #: What only bears on an answer. It reaches the user in the prompt's record.
 _OF_ANSWERS = (*names.ANSWER, *names.CHOSEN, *names.REJECTED, *names.VERDICTS, *names.RECORD_WEIGHTS)

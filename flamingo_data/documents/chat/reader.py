@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Optional, Union, cast
+from typing import Any, Callable, ClassVar, Optional, Union, cast
 
 from flamingo_data.common import checks
 from flamingo_data.common.checks import Flag, Model, Text, option
@@ -21,10 +21,8 @@ from flamingo_data.documents.document import CHAT, SYSTEM, Content, Document, Tu
 from flamingo_data.documents.reader import Reader
 from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
 from flamingo_data.errors import BadSample, ConfigError, Skip
+from flamingo_data.sample import Sample
 from flamingo_data.sources.vocabulary import AUDIO_FIELDS, SYSTEM_FIELDS
-
-if TYPE_CHECKING:
-    from flamingo_data.task import Sample
 
 CAPTION_PROMPTS = (
     "Describe this image briefly.",

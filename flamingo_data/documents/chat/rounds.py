@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flamingo_data.curation.conditions import Condition
 from flamingo_data.curation.fields import Field, SampleFields
@@ -12,9 +12,7 @@ from flamingo_data.curation.options import conditions_of
 from flamingo_data.documents.document import SYSTEM, USER, Document, Media, Turn
 from flamingo_data.documents.record import unpacked
 from flamingo_data.errors import BadSample, Skip
-
-if TYPE_CHECKING:
-    from flamingo_data.task import Sample
+from flamingo_data.sample import Sample
 
 
 class RoundFilter:
