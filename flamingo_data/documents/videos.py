@@ -27,7 +27,7 @@ _CLOCK = re.compile(r"(?:(\d{1,4}):)?(\d{1,4}):(\d{1,2}(?:[.,]\d+)?)")
 
 
 class ClipRequest(NamedTuple):
-    """In the words of Qwen's tools."""
+    """Which frames of a video a record asks for, and how large. The names are those of `qwen-vl-utils`."""
 
     start: float = 0.0
     end: float = math.inf

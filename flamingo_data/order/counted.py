@@ -46,7 +46,7 @@ class CountedGrid(Grid):
 
     @property
     def passes(self) -> float:
-        """In an epoch."""
+        """How often an epoch goes over its samples."""
         return 1
 
     @cached_property

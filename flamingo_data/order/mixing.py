@@ -66,10 +66,10 @@ class Schedule:
 
     def source_at(self, turn: int) -> int:
         if not 0 <= turn - self._first < len(self._sources):
-            self._first, self._sources = turn, self._stretch(turn + self._offset)
+            self._first, self._sources = turn, self._sources_from(turn + self._offset)
         return self._sources[turn - self._first]
 
-    def _stretch(self, first: int) -> list[int]:
+    def _sources_from(self, first: int) -> list[int]:
         """Each source takes its share of turns, evenly spaced, from those that the sources before it have left.
 
         Many turns are worked out together, since each alone would take a step for every source.

@@ -59,9 +59,8 @@ def count_block(
     try:
         if (parts or source.counts_from_footers) and (size := source.size(shard, reading)) is not None:
             count = source.count if source.counts_from_footers else source.indexed_count
-            if (
-                known := count(shard, size * part // (parts or 1), size * (part + 1) // (parts or 1), reading)
-            ) is not None:
+            start, end = (size * each // (parts or 1) for each in (part, part + 1))
+            if (known := count(shard, start, end, reading)) is not None:
                 return known, None
         for _ in read_block(source, shard, part, parts, reading):
             records += 1

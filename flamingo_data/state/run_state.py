@@ -125,7 +125,8 @@ class RunState:
             changes.append(f"shuffle: the state has {last.shuffle!r}, this loader has {shuffle!r}")
         if saved.splits not in (None, splits := self.grouping.splits):
             changes.append(f"packing.split_documents: the state has {saved.splits}, this loader has {splits}")
-        if {(then := was_balanced(saved.first)), (now := self.grouping.balances)} == {True, False}:
+        then, now = was_balanced(saved.first), self.grouping.balances
+        if None not in (then, now) and then != now:
             changes.append(f"balance: the state has {then}, this loader has {now}")
         if not (changes or saved.is_whole):
             changes.append("a setting that the state has, and this loader lacks")

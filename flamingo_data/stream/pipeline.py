@@ -181,7 +181,7 @@ class _Pipeline:
 
     @property
     def _fills_batches(self) -> bool:
-        """One rank has none to keep step with, so it trains on no filler that labels do not mask."""
+        """Whether a short batch gets filler rows. A lone rank needs none, so it trains on none that has no labels."""
         task, is_alone = self._spec.collator, self._spec.training and self._layout.world_size == 1
         return task.fills_batches and not (is_alone and task.is_built_in and not task.has_weighted_labels)
 

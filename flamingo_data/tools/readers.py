@@ -28,7 +28,7 @@ from flamingo_data.sources.loose_files import LooseFiles
 from flamingo_data.sources.records import Record
 
 
-class StandInFiles:
+class BlankFiles:
     """Takes the place of the files that a row names, which may lie anywhere. Each is a blank image of its own."""
 
     def __init__(self, files: LooseFiles) -> None:
@@ -48,7 +48,7 @@ class Parsed(NamedTuple):
     content: Content
     use: FieldUse
     #: None if the record holds its media itself.
-    files: StandInFiles | None
+    files: BlankFiles | None
 
     def address(self, number: int) -> Any:
         """Of the file of one of the content's media, or None if the record holds it."""
@@ -119,7 +119,7 @@ def _reader(task: str, given: Mapping[str, Any]) -> Reader:
 def _parsed(reader: Reader, record: Record, curation: Curation, limits: Limits) -> Parsed | Skip:
     if record.problem:
         return record.problem
-    if files := StandInFiles(record.origin) if isinstance(record.origin, LooseFiles) else None:
+    if files := BlankFiles(record.origin) if isinstance(record.origin, LooseFiles) else None:
         record = Record(record.key, record.offset, record.members, record.size, None, files)
     try:
         sample = Sample(record.key, curation.apply(record, limits), limits=limits, training=False)

@@ -67,7 +67,7 @@ def captioned_image(chat: ChatRecord) -> list[Message] | None:
 
 
 def caption_question(chat: ChatRecord) -> Message:
-    """The sample's key picks it."""
+    """The question that a caption answers. The sample's key picks it."""
     if not chat.media_kind:
         raise _no_image()
     prompt = chat.caption_prompts[hash64(chat.record.sample.key, "prompt") % len(chat.caption_prompts)]

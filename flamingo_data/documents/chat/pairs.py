@@ -95,7 +95,7 @@ def _end_of_prompt(chat: list[Message], other: list[Message] | None = None) -> i
 
 
 def _said(messages: Sequence[Message]) -> list[Any]:
-    """In a form that can be compared."""
+    """The messages in a form that compares by content, which a `Slot` does not."""
     return [
         (turn.role, turn.extras, [vars(part) if isinstance(part, Slot) else part for part in parts])
         for turn, parts in messages

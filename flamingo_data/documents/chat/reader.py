@@ -45,7 +45,7 @@ class CaptionPromptOptions(Model):
 
 
 class ChatReaderOptions(CaptionPromptOptions):
-    """Those that a preference pair has no use for."""
+    """Adds the options that a conversation has, and a preference pair lacks."""
 
     keep_turns: Optional[dict[Text, ConditionSetting]] = option(
         None, "Each list with an entry for each round, to what a round's entry must be: {ratings: {min: 3}}."

@@ -91,7 +91,8 @@ def use_copies(archives: Sequence[Archive], limits: Limits, storage_options: Map
     if lacking := [archive for archive in copied if not archive.copy_folder().is_made]:
         what = lacking[0].label + (f" and {len(lacking) - 1:,} more" if lacking[1:] else "")
         _clear_unfinished(lacking)
-        _check_room(what, total := sum(archive.stored_bytes for archive in lacking), total)
+        total = sum(archive.stored_bytes for archive in lacking)
+        _check_room(what, more_bytes=total, copy_bytes=total)
         logger.warning(f"Unpacking {what} in {cache_root()}. This is done once on a machine.")
         try:
             list(on_all_cores("Unpacking", partial(_copy, limits, storage_options), lacking, total))

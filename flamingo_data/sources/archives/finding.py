@@ -22,7 +22,7 @@ _ENTRIES_GLANCED_AT = 1000
 
 
 def names_archives(entry: str) -> bool:
-    """As opposed to a folder."""
+    """Whether an entry of `media_root` names archives, and not a folder."""
     label = label_of(entry)
     return (label.lower().endswith(ARCHIVE_SUFFIXES) or "*" in label) and not os.path.isdir(entry)
 

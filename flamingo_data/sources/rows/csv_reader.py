@@ -59,7 +59,7 @@ class CsvHeader(NamedTuple):
         )
 
     def is_row(self, cells: list[str]) -> bool:
-        """As opposed to a blank line, or the header again, as in files that were joined."""
+        """False for a blank line, and for the header again, as in files that were joined."""
         return any(cells) and not (len(cells) >= len(self.names) and all(map(_spells, cells, self.names)))
 
     def pairs(self, cells: list[str]) -> Iterator[tuple[str, str | None]]:

@@ -47,7 +47,7 @@ class RowMapping:
         return self.is_read_whole or self.task_members is None
 
     def for_digest(self) -> RowMapping:
-        """Only where the files lie."""
+        """The mapping for a state's digest, which keeps only where the files lie."""
         return RowMapping(
             self.media_root,
             other_roots=self.other_roots,

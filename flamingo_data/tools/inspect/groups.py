@@ -72,9 +72,8 @@ def group_files(files: Sequence[str], root: str, infos: Iterable[str], limits: L
             stem = _common_stem(members) if len(members) < len(own) else ""
             groups.append(group := FileGroup("/".join(filter(None, [title, stem])) or name_of(label_of(root))))
             for file in sorted(members):
-                group.by_split.setdefault(
-                    TRAIN if TRAIN in splits[file] else min(splits[file], default=TRAIN), []
-                ).append(file)
+                split = TRAIN if TRAIN in splits[file] else min(splits[file], default=TRAIN)
+                group.by_split.setdefault(split, []).append(file)
     return groups
 
 

@@ -28,9 +28,8 @@ class Lengths:
 
     @property
     def samples_cut(self) -> float:
-        return sum(count for length, count in self.counts.items() if length > self.max_tokens) / sum(
-            self.counts.values()
-        )
+        cut = sum(count for length, count in self.counts.items() if length > self.max_tokens)
+        return cut / sum(self.counts.values())
 
     @property
     def tokens_beyond(self) -> float:

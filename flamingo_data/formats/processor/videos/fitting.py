@@ -60,7 +60,7 @@ def fitted(clips: Sequence[WantedClip], room: Room, path: VideoPath) -> list[Pla
 
 
 def _fewest_tokens(plan: ClipPlan, path: VideoPath) -> int:
-    """It spares us the text of an hour's frames."""
+    """A lower bound, which rules out a plan without writing out the text of all its frames."""
     return math.ceil(len(plan.indices) / path.step) * path.frame_tokens(plan.size)
 
 

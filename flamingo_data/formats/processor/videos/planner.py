@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Callable
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from flamingo_data.formats.processor.videos.plans import ClipPlan, FrameSize, Vi
 from flamingo_data.formats.processor.videos.sampling import by_length, fixed_count
 from flamingo_data.formats.processor.videos.unfused import UnfusedVideos
 from flamingo_data.media.buffers import BufferPool
+from flamingo_data.media.decoding import Bytes
 from flamingo_data.media.families import Family, Rendered
 from flamingo_data.media.notes import note
 from flamingo_data.media.transform import MOST_GREY_LEVELS_APART
@@ -69,7 +70,10 @@ class VideoPlanner:
             )
 
     def stored(self, options: VideoOptions) -> dict[str, Any]:
-        """For a state, with the processor's settings that decide a clip's tokens. Earlier states have three keys."""
+        """The options as a state holds them, with a digest of the processor's settings that decide a clip's tokens.
+
+        Three keys are there even if they are unset, since the states of earlier releases have them.
+        """
         stored = {key: value for key, value in options if value or key in ("frames", "max_side", "tokens_per_second")}
         if self._marker and (options.shrink_to_fit or not options.frames):
             settings = self._processor.video_processor
@@ -137,13 +141,13 @@ def open_video(media: Media, options: VideoOptions) -> Video:
     ranged = file.ranged() if file else None
     head = ranged.head if ranged else bytes(media.read()[:SIGNATURE_BYTES])
     if kind_of_suffix(suffix_by_content(head)) != IMAGE:
-        return Clip(ranged or partial(_as_bytes, media.read), limits, stretch)
+        return Clip(ranged or partial(_read_whole, media.read), limits, stretch)
     if may_move(bytes(media.read())):
         return Animation(media.read, stretch, limits)
     return FrameFiles([media.read], _USUAL_FPS, stretch, limits)
 
 
-def _as_bytes(read: Any) -> bytes:
+def _read_whole(read: Callable[[], Bytes]) -> bytes:
     return bytes(read())
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,10 +49,10 @@ class ArrowShard:
         return min(row, self.starts[-1])
 
     def grain(self, ranges: int) -> int:
+        """A compressed batch is cut into few parts, since each of them reads all of it."""
         choose = min if self._batches[0].is_compressed else max
-        return -(
-            -max(batch.rows for batch in self._batches) // choose(_PARTS_OF_A_BATCH, -(-ranges // len(self._batches)))
-        )
+        parts = choose(_PARTS_OF_A_BATCH, math.ceil(ranges / len(self._batches)))
+        return math.ceil(max(batch.rows for batch in self._batches) / parts)
 
     def rows(self, source: ByteSource, start: int, end: int, limits: Limits) -> Iterator[tuple[dict[str, Any], int]]:
         """A row's size is an equal share of its batch, so that the order does not depend on which columns are read."""
