@@ -34,13 +34,14 @@ class _Decoding(NamedTuple):
 class Finisher:
     def __init__(self, rows: Stage[Item], lane: Lane, *, task: PackableTask) -> None:
         self._rows, self._lane, self._task, self._watchdog = rows, lane, task, lane.late_watchdog("finish")
-        self._position = rows.position()
+        self._position, self._has_begun = rows.position(), False
         self._ahead: deque[_Decoding] = deque()
         self.stats = Stats()  # Its own, since the stats of `rows` run ahead.
 
     def take(self) -> Item | None:
         while self._look_ahead():
             row, jobs, self._position, stats = self._ahead.popleft()
+            self._has_begun = True
             self.stats.add(stats)
             if self._lane.spec.is_dry_run:
                 self._watchdog.accepted()
@@ -64,7 +65,7 @@ class Finisher:
     def _wants_more(self) -> bool:
         """Beyond the row that is due, the lane's part of the next batch, and enough to keep all workers busy."""
         workers, layout = self._lane.workers.count, self._lane.layout
-        if not (self._ahead and workers):
+        if not (self._ahead and workers and self._has_begun):  # The trainer waits for the first row.
             return not self._ahead
         examples = sum(len(each.jobs) for each in self._ahead) - len(self._ahead[0].jobs)
         return len(self._ahead) <= layout.rows_per_lane or examples * len(layout.own_lanes) < 2 * workers
