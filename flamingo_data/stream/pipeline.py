@@ -16,7 +16,6 @@ from flamingo_data.order.layout import Layout
 from flamingo_data.order.passes import START
 from flamingo_data.state.phases import Phase
 from flamingo_data.state.positions import LanePosition, Position
-from flamingo_data.stream.account import take_account
 from flamingo_data.stream.carry import CarryOver
 from flamingo_data.stream.filler import without_loss_from
 from flamingo_data.stream.prepare import Preparer
@@ -25,6 +24,7 @@ from flamingo_data.stream.refetch import Refetcher
 from flamingo_data.stream.spec import Lane, LoaderSpec
 from flamingo_data.stream.stage import Item, Stage, Workers
 from flamingo_data.stream.stats import Stats
+from flamingo_data.stream.tokens import weigh_and_count
 from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.stream.windows import ReadAhead
 
@@ -192,7 +192,7 @@ class _Pipeline:
         batch, lacking = self._collate(full), self._spec.batching.lacking
         stand_ins = lacking([row.value for row in full]) if lacking and not self._spec.is_dry_run else ()
         batch = without_loss_from(batch, len(rows)) if len(full) > len(rows) else batch
-        samples, weight = take_account(batch, full, len(rows), self._spec, stats)
+        samples, weight = weigh_and_count(batch, full, len(rows), self._spec, stats)
         return CollatedBatch(batch, samples, stand_ins, len(full), weight)
 
     def _collate(self, rows: list[Item]) -> Any:

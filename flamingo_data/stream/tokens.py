@@ -24,7 +24,7 @@ _EXPONENTS = {"token": 0.0, "sample": -1.0, "sqrt": -0.5}
 _UNKNOWN = ExampleSize(0)
 
 
-class Account(NamedTuple):
+class BatchContents(NamedTuple):
     samples: list[SampleInBatch]
     #: See `BatchInfo.weight`.
     weight: float
@@ -38,10 +38,10 @@ class _Sums:
     second_rows: int = 0
 
 
-def take_account(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderSpec, stats: Stats) -> Account:
+def weigh_and_count(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderSpec, stats: Stats) -> BatchContents:
     """Add the real rows' tokens to `stats`. If they have weights, replace the batch's `labels`."""
     length = spec.collator.tokens_in_a_row(batch)
-    samples, sizes = describe_samples(rows, length, spec)
+    samples, sizes = _locate_samples(rows, length, spec)
     real = [(sample, size) for sample, size in zip(samples, sizes) if sample.row < real_rows and size is not _UNKNOWN]
     trained = _trained(batch)
     counts = _trained_in_each(trained, real, spec.batching.packs)
@@ -61,18 +61,18 @@ def take_account(batch: Any, rows: Sequence[Item], real_rows: int, spec: LoaderS
     if real and length:
         stats.padding_tokens += real_rows * length + sum(own.second_rows * length - own.tokens for own in sums.values())
     if trained is None:
-        return Account(samples, real_rows)
+        return BatchContents(samples, real_rows)
     if spec.loss_weighting == "token" and not any(size.weights for _, size in real):
-        return Account(samples, int(trained.sum()))
+        return BatchContents(samples, int(trained.sum()))
     weights = trained.astype(np.float32)
     for (sample, size), count in zip(real, counts):
         factor = np.asarray(size.weights or 1) * max(count, 1) ** _EXPONENTS[spec.loss_weighting]
         weights[sample.row, sample.start : sample.stop] *= factor
     batch["labels"] = Deferred(_weighted_labels, np.asarray(batch["labels"]), weights)
-    return Account(samples, float(weights.sum(dtype=np.float64)))
+    return BatchContents(samples, float(weights.sum(dtype=np.float64)))
 
 
-def describe_samples(
+def _locate_samples(
     rows: Sequence[Item], length: int, spec: LoaderSpec
 ) -> tuple[list[SampleInBatch], list[ExampleSize]]:
     """A row of `length` tokens holds its examples back to back, from its first token on or up to its last."""
