@@ -50,7 +50,7 @@ class Loader:
         """Set up what lasts as long as this object does."""
         self._state_name, self._is_alone = state_name, is_alone
         self._statistics, self._bottleneck, self._has_warned = RunningStats(), Bottleneck(), False
-        self._accumulation = Accumulation(self._weight_ahead)
+        self._accumulation = Accumulation()
         self._configure(config)
         for source in () if is_alone else self._spec.sources:  # The tools report it in their own way.
             refuse_unused_content(source, config.limits)
@@ -253,7 +253,8 @@ class Loader:
         names, progress = [source.name for source in self._spec.sources], self._epochs.progress
         info = BatchInfo(output.samples, names, output.rows, output.real_rows, output.weight)
         if self._spec.training and output.batch is not None:
-            self._accumulation.add(info, progress, self._config.batches_per_step, self._spec.epoch_length)
+            per_step, length = self._config.batches_per_step, self._spec.epoch_length
+            self._accumulation.add(info, progress, per_step, length, self._weight_ahead)
         return with_info(output.batch, info), progress.finished
 
     def _weight_ahead(self, batches: int) -> float:

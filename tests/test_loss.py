@@ -152,6 +152,18 @@ def test_reading_ahead_for_a_steps_weight_moves_nothing_and_stops_at_the_epochs_
             assert (sum(shares[:3]), sum(shares[3:])) == pytest.approx((1, 1))
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_copied_loader_reads_ahead_in_itself(tmp_path, duplicate):
+    original = token_loader(number_shards(tmp_path, [20, 20]), batches_per_epoch=6, batches_per_step=3)
+    original.skip(3)
+    original.close()
+    loader = duplicate(original)
+    del original
+    batches = iter(loader)
+    first = next(batches).info
+    assert first.optimizer_step.total_weight() == first.weight + sum(batch.info.weight for batch in batches)
+
+
 def test_a_task_without_labels_has_its_filler_dropped(captions, tokenizer):
     keys = {"task": "clip", "tokenizer": tokenizer, "batch_size": 7, "epoch_mode": "pass", "workers": 0}
     seen = []
