@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from flamingo_data.common.media_types import IMAGE, VIDEO, kind_of_suffix
 from flamingo_data.errors import Skip
 from flamingo_data.sample import Sample
+from flamingo_data.sources.rows.cells import structured
 from flamingo_data.sources.vocabulary import IMAGE_FIELDS, VIDEO_FIELDS
 from flamingo_data.text.parsing import parse_json
 
@@ -112,8 +112,5 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def unpacked(value: Any) -> Any:
-    """Tables often hold a list or an object as its JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
+    """Tables often hold a list or an object as its JSON text, or as pandas printed it."""
+    return structured(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value

@@ -19,11 +19,15 @@ from flamingo_data.documents.document import CHAT, Content
 from flamingo_data.documents.record import JsonFields, TrackedRecord, texts_in, unpacked
 from flamingo_data.errors import Skip, UnusedContent
 from flamingo_data.sources.payloads import payload_suffix
+from flamingo_data.sources.rows.cells import is_blank
+from flamingo_data.sources.vocabulary import SYSTEM_FIELDS
 
 _PLACEHOLDER = re.compile(r"<(?:image|video)>")
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{.{0,200}?["'](?:role|from|content|value)["']\s*:""", re.DOTALL)
 _PLAIN_TEXT = re.compile(r"https?://.*|[\w ?-]{0,32}")
 _WORD = re.compile(r"[a-z]+|\d+")
+_OF_PROMPTS = frozenset((*names.CONTEXT, *names.HISTORY, *names.TEMPLATE_INPUTS, *SYSTEM_FIELDS))
+_ASKING = frozenset((*names.QUESTION, *names.ASKED)) - {"user", "human"}
 _LONGEST_PATH = 2048
 # A long list is of one kind, so its first items tell.
 _ITEMS_LOOKED_AT = 64
@@ -105,16 +109,18 @@ class _Judge:
 
     def _by_name(self, name: str, value: Any, fields: JsonFields) -> str | None:
         """What only matters to a chat."""
-        if value is None or value != value or value in ("", [], {}):
+        if is_blank(value) or value in ([], {}):
             return None
         words = _words(name)
-        if name in names.OPTIONS and not self._is_said(unpacked(value)):
+        if (name in names.OPTIONS or names.ONE_OPTION.fullmatch(name)) and not self._is_said(unpacked(value)):
             return "options"
-        if name in names.CONTEXT + names.HISTORY and not self._is_said(unpacked(value)):
+        if (name in _OF_PROMPTS or _is_second_question(name, fields)) and not self._is_said(unpacked(value)):
             return "a part of the prompt"
+        if name in names.IMAGE_SIZES and fields is not self.own:
+            return "a size for its image"
         if name in names.VERDICTS and value in (0, "false", "False"):
             return "a preference label"
-        if name in names.CLIP_BOUNDS and self._shown("video"):
+        if (name in names.CLIP_BOUNDS or (name in names.CLIP_SPANS and _is_span(value))) and self._shown("video"):
             return "the bounds of a video"
         if fields is self.own:
             is_flag = (name in names.RECORD_WEIGHTS and value != 1) or (name in names.TURN_WEIGHTS and value == 0)
@@ -176,6 +182,19 @@ class _Judge:
             return all(map(self._is_said, value.values() if isinstance(value, dict) else value))
         pieces = _PLACEHOLDER.split(value) if isinstance(value, str) else ()
         return all(self._content.says(piece.strip()) for piece in pieces if piece.strip())
+
+
+def _is_second_question(name: str, fields: JsonFields) -> bool:
+    """Such as an `input` beside the `question` that was read. One that holds that question is another form of it."""
+    if name not in _ASKING or not isinstance(text := fields.values[name], str):
+        return False
+    read = [each for each in map(fields.values.get, fields.used & _ASKING) if isinstance(each, str)]
+    return bool(read) and not any(each.strip() and each.strip() in text for each in read)
+
+
+def _is_span(value: Any) -> bool:
+    ends = unpacked(value)
+    return isinstance(ends, list) and len(ends) == 2 and all(isinstance(end, (int, float)) for end in ends)
 
 
 @lru_cache(4096)

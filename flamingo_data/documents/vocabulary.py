@@ -3,24 +3,36 @@
 Those of keys, captions, files and turns, which sources and converters need too, are in `sources/vocabulary.py`.
 """
 
+import re
+
 from flamingo_data.common.media_types import AUDIO, IMAGE, VIDEO
-from flamingo_data.sources.vocabulary import KEY_FIELDS
+from flamingo_data.sources.vocabulary import KEY_FIELDS, RECORD_WEIGHT_FIELDS, TURN_WEIGHT_FIELDS, VERDICT_FIELDS
 
 # A chat.
 HISTORY = ("history",)
 #: What goes before a question.
 CONTEXT = ("context", "passage", "hint", "instruction")
 QUESTION = ("question", "query", "problem", "input", "inputs", "prompt")
-OPTIONS = ("options", "choices", "candidates", "answer_choices")
-ANSWER = ("answers", "answer", "response", "output", "outputs", "completion", "solution")
-CHOSEN = ("chosen", "chosen_response", "chosen_messages")
-REJECTED = ("rejected", "rejected_response", "rejected_messages")
+OPTIONS = ("options", "choices", "candidates", "answer_choices", "option")
+#: One option in a field of its own, as in `option_a`, `Choice B`, `opc` and NExT-QA's `a0`.
+ONE_OPTION = re.compile(r"(?P<stem>(?:option|choice|candidate)[ _]?|op(?=[a-e])|a(?=[0-9]))(?P<mark>[a-z0-9])")
+#: What a chat template would write, and we do not pass on.
+TEMPLATE_INPUTS = ("documents", "chat_template_kwargs")
+ANSWER = ("answers", "answer", "response", "output", "outputs", "completion", "solution", "correct_choice_idx")
+CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages")
+REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_messages")
 PREFERENCE = ("chosen", *REJECTED)
-#: False marks the answer as a bad one.
-VERDICTS = ("kto_tag", "label", "is_good", "is_correct", "desirable", "preferred")
+VERDICTS = VERDICT_FIELDS
+#: What verl hands to a reward function.
+REWARD_INPUTS = ("reward_model", "extra_info")
 #: Seconds into a video.
-CLIP_START, CLIP_END = ("video_start", "start", "start_time"), ("video_end", "end", "end_time")
-CLIP_BOUNDS = CLIP_START + CLIP_END
+CLIP_START = ("video_start", "start", "start_time", "clip_start", "start_sec", "start_seconds")
+CLIP_END = ("video_end", "end", "end_time", "clip_end", "end_sec", "end_seconds")
+CLIP_BOUNDS = (*CLIP_START, *CLIP_END, "start_frame", "end_frame", "frame_start", "frame_end")
+#: These bound a video only if they are two numbers.
+CLIP_SPANS = ("timestamp", "timestamps", "segment", "span", "time_range")
+#: What an image's part asks of Qwen's tools.
+IMAGE_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 
 # A turn.
 ROLE = ("from", "role", "speaker")
@@ -30,16 +42,16 @@ REASONING = ("reasoning_content", "reasoning", "thinking")
 ASKED = ("user", "human", "question", "instruction", "query", "prompt", "input", "q")
 ANSWERED = ("assistant", "gpt", "answer", "response", "output", "a")
 TURN_SHAPES = ((ROLE, CONTENT), (ASKED, ANSWERED))
-RECORD_WEIGHTS = ("loss_scale", "loss_weight", "loss_mask", "sample_weight")
-TURN_WEIGHTS = ("loss", "weight", "train", "training", "loss_mask", "loss_scale", "loss_weight")
+RECORD_WEIGHTS, TURN_WEIGHTS = RECORD_WEIGHT_FIELDS, TURN_WEIGHT_FIELDS
 #: The keys of an object that stands for one file.
 FILE_KEYS = ("bytes", "path", "url")
 
 # For telling metadata from content.
-#: Never content, whatever they hold. These are img2dataset's, which are worth not looking at.
+#: Never content, whatever they hold. Most are img2dataset's, which are worth not looking at.
 PLAIN = frozenset(
     {*KEY_FIELDS, "__url__", "__paths__", "caption", "status", "error_message", "exif", "md5", "sha256"}
     | {"width", "height", "original_width", "original_height"}
+    | {"avatar", "avatarurl", "avatar_url"}
 )
 MEDIA_WORDS = {
     **dict.fromkeys(("image", "images", "img", "imgs", "picture", "pictures", "photo", "photos"), IMAGE),

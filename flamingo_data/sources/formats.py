@@ -34,6 +34,6 @@ def format_of(location: str) -> type[FileSource]:
         if not location.startswith(PIPE):
             raise ConfigError(f"{label_of(location)} is {program} data. Read it with 'pipe:{program} -dc NAME'.")
         name = unpacked
-    elif location.startswith(PIPE) and name.endswith((*CSV_SUFFIXES, *ARROW_SUFFIXES)):
+    elif name.startswith(PIPE) and name.endswith((*CSV_SUFFIXES, *ARROW_SUFFIXES)):
         return TarSource  # The command makes a tar of that table.
     return next((source for suffixes, source in _FORMATS.items() if name.endswith(suffixes)), TarSource)

@@ -66,6 +66,11 @@ class Members(Mapping[str, bytes]):
         members._fetched = {suffix: data for suffix, data in self._fetched.items() if suffix not in changes}
         return members
 
+    @property
+    def is_row(self) -> bool:
+        """Whether it is from a table or a manifest, whose fields name its files."""
+        return hasattr(self._origin, "address_of")
+
     def address_of(self, path: str) -> Any:
         """What `stored` would hold for the file at a path that the record names, or None if its source has no files."""
         address_of = getattr(self._origin, "address_of", None)

@@ -44,7 +44,11 @@ MEASURE_FIELDS = (*COUNT_FIELDS, *STRUCTURE_FIELDS, "fps", "duration", "score", 
 
 #: The turns of a chat.
 TURN_FIELDS = ("conversations", "messages", "conversation", "texts")
-SYSTEM_FIELDS = ("system", "system_prompt")
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message", "system_instruction", "meta_instruction")
+#: False marks the answer as a bad one.
+VERDICT_FIELDS = ("kto_tag", "label", "is_good", "is_correct", "desirable", "preferred")
+RECORD_WEIGHT_FIELDS = ("loss_scale", "loss_weight", "loss_mask", "sample_weight")
+TURN_WEIGHT_FIELDS = ("loss", "weight", "train", "training", "loss_mask", "loss_scale", "loss_weight")
 
 
 def url_fields(*stems: str) -> tuple[str, ...]:

@@ -14,6 +14,13 @@ TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tzst")
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]*)://")
 _TAR_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tgz|tar(?:\.\w{1,4})?))(?![\w.])")
 _OTHER_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:tzst|parquet|jsonl(?:\.gz|\.zst|\.bz2|\.xz)?))(?![\w.])")
+_TABLE_NAME = re.compile(r"[/\s'\"=:]([^/\s'\"=:]+\.(?:arrow|feather|[ct]sv(?:\.gz|\.zst|\.bz2|\.xz)?))(?![\w.])")
+# These pass a table on. Any other program that is given one may make a tar of it.
+_COPIERS = re.compile(
+    r"\s*(?:\w+=\S*\s+)*(?:\S*/)?(?:(?:z|bz|xz|zstd)?cat|gzip|gunzip|pigz|bzip2|xz|zstd|unzip|head|tail|grep|iconv"
+    r"|curl|wget|aws|s3cmd|s5cmd|gsutil|gcloud|azcopy|rclone|mc|ais|hdfs|hadoop)\s"
+)
+_QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
 # Secret keys hold slashes, and people paste them unescaped.
 _USER_INFO = re.compile(r"(?<=://)(?:[^/\s:\[]*:(?!\d+/)(?:[^?\s]*|\S*?)|[^/?\s]*)@(?![^/?\s]*@)")
 _QUERY = re.compile(r"\?[^\s'\"]+")
@@ -53,6 +60,9 @@ def name_of(location: str) -> str:
     """The file name alone, so that data may move between folders and stores without breaking resume."""
     if location.startswith(PIPE):
         match = _TAR_NAME.search(location) or _OTHER_NAME.search(location)
+        if not match and (table := _TABLE_NAME.search(location)):
+            commands = _QUOTED.sub("_", location[len(PIPE) :]).replace("||", "|").split("|")
+            match = table if all(_COPIERS.match(f"{each} ") or each.strip() == "true" for each in commands) else None
         return match[1] if match else location
     if location.startswith(("http://", "https://")):
         return unquote(location.partition("?")[0].rpartition("/")[2])

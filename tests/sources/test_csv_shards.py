@@ -11,6 +11,7 @@ import pytest
 from flamingo_data.common.limits import Limits
 from flamingo_data.errors import ShardError
 from flamingo_data.sources.finding import open_shards
+from flamingo_data.sources.tar.source import TarSource
 from flamingo_data.stores.streams import ReadContext
 from tests.support.commands import put
 
@@ -74,6 +75,17 @@ def test_a_pipe_unpacks_what_we_cannot(tmp_path):
     assert (
         texts(open_shards(f"pipe:{sys.executable} -c '{program}' {path}", Limits()).read(0, 0, ReadContext())) == ROWS
     )
+
+
+@pytest.mark.parametrize("command", ["cat {}", "cat '{}' | head -n 100000", "LANG=C /bin/cat < {} || true"])
+def test_a_pipe_that_copies_a_table_gives_its_rows(tmp_path, command):
+    path = put(tmp_path / "a.tsv", written(delimiter="\t"))
+    assert texts(open_shards(f"pipe:{command.format(path)}", Limits()).read(0, 0, ReadContext())) == ROWS
+
+
+@pytest.mark.parametrize("command", ["python pack.py a.csv", "cat a.csv | python pack.py - < b.csv", "tar c -T a.csv"])
+def test_any_other_pipe_makes_a_tar_of_a_table(command):
+    assert isinstance(open_shards(f"pipe:{command}", Limits()), TarSource)
 
 
 def test_a_bad_row_costs_only_itself(tmp_path):

@@ -13,6 +13,7 @@ from flamingo_data.documents.document import ASSISTANT, SYSTEM, TOOL, USER
 from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
 from flamingo_data.documents.videos import read_wishes
 from flamingo_data.errors import BadSample, Skip
+from flamingo_data.sources.vocabulary import SYSTEM_FIELDS
 
 _MOST_TURNS = 20_000
 _ROLES = {
@@ -41,6 +42,13 @@ def read_messages(given: Any, record: TrackedRecord, *, needs_last_answer: bool 
     if not needs_last_answer:
         given = [*given[:-1], _answered(given[-1])]
     return [message for item in given for message in _read_item(item, record)]
+
+
+def read_turns(given: Any, record: TrackedRecord) -> list[Message]:
+    """A list of turns, or one alone."""
+    given = unpacked(given)
+    is_one = isinstance(given, dict) and not all(isinstance(column, list) for column in given.values())
+    return read_messages([given] if is_one else given, record)
 
 
 def holds_turns(value: Any) -> bool:
@@ -77,7 +85,10 @@ def _read_item(item: Any, record: TrackedRecord) -> list[Message]:
     if not (fields.name_of(*names.ASKED) and fields.name_of(*names.ANSWERED)):
         raise _malformed(item)
     question, answer = (_read_content(fields.take(*side), item, record) for side in (names.ASKED, names.ANSWERED))
-    return [Message.of(USER, question), Message.of(ASSISTANT, answer, weight=_weight(fields))]
+    round_ = [Message.of(USER, question), Message.of(ASSISTANT, answer, weight=_weight(fields))]
+    if system := fields.take(*SYSTEM_FIELDS):  # XTuner keeps it in the first round.
+        return [Message.of(SYSTEM, _read_content(system, item, record)), *round_]
+    return round_
 
 
 def _read_turn(fields: JsonFields, item: Any, record: TrackedRecord) -> Message:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from flamingo_data.documents import vocabulary as names
 from flamingo_data.documents.chat.layouts import ChatRecord
-from flamingo_data.documents.chat.messages import holds_turns, read_messages
-from flamingo_data.documents.chat.prompts import PromptReader, asked, read_turns
+from flamingo_data.documents.chat.messages import holds_turns, read_messages, read_turns
+from flamingo_data.documents.chat.prompts import PromptReader, asked
 from flamingo_data.documents.chat.reader import CaptionPromptOptions, lacking
 from flamingo_data.documents.chat.slots import Message, Slot
 from flamingo_data.documents.document import ASSISTANT, CHAT, Pair, Turn

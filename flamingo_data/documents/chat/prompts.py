@@ -11,7 +11,7 @@ from flamingo_data.documents import vocabulary as names
 from flamingo_data.documents.caption import caption_of
 from flamingo_data.documents.chat import layouts
 from flamingo_data.documents.chat.layouts import ChatRecord, caption_question
-from flamingo_data.documents.chat.messages import holds_turns, read_messages
+from flamingo_data.documents.chat.messages import holds_turns, read_messages, read_turns
 from flamingo_data.documents.chat.questions import read_options, read_question, with_options
 from flamingo_data.documents.chat.reader import ChatReader, lacking
 from flamingo_data.documents.chat.slots import Message, split
@@ -23,7 +23,7 @@ from flamingo_data.sources.rows.records import PATHS
 from flamingo_data.sources.vocabulary import TURN_FIELDS
 
 #: What only bears on an answer. It reaches the user in the prompt's record.
-_OF_ANSWERS = (*names.ANSWER, *names.CHOSEN, *names.REJECTED, *names.VERDICTS, *names.RECORD_WEIGHTS)
+_OF_ANSWERS = names.ANSWER + names.CHOSEN + names.REJECTED + names.VERDICTS + names.RECORD_WEIGHTS + names.REWARD_INPUTS
 
 
 class PromptReader(ChatReader):
@@ -74,13 +74,6 @@ def asked(chat: ChatRecord) -> list[Message] | None:
     else:
         return None
     return [Message.of(USER, split(with_options(question, read_options(fields))))]
-
-
-def read_turns(given: Any, record: TrackedRecord) -> list[Message]:
-    """A list of turns, or one alone."""
-    given = unpacked(given)
-    is_one = isinstance(given, dict) and not all(isinstance(column, list) for column in given.values())
-    return read_messages([given] if is_one else given, record)
 
 
 def without_media(sample: Sample) -> dict[str, Any]:

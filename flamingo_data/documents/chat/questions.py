@@ -5,21 +5,24 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
+import re
 import reprlib
-from string import ascii_uppercase
+from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
 
 from flamingo_data.documents import vocabulary as names
 from flamingo_data.documents.chat.messages import as_text
 from flamingo_data.documents.record import JsonFields, TrackedRecord, unpacked
 from flamingo_data.errors import BadSample, Skip
+from flamingo_data.sources.rows.cells import is_blank
 
 
 def read_question(fields: JsonFields) -> str:
     """Its context and its instruction, and then the question itself, each on a line."""
     texts: list[str] = []
-    for choices in (*([name] for name in names.CONTEXT), names.QUESTION):
-        if not isinstance(text := fields.take(*choices) or "", str):
+    context = (text for name in names.CONTEXT if not is_blank(text := fields.take(name)))
+    for text in filter(None, (*context, fields.take(*names.QUESTION))):
+        if not isinstance(text, str):
             raise BadSample("malformed_conversation", f"the question is not text: {reprlib.repr(text)}")
         if text.strip() and not any(text in earlier for earlier in texts):
             texts = [*(earlier for earlier in texts if earlier not in text), text]
@@ -27,11 +30,11 @@ def read_question(fields: JsonFields) -> str:
 
 
 def read_options(fields: JsonFields) -> dict[str, str]:
-    """By their letters. They are a list, a mapping, ARC's `{label, text}`, or the fields `A`, `B`, ..."""
+    """By their letters. They are a list, a mapping, ARC's `{label, text}`, or a field each."""
     given = unpacked(fields.take(*names.OPTIONS))
     if given in (None, "", []):
-        letters = list(itertools.takewhile(lambda letter: fields.name_of(letter.lower()), ascii_uppercase))
-        given = {letter: fields.take(letter.lower()) for letter in letters} if len(letters) > 1 else {}
+        cells = zip(ascii_uppercase, map(fields.take, _option_fields(fields)))
+        given = {letter: cell for letter, cell in cells if not is_blank(cell)}
     if isinstance(given, dict) and given.keys() == {"label", "text"} and isinstance(given["label"], list):
         given = dict(zip(given["label"], given["text"]))
     if isinstance(given, list) and len(given) <= len(ascii_uppercase):
@@ -39,6 +42,14 @@ def read_options(fields: JsonFields) -> dict[str, str]:
     if not (isinstance(given, dict) and all(each is None or as_text(each) is not None for each in given.values())):
         raise BadSample("malformed_conversation", f"options must be a list of up to 26 texts: {reprlib.repr(given)}")
     return {str(letter): str(text) for letter, text in given.items() if text is not None}
+
+
+def _option_fields(fields: JsonFields) -> list[str]:
+    """`A`, `B`, ..., or a run such as `option_1`, `option_2`, ..."""
+    stems = [match["stem"] for name in fields.values if (match := names.ONE_OPTION.fullmatch(name))]
+    runs = [("", ascii_lowercase), *itertools.product(stems[:1], (ascii_lowercase, digits, digits[1:]))]
+    found = (list(itertools.takewhile(fields.name_of, (stem + mark for mark in marks))) for stem, marks in runs)
+    return next((run for run in found if len(run) > 1), [])
 
 
 def with_options(question: str, options: dict[str, str]) -> str:
@@ -58,7 +69,7 @@ def _lists(question: str, letter: str, text: str) -> bool:
 
 
 def read_answer(record: TrackedRecord, options: dict[str, str]) -> str:
-    """Of several, one is drawn. With options, a whole number is the index of one, from 0, and gives its letter."""
+    """Of several, one is drawn. With options, a whole number is the index of one, and gives its letter."""
     name = record.fields.name_of(*names.ANSWER)
     given = record.fields.take(*names.ANSWER)
     given = unpacked(given) if name == "answers" else given
@@ -71,15 +82,24 @@ def read_answer(record: TrackedRecord, options: dict[str, str]) -> str:
     answer = answers[bisect.bisect(totals, record.sample.random("answer") * totals[-1], hi=len(answers) - 1)]
     if isinstance(answer, dict):  # As in VQAv2's annotations.
         answer = answer.get("answer")
-    if options and type(answer) is int and str(answer) not in options:
-        answer = _option_meant(answer, options)
+    if options and _is_index(answer, options):
+        counts_from_1 = any(name.endswith("1") for name in _option_fields(record.fields)[:1])
+        answer = _option_meant(int(answer), options, first=int(counts_from_1))
     if (text := as_text(answer)) is None:
         raise BadSample("malformed_conversation", f"an answer is not text: {reprlib.repr(answer)}")
     return text
 
 
-def _option_meant(number: int, options: dict[str, str]) -> str:
-    meant = {letter for index, (letter, text) in enumerate(options.items()) if index == number or text == str(number)}
+def _is_index(answer: Any, options: dict[str, str]) -> bool:
+    """A CSV file's is text, as is AI2D's. But digits that an option opens with are that option's own."""
+    if isinstance(answer, str) and re.fullmatch("[0-9]{1,2}", answer):
+        return answer not in options and not any(re.match(rf"\W*{answer}\b", text) for text in options.values())
+    return type(answer) is int and str(answer) not in options
+
+
+def _option_meant(number: int, options: dict[str, str], first: int) -> str:
+    indexed = enumerate(options.items(), first)
+    meant = {letter for index, (letter, text) in indexed if index == number or text == str(number)}
     if len(meant) != 1:
         raise BadSample("malformed_conversation", f"the answer {number} could mean {len(meant)} of the options")
     return meant.pop()

@@ -97,7 +97,7 @@ class ChatReader(Reader):
         if videos.named and not videos.files:
             raise BadSample("missing_video", "it names a video, and has no member such as KEY.0.mp4")
         turns = _with_system(with_objects(with_media(messages, images, videos), fields), record)
-        return Document(CHAT, turns, tools=unpacked(fields.take("tools")) or None)
+        return Document(CHAT, turns, tools=_tools(fields) or None)
 
     def _messages(self, chat: ChatRecord) -> list[Message]:
         for layout in LAYOUTS:
@@ -116,6 +116,16 @@ class ChatReader(Reader):
 def lacking(record: TrackedRecord, reason: str, what: str) -> Skip:
     found = ", ".join([*(f".{suffix}" for suffix in record.members), *map(repr, record.fields.values)][:10])
     return Skip(reason, f"it has no {what}; it has {found:.200}")
+
+
+def _tools(fields: JsonFields) -> Any:
+    if tools := unpacked(fields.take("tools")):
+        return tools
+    functions = unpacked(fields.peek("functions"))  # OpenAI's older form.
+    if isinstance(functions, list) and all(isinstance(each, dict) and "parameters" in each for each in functions):
+        fields.take("functions")
+        return [{"type": "function", "function": each} for each in functions]
+    return None
 
 
 def _refuse_preferences(fields: JsonFields) -> None:

@@ -21,7 +21,10 @@ from flamingo_data.sources.vocabulary import (
     KEY_FIELDS,
     MEASURE_FIELDS,
     MEDIA_FILE_FIELDS,
+    RECORD_WEIGHT_FIELDS,
     TURN_FIELDS,
+    TURN_WEIGHT_FIELDS,
+    VERDICT_FIELDS,
     VIDEO_FIELDS,
 )
 from flamingo_data.stores.locations import name_of
@@ -29,7 +32,7 @@ from flamingo_data.stores.locations import name_of
 _KNOWN = [*MEDIA_FILE_FIELDS, *CAPTION_FIELDS, *TURN_FIELDS, *KEY_FIELDS]
 # A cell has no type. Only these columns are given one, so that an answer such as `[1, 2]` or `007` stays as it is.
 _LISTS = frozenset((*IMAGE_FIELDS, *VIDEO_FIELDS, *TURN_FIELDS, "history", "options", "choices"))
-_FLAGS = frozenset(("label", "kto_tag", "loss", "loss_weight", "loss_scale", "weight", "sample_weight"))
+_FLAGS = frozenset((*VERDICT_FIELDS, *RECORD_WEIGHT_FIELDS, *TURN_WEIGHT_FIELDS))
 _FLAG = re.compile(r"true|false|(?:0|[1-9]\d{0,8})(?:\.\d{1,20})?", re.IGNORECASE | re.ASCII)
 
 
