@@ -27,6 +27,8 @@ Work = Callable[[range], list[Any]]
 
 _PARTS_PER_RANK, _MOST_PARTS = 4, 512
 _SECONDS_BETWEEN_POLLS = 0.05
+# No key has this value, so `compare_set` with it changes nothing. For a key that is not set, it gives it back.
+_UNSET = "?"
 _SECONDS_BEFORE_A_WAIT_IS_LOGGED = 30
 # Horovod does not tell whether the other ranks have begun.
 _SECONDS_FOR_LATE_RANKS = 3
@@ -98,15 +100,20 @@ class _StoreExchange:
     def _awaited(self, number: int) -> list[Any] | None:
         """Wait for another rank's answer. Return None if that rank has failed, or seems to hang."""
         began, has_logged = time.monotonic(), False
-        while not self._ask("check", [str(number)]):
+        while not (answer := self._value(str(number))):
             waited = time.monotonic() - began
-            if self._is_gone or waited > self._timeout_seconds or self._ask("check", [f"{number}/dropped"]):
+            if self._is_gone or waited > self._timeout_seconds or self._value(f"{number}/dropped"):
                 return None
             if waited > _SECONDS_BEFORE_A_WAIT_IS_LOGGED and not has_logged:
                 has_logged = True
                 logger.info("Waiting for another rank to look at its share of the shards.")
             time.sleep(_SECONDS_BETWEEN_POLLS)
-        return _unpacked(self._ask("get", str(number)))
+        return _unpacked(answer)
+
+    def _value(self, key: str) -> bytes | None:
+        """None if it is not set. `get` would wait for it, and torch 2.1 has no `check`."""
+        value = self._ask("compare_set", key, _UNSET, _UNSET)
+        return None if value == _UNSET.encode() else value
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         """Call a method of the store, or return None if it is gone. Without torchrun it ends when rank 0 exits."""
