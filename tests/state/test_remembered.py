@@ -47,6 +47,7 @@ def test_options_of_tasks_and_of_packing(captions, documents, tokenizer):
     assert frozen(take(second, 4)) == frozen(take(first, 4))
 
 
+@vlms.needs_transformers_5
 def test_with_a_processor_the_epoch_mode_is_the_users_or_the_states(tmp_path):
     shards = write_shards(tmp_path, [10], lambda number: {"txt": f"text {number}"})
     keys = {"sources": shards, "task": "text", "processor": vlms.make_processor("llava"), "batch_size": 4, "workers": 0}
@@ -58,6 +59,7 @@ def test_with_a_processor_the_epoch_mode_is_the_users_or_the_states(tmp_path):
     assert [resumed.trace() for _ in resumed] == [endless.trace() for _ in endless]
 
 
+@vlms.needs_transformers_5
 def test_with_a_processor_and_no_length_an_epoch_is_a_whole_pass_and_the_log_says_so(tmp_path, caplog):
     shards = write_shards(tmp_path, [10], lambda number: {"txt": f"text {number}"})
     keys = {"sources": shards, "task": "text", "processor": vlms.make_processor("llava"), "batch_size": 4, "workers": 0}

@@ -19,7 +19,7 @@ from flamingo_data import Loader, PackableTask
 from flamingo_data.errors import StateError
 from flamingo_data.task import Pieces
 from tests.support.shards import b64, jpeg, large_jpeg, write_shards
-from tests.support.vlms import template
+from tests.support.vlms import needs_transformers_5, template
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 #: Pieces are known by their numbers in the first, and by their parts in the second.
@@ -159,7 +159,9 @@ def first_stretch(data, kind):
     "chain",
     ["again_and_again", *(pytest.param(name, marks=pytest.mark.slow) for name in CHAINS if name != "again_and_again")],
 )
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=needs_transformers_5) if "processor" in kind else kind for kind in KINDS]
+)
 def test_no_word_or_image_is_lost_or_repeated(data, kind, chain, writer):
     saved = json.loads(RECORDINGS[writer].read_text())[kind] if writer in RECORDINGS else first_stretch(data, kind)
     batches, state, untrained = saved["batches"], saved["state"], 0
@@ -180,6 +182,7 @@ def test_a_resume_among_pieces_that_were_cut_again_is_exact(data, packing):
         assert now == batch
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("writer", ["this_release", "numbered-pieces"])
 def test_another_threshold_keeps_the_text_that_is_left(data, writer):
     kind = "processor_mmc4"

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import pytest
 import torch
 import transformers
 
@@ -13,6 +14,9 @@ FAMILIES = ("llava", "onevision", "idefics3", "qwen2", "qwen2.5", "qwen3", "gemm
 #: `next` is LLaVA-NeXT, which is not fused. `smolvlm` is Idefics3 with videos.
 OTHERS = ("next", "smolvlm")
 END = "<|done|>"
+needs_transformers_5 = pytest.mark.skipif(
+    transformers.__version__.startswith("4."), reason="the test's processor is one of transformers 5"
+)
 _TILE = 32
 _GRIDS = [[_TILE * rows, _TILE * columns] for rows in (1, 2, 3) for columns in (1, 2, 3)]
 _QWEN_TOKENS = [
