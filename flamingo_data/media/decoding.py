@@ -85,14 +85,6 @@ def decode_reduced(data: Bytes, limits: Limits, needed_side: int, *, page: int =
         return Decoded(file.pixels(needed_side), height, width)
 
 
-def decode_with_pillow(data: Bytes, limits: Limits) -> Pixels:
-    return decode_reduced(data, limits, 0).pixels
-
-
-def open_image(data: Bytes, limits: Limits, *, page: int = 0) -> Image.Image:
-    return Image.fromarray(decode_reduced(data, limits, 0, page=page).pixels)
-
-
 def image_size(data: Bytes, limits: Limits, *, page: int = 0) -> tuple[int, int]:
     """Height and width when upright, from the header alone."""
     with _as_bad_sample():
