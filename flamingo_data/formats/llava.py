@@ -48,7 +48,7 @@ class LlavaFormat(SlotFormat):
         return {**(self._chats.options if self._chats else {}), **super().options()}
 
     def stand_ins(self, kinds: Collection[str]) -> Mapping[str, Example]:
-        if IMAGE not in kinds:
+        if IMAGE not in kinds or not self.placeholders.tokens:
             return {}
         pixels = self.aspect.blank()
         ids = self.placeholders.ids_at(*pixels.shape[-2:])

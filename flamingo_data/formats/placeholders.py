@@ -128,3 +128,18 @@ class Placeholders:
         start, patch, end = self.token_ids
         patches -= 0 if self._given.use_im_start_end else 2
         return [start, *[patch] * patches, end] if patches > 0 else []
+
+
+class NoPlaceholders(Placeholders):
+    """For a language model, whose tokenizer has no token for an image. The first image is then an error."""
+
+    def __init__(self, encoder: TextEncoder) -> None:
+        self._given, self._encoder = PlaceholderOptions(), encoder
+        self.tokens, self.token_ids, self.fixed_ids = [], [], []
+        self.marker, self._marker_id = IMAGE, -1
+
+    def ids_for(self, image: Media) -> list[int]:
+        return [self._encoder.token_id(IMAGE)]
+
+    def ids_at(self, height: int, width: int) -> list[int]:
+        return []

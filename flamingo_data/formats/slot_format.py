@@ -8,12 +8,13 @@ from functools import cache
 from typing import Any
 
 from flamingo_data.common.checks import Model, option
-from flamingo_data.documents.document import Media
+from flamingo_data.documents.document import CHAT, Media
 from flamingo_data.formats.format import Budget, Cutting, Draft, Format, ModelParts
-from flamingo_data.formats.placeholders import NEVA_TOKENS, Placeholders, PlaceholderSetting
+from flamingo_data.formats.placeholders import NEVA_TOKENS, NoPlaceholders, Placeholders, PlaceholderSetting
 from flamingo_data.formats.slots import Example, Shape, SlotBatcher
 from flamingo_data.media.aspect import Aspect, AspectSetting
 from flamingo_data.media.transform import Processed
+from flamingo_data.text.encoder import IMAGE
 
 
 class ImageOptions(Model):
@@ -29,7 +30,11 @@ class SlotFormat(Format):
         self.encoder, self.transform = model.encoder, model.transform
         self.budget = Budget(options.max_tokens, max_images)
         self.aspect = Aspect(options.aspect, model.transform, model.image_processor)
-        self.placeholders = Placeholders(options.placeholder, self.encoder, self.aspect, self.patch_tokens)
+        self.placeholders = (
+            NoPlaceholders(self.encoder)
+            if kind == CHAT and options.placeholder is None and not self.encoder.has_token(IMAGE)
+            else Placeholders(options.placeholder, self.encoder, self.aspect, self.patch_tokens)
+        )
         self._decode = self.aspect.load
 
     def batcher(self, fixed_tokens: bool, fixed_images: bool, frame_axis: bool) -> SlotBatcher:

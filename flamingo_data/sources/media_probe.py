@@ -37,13 +37,14 @@ _LONGEST_PATH = 1024
 
 
 class _RowFile(NamedTuple):
-    """An image or a video that a row names."""
+    """An image, a video or a folder of frames that a row names."""
 
     origin: LooseFiles
     address: str | OutsidePath
 
     def exists(self) -> bool:
-        return self.origin.has(self.address)
+        address = self.address
+        return self.origin.has(address) or (isinstance(address, str) and bool(self.origin.files_in(address)))
 
     @property
     def label(self) -> str:
@@ -118,8 +119,9 @@ def _files(record: Record) -> list[_RowFile]:
     if not (addresses or any(map(kind_of_suffix, record.members))) and "json" in record.members:
         with suppress(BadSample):
             addresses = list(map(origin.address_of, _names_in(parse(record.members["json"]))))
-    files = (_RowFile(origin, address) for address in addresses if address)
-    return [file for file in files if kind_of_suffix(file.label)]  # Any other may be a folder of frames.
+    files = [_RowFile(origin, address) for address in addresses if address]
+    # Any other may be a folder of frames, or only a name.
+    return [file for file in files if kind_of_suffix(file.label)] or (files if "mp4" in record.members else [])
 
 
 def _names_in(row: Any) -> Iterator[str]:

@@ -65,6 +65,9 @@ class TextEncoder:
         """Tells tokenizers apart by what they do, so it survives saving, loading and library upgrades."""
         return digest((len(self._vocabulary), self.prefix, self.encode_bare(_PROBE), self.suffix), size=6)
 
+    def has_token(self, token: str) -> bool:
+        return token in self._vocabulary
+
     def token_id(self, token: str) -> int:
         """The id of a token that the task cannot do without. It must be found even where it touches a word."""
         if token not in self._vocabulary or self.encode_bare(f"a{token}b{token}").count(self._vocabulary[token]) != 2:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -129,6 +130,7 @@ def test_bounds_are_honoured(folder):
         *(chat(part(f"minute.{suffix}", video_start=10, video_end=14)) for suffix in ("mp4", "mkv", "avi")),
         chat(video="minute.mp4", start=10, end=14.0),
         chat(video="minute.mp4", start_time="00:00:10", end_time="0:14.0"),
+        chat(video="minute.mp4", start_sec=10, end_sec=14, timestamp="2024-01-01"),
         chat(videos=["minute.mp4"], video_start=["10"], video_end=[14], fps=30),
         chat(part("minute.mp4", video_start=10), end=14),
         chat(video={"path": "minute.mp4", "start": 10, "end": 14}),
@@ -160,6 +162,23 @@ def test_bounds_that_are_ambiguous_are_refused_unless_ignored(folder, record):
     with pytest.raises(ConfigError, match="start"):
         loader_of(folder, [record], "qwen3")
     assert len(list(loader_of(folder, [record], "qwen3", source={"ignore": ["start"]}))) == 1
+
+
+@pytest.mark.parametrize("bounds", [{"start_frame": 2}, {"timestamp": [1, 2.5]}])
+def test_bounds_of_another_form_are_reported(folder, bounds):
+    with pytest.raises(ConfigError, match="the bounds of a video"):
+        loader_of(folder, [chat(video="twelve.mp4", **bounds)], "qwen3")
+
+
+def test_folders_of_frames_are_looked_for_like_any_file(tmp_path):
+    (tmp_path / "media/frames").mkdir(parents=True)
+    rows, source = [chat(video="v1")], {"media_root": str(tmp_path / "media")}
+    with pytest.raises(ConfigError, match="media_root has none of the files"):
+        loader_of(tmp_path, rows, "qwen3", source=source)
+    with zipfile.ZipFile(tmp_path / "media/frames/part.zip", "w") as archive:
+        for number in TWELVE:
+            archive.writestr(f"v1/{number}.png", still(number))
+    assert list(map(numbers_in, loader_of(tmp_path, rows, "qwen3", source=source))) == [[TWELVE]]
 
 
 def test_a_parts_other_keys_are_honoured(folder):

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from flamingo_data import Loader
+from flamingo_data.errors import ConfigError
 from flamingo_data.loader import LoaderControl
+from tests.support.chats import chat_tokenizer
 from tests.support.vlms import IMAGE, members, message, model_of, pictures, processor_of, shard_of
 
 pytest.importorskip("transformers", minversion="5")
@@ -128,3 +130,24 @@ def test_workers_a_skip_and_a_resume_give_the_same_stand_ins(chats, layout):
         resumed.load_state_dict(skipping.state_dict())
         torch.testing.assert_close([*map(dict, resumed)], [*map(dict, expected)], atol=0, rtol=0)
     assert resumed.stats()["stand_ins"]["video"] == 3
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"packing": True}, {"task": "preference"}, {"task": {"type": "conversation", "prompts_only": True}}],
+    ids=["padded", "packed", "pairs", "prompts"],
+)
+def test_a_language_model_needs_no_image_token_and_gets_no_stand_in(tmp_path, keys):
+    rejected = {"rejected_response": "A dog."} if keys.get("task") == "preference" else {}
+    texts = shard_of(tmp_path, *(members({"messages": chat, **rejected}) for chat in TEXTS))
+    tokenizer = chat_tokenizer(markers=[])
+    keys = {"processor": None, "tokenizer": tokenizer, "rank": 1, "world_size": 2, "batches_per_epoch": 1, **keys}
+    [batch], [plain] = load(texts, **keys), load(texts, stand_ins=[], **keys)
+    assert "USER: Say more" in tokenizer.decode(batch["input_ids"][0])
+    assert torch.equal(batch["input_ids"], plain["input_ids"])
+    assert not batch["num_images"].any()
+
+
+def test_an_image_is_an_error_for_a_language_model(chats):
+    with pytest.raises(ConfigError, match="no <image> token"):
+        list(load(chats, processor=None, tokenizer=chat_tokenizer(markers=[]), evaluate=True))

@@ -240,7 +240,6 @@ def test_a_tokenizers_template_takes_a_system_prompt_if_it_can():
             lambda: task_of("conversation", context(tokenizer=chat_tokenizer(markers=["<image>"])), template="nvgpt"),
             "extra_id",
         ),
-        (lambda: task_of("conversation", context(tokenizer=chat_tokenizer(markers=[]))), "no <image> token"),
         (lambda: with_template("{{ messages[0].content }}"), "each message once"),
     ],
 )
