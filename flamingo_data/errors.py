@@ -11,6 +11,10 @@ class ConfigError(FlamingoDataError, ValueError):
     """An argument, a config or a file that the user named is wrong."""
 
 
+class MissingTokenError(ConfigError):
+    """The tokenizer lacks a token that the task needs. A sample may be the first to show that."""
+
+
 class MissingTokenizerError(ConfigError):
     """A task needs a tokenizer, and none was given."""
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 from torch.utils.data import default_collate
 
 from flamingo_data.descriptions import FieldUse, Row
-from flamingo_data.errors import ConfigError, FlamingoDataError, Skip, StoreError, TaskError
+from flamingo_data.errors import ConfigError, FlamingoDataError, MissingTokenError, Skip, StoreError, TaskError
 from flamingo_data.media.notes import Noting
 from flamingo_data.media.pixels import Normalization
 from flamingo_data.media.seeding import DrawingFrom
@@ -244,7 +244,7 @@ def outcome_of(error: Exception, sample: Sample, who: str = _THE_TASK) -> Skip |
     if isinstance(error, Skip):
         error.__context__ = None
         return error.with_traceback(None)  # Its frames would keep the sample's bytes alive.
-    if isinstance(error, StoreError):
+    if isinstance(error, (StoreError, MissingTokenError)):
         return error
     failure = TaskError(
         f"{who} failed on sample {sample.key!r} of shard {sample.shard}: "

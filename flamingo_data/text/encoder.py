@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from flamingo_data.common.digests import digest
-from flamingo_data.errors import BadSample, ConfigError
+from flamingo_data.errors import BadSample, ConfigError, MissingTokenError
 
 IMAGE = "<image>"
 END_OF_CHUNK = "<|endofchunk|>"
@@ -71,7 +71,7 @@ class TextEncoder:
     def token_id(self, token: str) -> int:
         """The id of a token that the task cannot do without. It must be found even where it touches a word."""
         if token not in self._vocabulary or self.encode_bare(f"a{token}b{token}").count(self._vocabulary[token]) != 2:
-            raise ConfigError(
+            raise MissingTokenError(
                 f"The tokenizer has no {token} token. Add it as a special one before making the loader, and resize "
                 "the model's embeddings: "
                 f"tokenizer.add_special_tokens({{'additional_special_tokens': {_wanted_with(token)}}})"

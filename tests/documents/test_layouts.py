@@ -48,6 +48,7 @@ LAYOUTS = {
     "listed": ({"question": "A. x B. y", "options": ["x", "y"], "answer": "A"}, [10], "[<image>\nA. x B. y]A|", [10]),
     "printed options": ({"question": "q", "options": "['x', 'y']", "answer": "B"}, [10], CHOICE, [10]),
     "an index as text": ({"question": "q", "options": ["x", "y"], "answer": "1"}, [10], CHOICE, [10]),
+    "an index from pandas": ({"question": "q", "options": ["x", "y"], "answer": 1.0}, [10], CHOICE, [10]),
     "digits of an option": (
         {"question": "q", "options": ["1 cm", "2 cm"], "answer": "1"},
         [10],
@@ -123,6 +124,7 @@ def test_a_chat_that_says_more_than_is_shown_is_skipped(task, more, why):
     [
         ({"question": "Who?", "input": "Bob ran.", "answer": "Bob"}, "unused:input"),
         ({"conversation": [{"instruction": "Translate.", "input": "rouge", "output": "red"}]}, "unused:input"),
+        ({"question": "q", "options": ["x", "y"], "answer": "#N/A"}, "no_answer"),
         (asking({"type": "image", "max_pixels": 1000}, "q"), "unused:max_pixels"),
     ],
 )

@@ -150,4 +150,4 @@ def test_a_language_model_needs_no_image_token_and_gets_no_stand_in(tmp_path, ke
 
 def test_an_image_is_an_error_for_a_language_model(chats):
     with pytest.raises(ConfigError, match="no <image> token"):
-        list(load(chats, processor=None, tokenizer=chat_tokenizer(markers=[]), evaluate=True))
+        list(load(chats, processor=None, tokenizer=chat_tokenizer(markers=[]), evaluate=True, on_task_error="skip"))

@@ -82,19 +82,24 @@ def read_answer(record: TrackedRecord, options: dict[str, str]) -> str:
     answer = answers[bisect.bisect(totals, record.sample.random("answer") * totals[-1], hi=len(answers) - 1)]
     if isinstance(answer, dict):  # As in VQAv2's annotations.
         answer = answer.get("answer")
-    if options and _is_index(answer, options):
+    if options and is_blank(answer) and answer not in options.values():
+        raise Skip("no_answer", f"its answer is {answer!r:.40}")
+    if options and (index := _as_index(answer, options)) is not None:
         counts_from_1 = any(name.endswith("1") for name in _option_fields(record.fields)[:1])
-        answer = _option_meant(int(answer), options, first=int(counts_from_1))
+        answer = _option_meant(index, options, first=int(counts_from_1))
     if (text := as_text(answer)) is None:
         raise BadSample("malformed_conversation", f"an answer is not text: {reprlib.repr(answer)}")
     return text
 
 
-def _is_index(answer: Any, options: dict[str, str]) -> bool:
-    """A CSV file's is text, as is AI2D's. But digits that an option opens with are that option's own."""
-    if isinstance(answer, str) and re.fullmatch("[0-9]{1,2}", answer):
-        return answer not in options and not any(re.match(rf"\W*{answer}\b", text) for text in options.values())
-    return type(answer) is int and str(answer) not in options
+def _as_index(answer: Any, options: dict[str, str]) -> int | None:
+    """It is text in AI2D and in CSV, and a float after pandas. But digits that an option opens with are its own."""
+    if type(answer) is not int:
+        whole = re.fullmatch(r"([0-9]{1,2})(?:\.0)?", str(answer))
+        if not whole or any(re.match(rf"\W*{whole[1]}\b", text) for text in options.values()):
+            return None
+        answer = int(whole[1])
+    return None if str(answer) in options else answer
 
 
 def _option_meant(number: int, options: dict[str, str], first: int) -> str:

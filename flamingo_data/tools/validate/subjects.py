@@ -12,6 +12,7 @@ from flamingo_data.config.loader import LoaderConfig
 from flamingo_data.config.sources import SourceConfig, open_sources
 from flamingo_data.errors import ConfigError
 from flamingo_data.order.mixing import Weight
+from flamingo_data.sources.archives.finding import names_archives
 from flamingo_data.sources.rows.source import RowSource
 from flamingo_data.sources.source import Source
 from flamingo_data.stores.locations import label_of
@@ -66,9 +67,11 @@ def subject_of_data(
         if not (found := inspected()):
             raise
     else:
-        found = inspected() if runs_task and isinstance(subject.sources[0].shards, RowSource) else {}
+        has_rows = isinstance(subject.sources[0].shards, RowSource)
+        found = inspected() if runs_task and (has_rows or not names_archives(path)) else {}
         sources = found.get("sources", [{}])
-        if len(sources) == 1 and sources[0].keys().isdisjoint(("media_root", "members")):
+        has_media_root = any("media_root" in source for source in sources)  # A folder's tars may hold rows' files.
+        if not (has_media_root or (has_rows and (len(sources) > 1 or "members" in sources[0]))):
             return subject
     config = LoaderConfig.of({**found, "workers": 1, "batch_size": None, **keys})
     return Subject(label_of(path), config, _open(config), samples)

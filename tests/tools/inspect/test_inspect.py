@@ -219,3 +219,10 @@ def test_a_large_file_is_not_read_through(data, name):
     [found] = run_json("inspect", "data")["data_sets"]
     assert psutil.Process().io_counters().read_chars - before < len(content) / 2
     assert found["samples"] == pytest.approx(60_000, rel=0.2)
+
+
+def test_validate_takes_a_folders_tars_for_the_files_of_its_rows(data, tmp_path, tokenizer):
+    chats(data / "chats.jsonl")
+    write_archive(data / "images.tar", {f"{n}.png": png(n) for n in range(3)})
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    assert "3 of 3 accepted" in run("validate", data, "--deep", "--jobs", 1, "--tokenizer", "tokenizer").out
