@@ -111,11 +111,6 @@ class TextEncoder:
         room = max(0, max_tokens - len(self.prefix) - len(self.suffix))
         return [(self.prefix + ids[:room] + self.suffix, len(ids) > room) for _, ids in self._heads(texts, room)]
 
-    def needed_part(self, text: str, tokens: int) -> str:
-        """A start of `text` that has the same first `tokens` ids, and more than those unless it is the whole."""
-        is_short = len(text) <= (tokens + _UNSETTLED_IN_A_WORD) * 2 * _FIRST_GUESS_CHARACTERS_PER_TOKEN
-        return text if is_short else next(self._heads([text], tokens))[0]
-
     def _heads(self, texts: list[str], tokens: int) -> Iterator[tuple[str, list[int]]]:
         heads = [_head(text, (tokens + _UNSETTLED_TOKENS) * _FIRST_GUESS_CHARACTERS_PER_TOKEN) for text in texts]
         most_characters = (tokens + _UNSETTLED_IN_A_WORD) * _MOST_CHARACTERS_PER_TOKEN

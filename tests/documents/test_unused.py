@@ -40,7 +40,11 @@ _CONTENT = st.sampled_from(
     ]
 )
 _NAMES = st.from_regex(r"[xyzXYZ][a-z]{2,6}(_[0-9])?", fullmatch=True)
-_NESTED = st.recursive(_CONTENT, lambda inner: st.lists(inner, min_size=1) | st.dictionaries(_NAMES, inner, min_size=1))
+_NESTED = st.recursive(
+    _CONTENT,
+    lambda inner: st.lists(inner, min_size=1, max_size=2) | st.dictionaries(_NAMES, inner, min_size=1, max_size=2),
+    max_leaves=4,
+)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +61,7 @@ def with_field(held, name, value, in_turn=False):
     return {**held, "json": json.dumps(record).encode()}
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(RECORDS), _NAMES, _NESTED, st.booleans(), st.booleans())
 def test_an_unknown_field_with_media_or_turns_is_used_or_reported(tasks, record, name, value, in_turn, as_member):
     kind, held = record

@@ -59,6 +59,6 @@ def test_it_packs_alone_and_with_captions(tmp_path, tokenizer, captions, with_ca
                 is_text = [key.startswith("text") for key in keys]
                 assert (len(ids), images, (ids == markers).sum()) == (48, is_text.count(False), images)
                 kinds.add(frozenset(is_text))
-        assert "truncated" not in str(loader.stats())
+        assert "truncated" not in loader.stats()["notes"]
     assert (frozenset([True, False]) in kinds) == with_captions
     assert any(True in kind for kind in kinds)

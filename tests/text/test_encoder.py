@@ -25,7 +25,6 @@ def test_the_first_ids_are_those_of_the_whole_text(pieces):
         text = "".join(chance.choices(pieces, k=chance.choice([20, 100, 1500])))
         expected = encoder.encode_bare(text)
         assert encoder.encode(text, tokens) == expected[:tokens]
-        assert encoder.encode_bare(encoder.needed_part(text, tokens))[: tokens + 1] == expected[: tokens + 1]
 
 
 def test_a_huge_word_is_hardly_read():
