@@ -1,4 +1,4 @@
-# Visual instruction tuning in the style of LLaVA 1.5. docs/reference/conversations.md explains every option.
+# Visual instruction tuning in the style of LLaVA 1.5. docs/reference/llava.md explains the format.
 #   flamingo-data convert llava --input chats.json --image-dir images --output-dir data/llava --shuffle
 task:
   type: conversation

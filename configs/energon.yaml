@@ -1,4 +1,4 @@
-# LLaVA's first stage, on captions that were prepared for Megatron-Energon. docs/guides/energon.md explains the source.
+# LLaVA's first stage, on captions that were prepared for Megatron-Energon. docs/reference/energon.md explains the source.
 task:
   type: conversation
   template: plain

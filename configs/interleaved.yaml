@@ -1,4 +1,4 @@
-# Pretraining on OBELICS, with long pages split and packed. docs/guides/interleaved.md explains every option.
+# Pretraining on OBELICS, with long pages split and packed. docs/reference/tasks.md explains every option.
 #   flamingo-data convert obelics --input obelics/*.parquet --image-dir images --output-dir data/obelics
 task:
   type: interleaved

@@ -1,4 +1,4 @@
-# Latents and text embeddings for Wan 2.1. docs/reference/prepare.md explains every key.
+# Latents and text embeddings for Wan 2.1. docs/reference/features.md explains every key.
 #   flamingo-data prepare configs/prepare.yaml
 source:
   shards: data/clips/*.tar  # or: manifest: data/clips.csv

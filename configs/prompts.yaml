@@ -1,4 +1,4 @@
-# A benchmark's questions for model.generate, each once across the ranks. docs/guides/prompts.md explains them.
+# A benchmark's questions for model.generate, each once across the ranks. docs/guides/preference.md explains them.
 task:
   type: conversation
   prompts_only: true

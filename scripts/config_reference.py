@@ -17,8 +17,11 @@ INTRODUCTION = """\
 <!-- Written by scripts/config_reference.py. Change the schema, and run that. -->
 # Config keys
 
-These are the keys of a config, and the keywords of [`Loader`](loader.md), whose page says how
-[values](loader.md#values) are read. `flamingo-data schema` prints them as a JSON Schema."""
+These are the keys of a config, and the keywords of [`Loader`](api.md#the-loader). `flamingo-data schema` prints them
+as a JSON Schema. An unknown key is an error, and relative paths start at the working directory.
+
+Values mean what they look like: `010` is ten, `"32"` and `"true"` serve as a number and a flag, and `2024`, `007`,
+`16:9` or a date as text. `1.10`, `no` and `on` need quotes to be text."""
 #: The mappings that keys hold, by their names in the schema.
 SECTIONS = {
     "PackingConfig": "Packing",
@@ -38,42 +41,45 @@ LINKS = {
 }
 #: Where a key, or a type of task, is explained.
 PAGES = {
-    "batches_per_epoch": "loader.md#values",
+    "balance": "../guides/mixing.md#even-steps",
+    "batches_per_epoch": "../guides/epochs.md#the-endless-stream",
     "cache": "stores.md#cache",
-    "energon": "../guides/energon.md",
-    "epoch_mode": "states.md#epochs",
-    "equal_steps": "../guides/passes.md#filler",
-    "evaluate": "../guides/passes.md#evaluation",
+    "energon": "energon.md",
+    "epoch_mode": "../guides/epochs.md",
+    "equal_steps": "../guides/epochs.md#filler",
+    "evaluate": "../guides/epochs.md#evaluation",
     "fast_decode": "../performance.md",
     "filter": "curation.md",
-    "group": "../guides/frameworks/distributed.md",
+    "group": "../guides/distributed.md#ranks",
     "image_processor": "tasks.md#image-processors",
-    "lanes": "order.md#lanes",
+    "lanes": "guarantees.md#lanes",
+    "loss_weighting": "../guides/loss.md#weights",
     "manifest": "video.md#manifests",
-    "mix_by": "../guides/mixing.md#shares-of-tokens",
-    "on_change": "../guides/changing.md",
+    "mix_by": "../guides/mixing.md#mixing",
+    "on_change": "../guides/resume.md#changing-a-run",
     "on_shard_error": "bad-data.md#kinds-of-trouble",
     "packing": "../guides/mixing.md#packing",
     "processes": "guarantees.md#processes-and-memory",
     "processor": "../guides/processors.md",
-    "rank": "guarantees.md#ranks",
+    "rank": "../guides/distributed.md#ranks",
     "shards": "sources.md#formats",
-    "shuffle": "order.md",
+    "shuffle": "guarantees.md#order",
+    "stand_ins": "../guides/distributed.md#stand-ins",
     "state_dir": "../guides/resume.md#a-folder-of-states",
     "storage_options": "stores.md#stores",
-    "uint8_images": "../guides/first-loader.md#bytes-to-the-device",
+    "uint8_images": "../guides/start.md#bytes-to-the-device",
     "weight": "../guides/mixing.md",
-    "window_bytes": "order.md#windows",
+    "window_bytes": "guarantees.md#windows",
 }
 TASK_PAGES = {
     "caption": "tasks.md#captions",
     "clip": "../guides/clip.md",
     "conversation": "conversations.md#options",
-    "features": "features.md",
-    "interleaved": "../guides/interleaved.md#options",
+    "features": "features.md#the-features-task",
+    "interleaved": "tasks.md#interleaved-documents",
     "mmc4": "tasks.md#mmc4-documents",
     "preference": "../guides/preference.md",
-    "text": "sources.md#text",
+    "text": "tasks.md#text",
     "video": "video.md",
 }
 TYPES = {"string": "text", "boolean": "flag", "array": "list", "object": "mapping"}
@@ -102,7 +108,7 @@ def _paragraphs(schema: Schema) -> Iterator[str]:
     )
     for case in definitions["TaskConfig"]["anyOf"][1]["allOf"]:
         name, options = case["if"]["properties"]["type"]["const"], case["then"]
-        yield from (f"### `{name}`", f"[Its page]({TASK_PAGES[name]}) explains these.")
+        yield from (f"### `{name}`", f"[Explained here]({TASK_PAGES[name]}).")
         yield _table(options.get("anyOf", [options])[0], without={"type"}, explains=False)
 
 

@@ -1,4 +1,4 @@
-# Latents and text embeddings for CogVideoX. docs/reference/prepare.md explains every key.
+# Latents and text embeddings for CogVideoX. docs/reference/features.md explains every key.
 # Train with: task: {type: features, scale_latents: true, sample_latents: true, cfg: 0.1}
 source:
   shards: data/clips/*.tar  # or: manifest: data/clips.csv

@@ -34,7 +34,7 @@ class Epochs:
         self._loaded_epoch: int | None = None
 
     def set(self, epoch: int) -> None:
-        """Move as `set_epoch` does. docs/reference/states.md lists the cases."""
+        """Move as `set_epoch` does. docs/guides/epochs.md lists the cases."""
         now = self.progress
         if self._loaded_epoch is not None and epoch == now.epoch:
             return

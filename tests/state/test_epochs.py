@@ -1,4 +1,4 @@
-"""One test for each row of the table in docs/reference/states.md."""
+"""One test for each row of the table in docs/guides/epochs.md."""
 
 import warnings
 

@@ -1,4 +1,4 @@
-"""The config of `flamingo-data prepare`. docs/reference/prepare.md explains it."""
+"""The config of `flamingo-data prepare`. docs/reference/features.md explains it."""
 
 from __future__ import annotations
 

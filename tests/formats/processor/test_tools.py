@@ -74,7 +74,7 @@ def test_the_manuals_packed_call_for_llava_gives_the_unpacked_loss(tmp_path):
     shard = shard_of(tmp_path, *(members({"messages": chat}, images) for chat, images in CHATS))
     task = {"type": "conversation", "max_tokens": 700, "placeholder": {"tokens": "<image>", "patch_size": 16}}
     keys = {"tokenizer": processor.tokenizer, "image_processor": processor.image_processor, "evaluate": True}
-    calls = re.findall(r"```py\n(.*?)```", (ROOT / "docs/guides/conversations.md").read_text("utf-8"), re.DOTALL)
+    calls = re.findall(r"```py\n(.*?)```", (ROOT / "docs/reference/llava.md").read_text("utf-8"), re.DOTALL)
     losses = []
     for packing, call in ((False, calls[0]), (True, calls[0].partition("\n")[0] + "\n" + calls[1])):
         [batch] = Loader(sources=shard, task=task, packing=packing, batch_size=4, workers=0, **keys)
