@@ -15,7 +15,7 @@ import torch
 import yaml
 from PIL import Image
 
-from flamingo_data import Loader
+from flamingo_data import Loader, step_loss
 from tests.formats.processor.test_families import CHATS, assert_same, own_batch
 from tests.support.commands import run
 from tests.support.shards import encode
@@ -74,11 +74,11 @@ def test_the_manuals_packed_call_for_llava_gives_the_unpacked_loss(tmp_path):
     shard = shard_of(tmp_path, *(members({"messages": chat}, images) for chat, images in CHATS))
     task = {"type": "conversation", "max_tokens": 700, "placeholder": {"tokens": "<image>", "patch_size": 16}}
     keys = {"tokenizer": processor.tokenizer, "image_processor": processor.image_processor, "evaluate": True}
-    calls = re.findall(r"```py\n(.*?)```", (ROOT / "docs/reference/llava.md").read_text("utf-8"), re.DOTALL)
+    [call] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/reference/llava.md").read_text("utf-8"), re.DOTALL)
     losses = []
-    for packing, call in ((False, calls[0]), (True, calls[0].partition("\n")[0] + "\n" + calls[1])):
+    for packing in (False, True):
         [batch] = Loader(sources=shard, task=task, packing=packing, batch_size=4, workers=0, **keys)
-        names = {"torch": torch, "batch": batch, "model": model_of("llava")}
+        names = {"torch": torch, "step_loss": step_loss, "batch": batch, "model": model_of("llava")}
         exec(call, names)
         losses.append(names["loss"].item())
     assert len(batch["input_ids"]) < 4
