@@ -58,7 +58,7 @@ class Balancer:
 
     def __init__(self, examples: Stage[Item], lane: Lane, *, task: PackableTask, block_rows: int) -> None:
         self._examples, self._lane, self._task, self.stats = examples, lane, task, examples.stats
-        self._budget, self._block_rows, self._watchdog = task.budget(), block_rows, lane.late_watchdog("pack")
+        self._budget, self._block_rows, self._watchdog = task.budget(), block_rows, lane.late_watchdog("pack", 0)
         # A few rows' worth beyond the block gives a choice of examples to close the gaps.
         self._most_rows = block_rows + 1 + block_rows // 32
         _, *self._most_decoded = task.block_budget(self._most_rows)

@@ -62,7 +62,7 @@ class Bucketer:
     """A stage whose items are whole batches. At the end of a finite stream, partly filled buckets come too."""
 
     def __init__(self, examples: Stage[Item], lane: Lane, *, balances: bool) -> None:
-        self._examples, self._lane, self._watchdog = examples, lane, lane.late_watchdog("bucket")
+        self._examples, self._lane, self._watchdog = examples, lane, lane.late_watchdog("bucket", 0)
         self._step: int = lane.saved.get("grouped_for", lane.step)
         held, count = lane.saved.get("held", []), lane.saved.get("bucket", 0)
         self._last = _Group((None, 0), [], self._upstream(), held[:count], Stats())

@@ -18,6 +18,7 @@ from flamingo_data.stream.running import Result, finish_example
 from flamingo_data.stream.spec import Lane, LoaderSpec
 from flamingo_data.stream.stage import Item, Provenance, Stage
 from flamingo_data.stream.stats import Stats
+from flamingo_data.stream.watchdog import Watchdog
 from flamingo_data.task import PackableTask, Planned
 
 
@@ -33,7 +34,7 @@ class _Decoding(NamedTuple):
 
 class Finisher:
     def __init__(self, rows: Stage[Item], lane: Lane, *, task: PackableTask) -> None:
-        self._rows, self._lane, self._task, self._watchdog = rows, lane, task, lane.late_watchdog("finish")
+        self._rows, self._lane, self._task = rows, lane, task
         self._position, self._has_begun = rows.position(), False
         self._ahead: deque[_Decoding] = deque()
         self.stats = Stats()  # Its own, since the stats of `rows` run ahead.
@@ -44,7 +45,8 @@ class Finisher:
             self._has_begun = True
             self.stats.add(stats)
             if self._lane.spec.is_dry_run:
-                self._watchdog.accepted()
+                for origin in row.origins:
+                    self._watchdog(origin).accepted()
                 return row
             # Empty without a job, it has lost its shards since the state was saved, and need not keep its place.
             if (row := self._finished(row, jobs)).origins or any(jobs):
@@ -55,6 +57,10 @@ class Finisher:
 
     def position(self) -> LanePosition:
         return self._position
+
+    def _watchdog(self, origin: Provenance) -> Watchdog:
+        """Each source has its own, so that sound ones do not hide one whose files all fail to decode."""
+        return self._lane.late_watchdog("finish", origin.source)
 
     def _look_ahead(self) -> bool:
         while self._wants_more() and (row := self._rows.take()):
@@ -89,12 +95,12 @@ class Finisher:
                     used = total
                     examples.append(example)
                     origins.append(origin)
-                    self._watchdog.accepted()
+                    self._watchdog(origin).accepted()
                     continue
                 example = too_large_for_row(self._task, example)
             skipped = example, self._lane.spec.label(origin), origin.key
             self.stats.skip(*skipped)
-            self._watchdog.skipped(*skipped)
+            self._watchdog(origin).skipped(*skipped)
         return Item(examples, tuple(origins))
 
 

@@ -27,7 +27,7 @@ class Packer:
         self._start, self.stats = examples.position(), examples.stats
         self._taken: int = lane.saved.get("pack", 0)
         self._rows: deque[Item] = deque()
-        self._lane, self._watchdog = lane, lane.late_watchdog("pack")
+        self._lane, self._watchdog = lane, lane.late_watchdog("pack", 0)
         self._step: int = lane.saved.get("packed_at", lane.step)
 
     def take(self) -> Item | None:

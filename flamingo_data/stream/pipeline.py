@@ -95,7 +95,7 @@ class _Pipeline:
         self._watchdogs: list[Watchdog] = []
         for index in range(len(spec.sources)):
             self._watch(index)
-        self._late_watchdog = cache(lambda stage: self._watch(0))
+        self._late_watchdog = cache(lambda stage, source: self._watch(source))
         self._preparers: list[list[Preparer]] = []
         self._lanes: list[Lane] = []
         self._chains = {number: self._chain(number, saved.of(number)) for number in layout.own_lanes}

@@ -107,8 +107,9 @@ class Lane:
     fetch: Callable[[SampleAddress], Callable[[], Fetched]]
     #: Announces addresses that will be fetched, so that neighbours are read together.
     expect: Callable[[Iterable[SampleAddress]], None]
-    #: Gives the rank's watchdog for samples that turn out bad in the stage of this name.
-    late_watchdog: Callable[[str], Watchdog]
+    #: Gives the rank's watchdog for samples that turn out bad in the stage of this name, and for this source. A stage
+    #: that watches all sources together takes the first one's.
+    late_watchdog: Callable[[str, int], Watchdog]
     #: The step that examples taken now are mixed for. A stage that takes them early, or again, sets it.
     step: int
 

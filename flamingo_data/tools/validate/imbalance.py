@@ -83,7 +83,7 @@ def _lane_costs(control: LoaderControl, task: Any, costs: list[Any], layout: Lay
     spec = replace(control.spec, sources=[replace(control.spec.sources[0], task=task)], workers=0, is_dry_run=True)
     pool, watchdog = Pool(spec), Watchdog("", task, None, spec.limits, starting=False)
     again = Refetcher(spec, (), pool)
-    lane = Lane(spec, layout, (), pool, {}, again.fetch, again.expect, lambda stage: watchdog, 0)
+    lane = Lane(spec, layout, (), pool, {}, again.fetch, again.expect, lambda *_: watchdog, 0)
     stage: Stage[Any] = _Draws(costs, number)
     for make_stage in grouping_stages(control.config, task):
         stage = make_stage(stage, lane)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from flamingo_data import Loader, step_loss
+from flamingo_data.errors import NoUsableDataError
 from flamingo_data.formats.processor import expansion
 from flamingo_data.loader import LoaderControl
 from tests.support.shards import encode, picture, write_shards
@@ -118,3 +119,14 @@ def test_planned_clips_pass_between_processes(tmp_path, name, caplog):
         torch.testing.assert_close([*map(dict, helped)], [*map(dict, alone)], atol=0, rtol=0)
         assert helped.stats()["delivered"] == 6
     assert "cannot be pickled" not in caplog.text
+
+
+@pytest.mark.parametrize("keys", [{}, {"batches_per_epoch": 50, "limits": {"skips_at_start": 8}}])
+def test_a_source_that_never_decodes_is_named_also_beside_a_sound_one(tmp_path, keys):
+    sources = []
+    for name, number in ("sound", 0), ("broken", BROKEN[0]):
+        (tmp_path / name).mkdir()
+        sources.append({"name": name, "shards": write_shards(tmp_path / name, [8], lambda _, n=number: chat(n))})
+    sizes = {"packing": {"max_tokens": 200, "block_rows": 2}, "batch_size": 1, "workers": 0}
+    with pytest.raises(NoUsableDataError, match=r"of broken\.\n  corrupt_image"):
+        list(Loader(sources=sources, task="conversation", processor=processor_of("qwen3"), **sizes, **keys))
