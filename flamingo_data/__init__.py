@@ -18,7 +18,7 @@ _EXPORTS = {
     "formats.processor.packing.check": ["check_packing"],
     "runtime.ranks": ["gather_states"],
     "stream.stats": ["flatten_stats", "sum_stats"],
-    "task": ["PackableTask", "Sample", "Task"],
+    "task": ["PackableTask", "Pieces", "Sample", "Task"],
     "tasks.images": ["ImageTask"],
     "integrations.openflamingo.arguments": ["add_data_args"],
     "integrations.openflamingo.datasets": [
@@ -72,6 +72,7 @@ if TYPE_CHECKING:
     from flamingo_data.stream.stats import flatten_stats as flatten_stats
     from flamingo_data.stream.stats import sum_stats as sum_stats
     from flamingo_data.task import PackableTask as PackableTask
+    from flamingo_data.task import Pieces as Pieces
     from flamingo_data.task import Sample as Sample
     from flamingo_data.task import Task as Task
     from flamingo_data.tasks.images import ImageTask as ImageTask
