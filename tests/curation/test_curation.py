@@ -243,11 +243,11 @@ def every_key(folder, excluded="4\n8\n", word="new"):
 def test_a_curated_run_resumes_exactly(shards, tmp_path, options):
     keys, options = every_key(tmp_path), {"batches_per_epoch": 7, **options}
     with loader_of(shards, keys, **{**options, "workers": 0, "processes": None}) as loader:
-        expected = take(loader, 12)
+        expected = take(loader, 80)  # A packer may hold an example over to its second block.
     with loader_of(shards, keys, **options) as first, loader_of(shards, keys, **options) as second:
         batches = take(first, 5)
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
-        assert batches + take(second, 7) == expected
+        assert batches + take(second, 7) == expected[:12]
         assert pickle.loads(pickle.dumps(first._spec)).sources[0].curation.joins[0].index.find(b"3")
     rows = [row for batch in expected for row in batch]
     examples = {example for row in rows for example in row} if "packing" in options else set(rows)

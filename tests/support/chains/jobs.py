@@ -10,6 +10,7 @@ from functools import partial
 from itertools import count, islice
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from flamingo_data import Loader
@@ -79,6 +80,7 @@ class Cluster:
 
 
 def _join(folder, world_size, rank):
+    torch.set_num_threads(1)  # As under torchrun. The parent's OpenMP threads do not survive a fork.
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=30), world_size, rank)
 
