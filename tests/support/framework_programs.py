@@ -52,7 +52,9 @@ class Diary:
     def watching(self, model):
         def note(module, _, inputs, output):
             if module.training:
-                self.batch(inputs["input_ids"][(inputs["labels"] != -100).any(1), 0].tolist(), output.loss.detach())
+                # A batch of filler alone gets labels of 0, which keep its loss finite until that is multiplied by 0.
+                is_real = (inputs["labels"] != -100).any(1) & inputs["labels"].any()
+                self.batch(inputs["input_ids"][is_real, 0].tolist(), output.loss.detach())
 
         model.register_forward_hook(note, with_kwargs=True)
         return model.train()
