@@ -17,6 +17,7 @@ NATIVE = Path(__file__).parents[2] / "flamingo_data" / "media" / "native"
 HARNESS = Path(__file__).with_name("fuzz_jpeg.c")
 FUZZ_SECONDS = 50  # The replay under qemu takes the rest of the minute.
 LONGEST_INPUT = 2048
+MOST_MB = 2048
 CHECKED = ["-g", "-Wall", "-Werror", "-ffp-contract=off", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 FUZZER = ["clang", "-O2", "-fsanitize=fuzzer", "-fno-sanitize-coverage=trace-cmp"]  # Tracing is slow in pixel loops.
 REPLAY = ["clang", "-O1", "-DREPLAY"]
@@ -32,7 +33,7 @@ def build(compiler, program, native=NATIVE):
 
 def run(*command):
     # The search for leaks needs ptrace, which qemu and many containers lack.
-    environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}
+    environment = {**os.environ, "ASAN_OPTIONS": f"detect_leaks=0:hard_rss_limit_mb={MOST_MB}"}
     return subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
 
 
@@ -58,6 +59,8 @@ def corpus(tmp_path):
 def test_no_input_breaks_a_path_or_makes_two_differ(corpus, tmp_path):
     seeds = len(list(corpus.iterdir()))
     limits = [f"-max_total_time={FUZZ_SECONDS}", f"-max_len={LONGEST_INPUT}", "-timeout=30"]
+    # libFuzzer's own limit reads a peak that Linux hands down from pytest's process. The sanitizer's does not.
+    limits += ["-rss_limit_mb=0", f"-malloc_limit_mb={MOST_MB}"]
     fuzzed = counts(run(build(FUZZER, tmp_path / "fuzzer"), *limits, f"-artifact_prefix={tmp_path}/", corpus))
     assert fuzzed["inputs"] > fuzzed["decoded"] >= fuzzed["portable"] > 2 * seeds
 
