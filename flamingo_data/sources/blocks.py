@@ -107,7 +107,7 @@ def probe(source: Source, shard: int, opens: bool, reading: ReadContext) -> Prob
     found = Probe(length, error=failure, stored_bytes=stored_bytes)
     try:  # The samples before a fault are as telling as any.
         if length and head:
-            ends = [record.offset for record in head[1:]] or [min(length, max(1, head[0].size))]
+            ends = [record.offset for record in head[1:]] or [min(length, source.length_of(head[0]))]
             size = max(source.mean_bytes(shard, reading), statistics.fmean(record.size for record in head[: len(ends)]))
             samples = tuple((end - record.offset, size) for record, end in zip(head, ends))
             found = found._replace(samples=samples, grain=source.grain(shard, reading))

@@ -105,6 +105,9 @@ class ManifestSource(Source):
     def size(self, shard: int, reading: ReadContext) -> int:
         return len(self._numbers(shard))
 
+    def length_of(self, record: Record) -> int:
+        return 1
+
     def scan(self, shard: int, start: int, end: int, reading: ReadContext) -> Generator[Record, None, None]:
         yield from itertools.islice(self.read(shard, start, reading), end - start)
 

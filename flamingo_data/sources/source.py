@@ -87,6 +87,10 @@ class Source(ABC):
         """The size of its file, compressed or not, if the store tells. May raise `ShardError`."""
         return None
 
+    def length_of(self, record: Record) -> int:
+        """About how much of its shard's `size` a record takes up."""
+        return max(1, record.size)
+
     def grain(self, shard: int, reading: ReadContext) -> int:
         """The shortest range that is worth a `scan` of its own, such as a row group."""
         return 1

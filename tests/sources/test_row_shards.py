@@ -6,7 +6,7 @@ import json
 import pytest
 from PIL import Image
 
-from flamingo_data import Loader
+from flamingo_data import Loader, Task
 from flamingo_data.errors import StateError
 from tests.support.commands import picture, put, run_json
 from tests.support.shards import encode
@@ -124,3 +124,28 @@ def test_a_date_is_compared_as_its_text(tmp_path, tokenizer):
 def test_validate_writes_the_sizes(tmp_path, suffix):
     run_json("validate", write(tmp_path, suffix), "--write-sizes", "--jobs", "1")
     assert json.loads((tmp_path / "sizes.json").read_text()) == {f"0.{suffix}": 10, f"1.{suffix}": 14}
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "jsonl", "manifest"])
+def test_a_shard_whose_first_row_is_large_is_still_shuffled_from_end_to_end(tmp_path, form):
+    """That row is all that the planner reads, and its bytes are not the rows that it takes up."""
+    rows = [{"file": "a.jpg", "text": str(n), "notes": "." * 140_000} for n in range(200)]
+    put(tmp_path / "a.jpg", picture(0))
+    path, table = tmp_path / f"rows.{form.replace('manifest', 'jsonl')}", pa.Table.from_pylist(rows)
+    if form == "parquet":
+        pq.write_table(table, path, row_group_size=10, use_dictionary=False)
+    elif form == "arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table, max_chunksize=10)
+    else:
+        put(path, "\n".join(map(json.dumps, rows)))
+    source = {"manifest" if form == "manifest" else "shards": str(path)}
+    keys = {"batch_size": 16, "lanes": 1, "batches_per_epoch": 1, "window_samples": 100, "workers": 0}
+    with Loader(sources=[source], task=Numbers(), **keys) as shuffled:
+        [batch] = shuffled
+    assert {number // 50 for number in batch.tolist()} == {0, 1, 2, 3}
+
+
+class Numbers(Task):
+    def prepare(self, sample):
+        return int(sample.text())

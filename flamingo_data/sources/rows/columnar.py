@@ -73,6 +73,9 @@ class ColumnarSource(RowSource):
                 pass
         return self._row_counts[shard]
 
+    def length_of(self, record: Record) -> int:
+        return 1
+
     def grain(self, shard: int, reading: ReadContext) -> int:
         with self._open(shard, reading) as (_, table):
             is_tiny = table.bytes * len(self) <= KEPT_BYTES
