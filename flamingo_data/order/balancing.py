@@ -32,14 +32,22 @@ def fullness(total: Amounts, budget: Amounts) -> int:
     return max(amount // most for amount, most in zip(total, budget))
 
 
+def rows_to_choose_from(rows: int) -> int:
+    """A few rows' worth beyond a block gives a choice of examples to close its gaps."""
+    return rows + 1 + rows // 32
+
+
 def deal(costs: Sequence[Amounts], waits: Sequence[int], budget: Amounts, rows: int) -> list[list[int]]:
     """Up to so many rows of examples' indices, from the cheapest row to the dearest. Other examples are left over.
 
     The examples are in the order of their arrival, and `waits` says how often each was left over before.
     """
-    block = _Block(np.array(costs, np.int64), np.array(budget, np.int64), rows)
-    block.spread(np.array(waits))
-    block.fill(np.array(waits) == 0)
+    amounts, limits = np.array(costs, np.int64), np.array(budget, np.int64)
+    # With more to choose from, a short block would draw the best fillers far ahead of their turn.
+    near = slice(_earliest(amounts, limits, rows_to_choose_from(rows) + 1))
+    block = _Block(amounts[near], limits, rows)
+    block.spread(np.array(waits[near]))
+    block.fill(np.array(waits[near]) == 0)
     return block.by_cost()
 
 
@@ -51,14 +59,18 @@ def turn_of(left: int, seed: int, number: int) -> int:
     return hash64(seed, "balance", number) * left >> 64
 
 
+def _earliest(costs: Integers, budget: Integers, rows: int) -> int:
+    """How many of the first examples so many rows have room for."""
+    return max(1, int((-(-costs.cumsum(0) // budget) <= rows).all(1).sum()))
+
+
 class _Block:
     def __init__(self, costs: Integers, budget: Integers, rows: int) -> None:
         self._costs, self._rows = costs, rows
         self._room = np.tile(budget, (rows, 1))
         #: Each example's row, or -1.
         self._row_of = np.full(len(costs), -1)
-        # The earliest examples that the rows have room for. Later ones only fill gaps.
-        self._due = max(1, int((-(-costs.cumsum(0) // budget) <= rows).all(1).sum()))
+        self._due = _earliest(costs, budget, rows)  # Later ones only fill gaps.
         tokens, images = costs[:, 0], costs[:, -1]
         loads = np.stack([tokens, images, tokens * tokens // budget[0]], 1)
         self._loads = loads * _UNIT * rows // np.maximum(1, loads[: self._due].sum(0))

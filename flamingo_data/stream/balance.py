@@ -16,7 +16,7 @@ from operator import add, le
 from typing import Any, Callable, NamedTuple
 
 from flamingo_data.common.limits import MB
-from flamingo_data.order.balancing import deal, fullness, turn_of
+from flamingo_data.order.balancing import deal, fullness, rows_to_choose_from, turn_of
 from flamingo_data.order.packing import Amounts
 from flamingo_data.state.positions import LanePosition, SampleAddress
 from flamingo_data.stream.pieces import address_of_whole, examples_in, too_large_for_row
@@ -29,6 +29,8 @@ _BLOCK_BYTES = 256 * MB
 _MEMORY_PARTS = 1 << 14
 #: Rows of very many examples are even by themselves, so a shorter block does, and keeps the state small.
 _BLOCK_EXAMPLES_PER_ROW = 16
+#: A stream starts with so many, and holds as many more with each row, so that its first batch waits for no whole block.
+_EXAMPLES_AT_START = 64
 _FEWEST_ROWS_HELD = 2
 
 
@@ -59,8 +61,7 @@ class Balancer:
     def __init__(self, examples: Stage[Item], lane: Lane, *, task: PackableTask, block_rows: int) -> None:
         self._examples, self._lane, self._task, self.stats = examples, lane, task, examples.stats
         self._budget, self._block_rows, self._watchdog = task.budget(), block_rows, lane.late_watchdog("pack", 0)
-        # A few rows' worth beyond the block gives a choice of examples to close the gaps.
-        self._most_rows = block_rows + 1 + block_rows // 32
+        self._most_rows = rows_to_choose_from(block_rows)
         _, *self._most_decoded = task.block_budget(self._most_rows)
         self._given, lengths, columns = lane.saved.get("balance", (0, (), ()))
         self._first_row, self._first_step = self._given, lane.step
@@ -126,7 +127,8 @@ class Balancer:
 
     def _has_room(self) -> bool:
         rows = len(self._rows) + fullness(self._total, self._budget)
-        is_small = self._count < _BLOCK_EXAMPLES_PER_ROW * self._block_rows and self._memory < _MEMORY_PARTS
+        most_examples = min(_BLOCK_EXAMPLES_PER_ROW * self._block_rows, _EXAMPLES_AT_START * max(1, self._given))
+        is_small = self._count < most_examples and self._memory < _MEMORY_PARTS
         return rows < (self._most_rows if is_small else _FEWEST_ROWS_HELD)
 
     def _hold(self, example: Any, origin: Provenance) -> None:

@@ -16,7 +16,7 @@ from flamingo_data import Loader
 from flamingo_data.loader import LoaderControl
 from flamingo_data.tools.validate.imbalance import dry_items, imbalance, row_costs
 
-_RANKS, _STEPS = 8, 64
+_RANKS, _STEPS = 8, 256
 
 
 def measure(setting: Setting) -> Rows:

@@ -157,10 +157,15 @@ def test_a_resume_prepares_about_a_row_for_its_first_row(chats):
     assert len(task.prepared) < 100  # A block has about 700.
 
 
+def test_a_new_run_prepares_no_whole_block_for_its_first_row(chats):
+    take(packed(chats, task := Sized()), 1)
+    assert len(task.prepared) < 150
+
+
 def test_long_rows_hold_no_more_examples_than_short_ones(chats):
     def state(tokens):
-        keys = {"task": Sized(), "batch_size": 1, "batches_per_epoch": 5, "workers": 0}
-        take(loader := Loader(sources=chats, packing={"max_tokens": tokens}, **keys), 1)
+        keys = {"task": Sized(), "batch_size": 1, "batches_per_epoch": 50, "workers": 0}
+        take(loader := Loader(sources=chats, packing={"max_tokens": tokens}, **keys), 20)
         return json.dumps(loader.state_dict())
 
     assert len(state(16 * ROW)) < 2 * len(state(ROW))

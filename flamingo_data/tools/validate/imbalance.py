@@ -88,7 +88,8 @@ def _lane_costs(control: LoaderControl, task: Any, costs: list[Any], layout: Lay
     for make_stage in grouping_stages(control.config, task):
         stage = make_stage(stage, lane)
     rows = -(-_STEPS // layout.rows_per_lane) * layout.rows_per_lane
-    return [task.total(stage.take()) for _ in range(rows)]
+    start = control.config.packs.block_rows if control.config.packs else 0  # A run's first blocks are shorter.
+    return [task.total(stage.take()) for _ in range(start + rows)][start:]
 
 
 class _Tap:
