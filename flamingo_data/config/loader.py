@@ -63,7 +63,9 @@ class LoaderConfig(Model):
     loss_weighting: LossWeighting = option("token", "Each of an example's n trained tokens weighs 1, 1/n or 1/√n.")
     batches_per_step: Count = option(1, "Batches that your own loop accumulates; adapters take the framework's.")
     uint8_images: Flag = option(False, "Leave normalising to normalize(), on the device.")
-    fast_decode: Flag = option(False, "Decode large JPEGs at a reduced scale, with a small error.")
+    fast_decode: Flag = option(
+        False, "Decode large JPEGs at a reduced scale, with a small error, unless the C kernel reads them faster."
+    )
     resampled: Flag = option(False, "Draw blocks, or shards, with replacement.")
     shuffle: Optional[Shuffle] = option(None, "What is permuted; by default blocks, or what a loaded state used.")
     mix_by: Literal["samples", "tokens"] = option("samples", "What the sources' weights are shares of.")

@@ -39,8 +39,8 @@ class LazyJpeg:
         self.data, self.size, self.limits, self.view = data, size, limits, view
         # A small box of the image needs more of its resolution.
         self.least_side = least_side and -(-least_side * min(size) // min(view.box.height, view.box.width))
-        #: Whether to try the kernel. It cannot decode at a reduced scale, and is tried only once.
-        self.suits_kernel = not 0 < 2 * self.least_side <= min(size)
+        #: The kernel is tried once, whatever `least_side` is: at full scale it beats libjpeg-turbo at a reduced one.
+        self.suits_kernel = True
         self.result: Pixels | None = None
 
     def __call__(self) -> Pixels:

@@ -11,7 +11,7 @@ _MOST_WAITING = 0.1
 _FEWEST_SECONDS, _FEWEST_BATCHES = 60, 20
 _ADVICE = {
     "read": "reading shards. Set cache, raise window_bytes, or move the data nearer",
-    "prepare": "the task. Raise workers, or processes if the task is mostly Python; for large JPEGs set fast_decode",
+    "prepare": "the task. Raise workers, or processes if the task is mostly Python",
     "collate": "the task's collate, which runs on one thread. Move its work into prepare",
     "finish": "normalising in the trainer's process. Set uint8_images",
 }

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.setting import Rows
 
-_COLOURS = {"flamingo_data": "#e0457b", "fast_decode": "#f2a6c0", "decode-only": "#e3e3e3"}
+_COLOURS = {"flamingo_data": "#e0457b", "decode-only": "#e3e3e3"}
 
 
 def draw(rows: Rows, path: Path) -> None:

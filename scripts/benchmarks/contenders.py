@@ -35,6 +35,5 @@ CONTENDERS = {
     "spdl": Contender("native_peers:spdl", paths=("spdl",)),
     "turboloader": Contender("native_peers:turboloader", paths=("turboloader",)),
     "flamingo_data": Contender("own_loaders:default", _BOTH),
-    "fast_decode": Contender("own_loaders:fast_decode", _BOTH),
     "decode-only": Contender("own_loaders:decode_only", _BOTH),
 }

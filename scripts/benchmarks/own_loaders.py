@@ -25,11 +25,6 @@ def default(setting: Setting, data: DataSet) -> Iterator[Any]:
         yield from loader
 
 
-def fast_decode(setting: Setting, data: DataSet) -> Iterator[Any]:
-    with setting.loader(data, data_fast_decode=True) as loader:
-        yield from loader
-
-
 class _DecodeOnly(ImageTransform):
     def __init__(self) -> None:
         pass

@@ -115,11 +115,14 @@ def test_uint8_images_normalise_to_the_same_batch(documents, tokenizer):
     assert torch.equal(loader.normalize(batch["images"], batch["num_images"]), floats["images"])
 
 
-def test_fast_decode_stays_close_and_leaves_small_images_alone(tokenizer, tmp_path):
-    files = [encode(picture(size=(60, 45), noise=60).resize(size), quality=95) for size in [(1003, 751), (60, 45)]]
+def test_fast_decode_stays_close_and_leaves_alone_what_it_would_not_speed_up(tokenizer, tmp_path):
+    kinds = [((1003, 751), True), ((60, 45), True), ((1003, 751), False)]
+    small = picture(size=(60, 45), noise=60)
+    files = [encode(small.resize(size), quality=95, progressive=progressive) for size, progressive in kinds]
     exact, fast = (load(tmp_path, files, clip_processor(), tokenizer, fast_decode=on)[0] for on in (False, True))
     assert 0 < (grey_levels(exact[0]) - grey_levels(fast[0])).abs().mean() < 2
     assert torch.equal(exact[1], fast[1])
+    assert torch.equal(exact[2], fast[2]) == (pixels.kernel is not None)
 
 
 @pytest.mark.skipif(pixels.kernel is None, reason="installed without a compiler")

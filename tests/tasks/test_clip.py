@@ -138,7 +138,7 @@ def test_crop_scale_crops_in_training_only(shards, tokenizer):
 
 
 def test_fast_decode_takes_the_same_box():
-    data = encode(picture(size=(20, 15), noise=60).resize((800, 600)), quality=95)
+    data = encode(picture(size=(20, 15), noise=60).resize((800, 600)), quality=95, progressive=True)
     images = []
     for fast in (False, True):
         transform = ImageTransform(v1.Compose(FUSED["v1"]), fast_decode=fast)
