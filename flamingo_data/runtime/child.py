@@ -82,6 +82,10 @@ def _set_up_process(handled_signals: list[int]) -> None:
     gc.freeze()  # A collection would touch, and so copy, every page inherited from the trainer.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     torch.set_num_threads(1)
+    with suppress(AttributeError, OSError):  # Only Linux has it.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            # Otherwise a thread that wakes takes the core from one that holds the GIL, only to wait for that lock.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     threading.Thread(target=_watch_trainer, args=(os.getppid(), Heap()), daemon=True).start()
 
 
