@@ -54,7 +54,7 @@ class FieldRules(NamedTuple):
 
     #: Those that `ignore` hides from the task.
     ignored: frozenset[str] = frozenset()
-    #: Those that `members`, a filter or a lookup reads.
+    #: Those that `members`, a filter or a lookup reads, or that a function may.
     used: frozenset[str] = frozenset()
     #: The members that `members` makes.
     made: frozenset[str] = frozenset()

@@ -115,6 +115,7 @@ class Curation:
         read += [condition.field for condition in self.conditions]
         read += [field for fields in self.aliases.values() for field in fields]
         used = {name.lower() for field in read for name in (field.inner or field).path or [field.member]}
+        used.update(self.aliases if self.filter or self.map else ())  # A function may read what `members` makes.
         ignored = {(field.member, *(field.inner or field).path)[-1].lower() for field in self.ignore}
         return FieldRules(frozenset(ignored), frozenset(used), frozenset(self.aliases))
 

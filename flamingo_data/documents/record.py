@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from flamingo_data.common.media_types import IMAGE, VIDEO, kind_of_suffix
+from flamingo_data.documents.vocabulary import RENAMEABLE
 from flamingo_data.errors import Skip
 from flamingo_data.sample import Sample
 from flamingo_data.sources.rows.cells import structured
@@ -69,6 +70,9 @@ class TrackedRecord:
     def set_json(self, value: Any) -> JsonFields:
         """For a reader that parses the member itself."""
         self.json, self._fields = value, JsonFields(value, self.rules.ignored)
+        if renamed := RENAMEABLE & self.rules.made:  # They are read as text, like the cells of a CSV.
+            given = {name: self.sample.text(name) if name in self.sample else None for name in renamed}
+            self._fields.values = {**self._fields.values, **given}
         return self._fields
 
     def open(self, value: Mapping[str, Any]) -> JsonFields:

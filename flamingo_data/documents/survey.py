@@ -46,6 +46,6 @@ def unused_content_message(name: str, use: FieldUse) -> str:
     return (
         f"The first samples of {name} have content that the task would leave out: {found}. It uses "
         f"{', '.join(use.used[:8])}. To use another field, name it in the source's 'members', as in "
-        "members: {jpg: NAME}, or bring it into a known layout with 'map'. To train without it, give the source "
-        f"'ignore: [{', '.join(islice(use.unused, 8))}]'."
+        "members: {jpg: NAME} or members: {context: 'json[NAME]'}, or bring it into a known layout with 'map'. "
+        f"To train without it, give the source 'ignore: [{', '.join(islice(use.unused, 8))}]'."
     )

@@ -90,7 +90,10 @@ class _Judge:
             stem = suffix.partition(".")[0]
             if suffix in record.rules.used or stem in record.rules.used:
                 continue
-            if suffix.endswith(".json"):
+            if suffix in record.rules.made and suffix != "txt" and not kind_of_suffix(suffix):
+                if suffix not in self.own.used and suffix not in record.rules.ignored:
+                    yield UnusedContent(suffix, "what 'members' has put under a name that the task does not ask for")
+            elif suffix.endswith(".json"):
                 with suppress(Skip):
                     if what := self._by_value(stem, record.sample.json(suffix)):
                         yield UnusedContent(suffix, what)
@@ -116,6 +119,8 @@ class _Judge:
             return "options"
         if (name in _OF_PROMPTS or _is_second_question(name, fields)) and not self._is_said(unpacked(value)):
             return "a part of the prompt"
+        if name in names.READING and fields.used & _ASKING and not (self._content.media or self._is_said(value)):
+            return "what the question is about"
         if name in names.IMAGE_SIZES and fields is not self.own:
             return "a size for its image"
         if name in names.VERDICTS and value in (0, "false", "False"):

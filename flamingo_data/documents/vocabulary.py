@@ -6,7 +6,14 @@ Those of keys, captions, files and turns, which sources and converters need too,
 import re
 
 from flamingo_data.common.media_types import AUDIO, IMAGE, VIDEO
-from flamingo_data.sources.vocabulary import KEY_FIELDS, RECORD_WEIGHT_FIELDS, TURN_WEIGHT_FIELDS, VERDICT_FIELDS
+from flamingo_data.sources.vocabulary import (
+    KEY_FIELDS,
+    RECORD_WEIGHT_FIELDS,
+    SYSTEM_FIELDS,
+    TURN_FIELDS,
+    TURN_WEIGHT_FIELDS,
+    VERDICT_FIELDS,
+)
 
 # A chat.
 HISTORY = ("history",)
@@ -21,6 +28,10 @@ TEMPLATE_INPUTS = ("documents", "chat_template_kwargs")
 ANSWER = ("answers", "answer", "response", "output", "outputs", "completion", "solution", "correct_choice_idx")
 CHOSEN = ("chosen", "chosen_response", "response_chosen", "chosen_messages")
 REJECTED = ("rejected", "rejected_response", "response_rejected", "rejected_messages")
+#: A source's `members` can give a record these from fields of other names.
+RENAMEABLE = frozenset(
+    (*TURN_FIELDS, *SYSTEM_FIELDS, *HISTORY, *CONTEXT, *QUESTION, *OPTIONS, *ANSWER, *CHOSEN, *REJECTED)
+)
 PREFERENCE = ("chosen", *REJECTED)
 VERDICTS = VERDICT_FIELDS
 #: What verl hands to a reward function.
@@ -53,6 +64,12 @@ PLAIN = frozenset(
     | {"width", "height", "original_width", "original_height"}
     | {"avatar", "avatarurl", "avatar_url"}
 )
+#: What a question without an image or a clip is likely to be about.
+READING = frozenset(
+    word + ending
+    for word in ("article", "paragraph", "story", "document", "table", "subtitle", "transcript")
+    for ending in ("", "s")
+) | {"contexts", "passages"}
 MEDIA_WORDS = {
     **dict.fromkeys(("image", "images", "img", "imgs", "picture", "pictures", "photo", "photos"), IMAGE),
     **dict.fromkeys(("video", "videos"), VIDEO),

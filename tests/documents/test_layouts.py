@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from flamingo_data import Loader
+from flamingo_data.errors import ConfigError
 from flamingo_data.task import Sample
 from tests.support.chats import (
     chat_tokenizer,
@@ -145,11 +146,11 @@ def test_a_system_prompt_is_found_where_data_sets_keep_it(record):
     assert decode(task, task.prepare(Sample("key", members(record))).ids) == "S[q]a|"
 
 
-def read_rows(path, content, task="conversation", **options):
+def read_rows(path, content, task="conversation", source=(), **options):
     """The batches' texts, and the skips."""
     task = {"type": task, "template": TEMPLATE, **options}
     keys = {"tokenizer": chat_tokenizer(), "batch_size": 1, "workers": 0, "evaluate": True}
-    with Loader(sources=str(put(path, content)), task=task, **keys) as loader:
+    with Loader(sources=[{"shards": str(put(path, content)), **dict(source)}], task=task, **keys) as loader:
         texts = [loader.tokenizer.decode(ids) for batch in loader for ids in batch["input_ids"]]
         return texts, loader.stats()["skipped"]
 
@@ -158,6 +159,46 @@ def test_a_row_needs_no_image_unless_it_may_be_about_one(tmp_path):
     more = [{}, {"id": 7, "context": "c"}, {"imageId": "n1"}, {"question_id": 7}, {"image": None, "hint": "h"}]
     rows = "\n".join(json.dumps({"question": "q", "answer": "a", **each}) for each in more)
     assert read_rows(tmp_path / "a.jsonl", rows) == (["[q]a|", "[c\nq]a|"], {"no_image": 3})
+
+
+@pytest.mark.parametrize("field", ["article", "story", "table", "subtitles"])
+def test_a_question_is_not_trained_without_the_text_that_it_is_about(tmp_path, field):
+    given = tmp_path / "a.jsonl", json.dumps({field: "c", "question": "q", "answer": "a"})
+    with pytest.raises(ConfigError, match=f"'{field}' holds what the question is about"):
+        read_rows(*given)
+    assert read_rows(*given, source={"members": {"context": f"json[{field}]"}}) == (["[c\nq]a|"], {})
+    assert read_rows(*given, source={"ignore": field}) == (["[q]a|"], {})
+
+
+@pytest.mark.parametrize("named", ["{}", "json[{}]"])
+@pytest.mark.parametrize(
+    ("row", "names", "text"),
+    [
+        ({"problem": "q", "solution": "so a", "answer": "a"}, {"answer": "solution"}, "[q]so a|"),
+        ({"t": "q", "o": ["x", "y"], "n": 1}, {"question": "t", "options": "o", "answer": "n"}, "[q\nA. x\nB. y]B|"),
+        ({"dialog": turns("q", "a")}, {"conversations": "dialog"}, "[q]a|"),
+    ],
+)
+def test_members_gives_a_chat_its_fields(tmp_path, named, row, names, text):
+    source = {"members": {name: named.format(field) for name, field in names.items()}}
+    assert read_rows(tmp_path / "a.jsonl", json.dumps(row), source=source) == ([text], {})
+
+
+def test_a_row_that_lacks_what_members_names_does_not_fall_back_on_its_own_field(tmp_path):
+    rows = "\n".join(json.dumps({"question": "q", "answer": "a", "better": better}) for better in ("b", None))
+    source = {"members": {"answer": "json[better]"}}
+    assert read_rows(tmp_path / "a.jsonl", rows, source=source) == (["[q]b|"], {"no_answer": 1})
+
+
+@pytest.mark.parametrize("name", ["anser", "response"])
+def test_what_members_makes_is_used_or_refused(tmp_path, name):
+    given = tmp_path / "a.jsonl", json.dumps({"problem": "q", "better": "b", "answer": "a"})
+    source = {"members": {name: "json[better]"}}
+    with pytest.raises(ConfigError, match=f"'{name}' holds what 'members' has put"):
+        read_rows(*given, source=source)
+    assert read_rows(*given, source={**source, "ignore": name}) == (["[q]a|"], {})
+    reading = {**source, "map": lambda sample: sample.replace(json={"problem": "q", "answer": sample.text(name)})}
+    assert read_rows(*given, source=reading) == (["[q]b|"], {})
 
 
 def test_turns_and_verdicts_in_a_csv_file_are_no_text(tmp_path):
