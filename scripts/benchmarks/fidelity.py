@@ -17,7 +17,7 @@ _IMAGES = 100
 
 
 def measure(setting: Setting) -> Rows:
-    rows = []
+    rows: Rows = []
     for data in (data for data in setting.sets if data.kind == "image_text"):
         files = [image for image, _ in data.pairs(_IMAGES)]
         progressive = [*map(_as_progressive, files)]
