@@ -23,13 +23,14 @@ def test_the_estimate_is_near_what_the_ranks_get(tmp_path, tokenizer, balance):
     lines = [json.dumps({"text": "cat " * round(1 + rng.lognormvariate(2.8, 1))}) for _ in range(1500)]
     keys = {"sources": str(put(tmp_path / "texts.jsonl", "\n".join(lines))), "tokenizer": str(tmp_path / "tokenizer")}
     keys |= {"task": {"type": "text", "max_tokens": 256}, "packing": True, "balance": balance, "workers": 0}
-    config = put(tmp_path / "config.yaml", json.dumps({**keys, "batch_size": 1, "batches_per_epoch": 128}))
+    config = put(tmp_path / "config.yaml", json.dumps({**keys, "batch_size": 1, "batches_per_epoch": 192}))
     words = ["validate", config, "--deep", "--jobs", 1, "--world-size", 4]
     (trial,) = run_json(*words)["deep"]
 
     def attention(rank):
         loader = Loader.from_config(config, rank=rank, world_size=4)
-        return [sum((stop - start) ** 2 for _, start, stop in batch.info.spans) for batch in loader]
+        costs = [sum((stop - start) ** 2 for _, start, stop in batch.info.spans) for batch in loader]
+        return costs[64:]  # The estimate is for after the short blocks that a run starts with.
 
     assert trial["imbalance"] == {"attention": pytest.approx(imbalance(np.array([*map(attention, range(4))])), abs=0.1)}
     assert f"estimated: {trial['imbalance']['attention']:.2f} for attention" in run(*words).out
